@@ -1,0 +1,72 @@
+// The chain rule of one Gaussian dimension, shared by Gaussian and spike-and-slab inputs.
+#pragma once
+
+#include "block.hpp"
+
+namespace psi {
+
+// Sums over pairs of W, the upstream gradient times the value without its row's height.
+struct DimensionSums {
+  const Vec* total;            // of W
+  const Vec* squared_gaps;     // of W gap²
+  const Vec* height;           // the factor that W lacks
+  const SideTables& by_point;  // of W, over the pairs that hold a point; at line m * step + offset
+  Index step, offset;
+};
+
+inline void pull_dimension(const Geometry& geometry, const Block& block, const Widths& widths,
+                           Index q, const DimensionSums& sums, SharedGradients& shared,
+                           const PsiGradients& rows) {
+  const Dimension& dimension = geometry.dimensions[q];
+  const PsiProblem& problem = geometry.problem;
+  for (Index group = 0; group < block.vectors; group += kGroup) {
+    Vec drift[kGroup] = {};      // of W residual d(residual)/d(mean)
+    Vec spread[2][kGroup] = {};  // of W residual², by side
+    geometry.for_each_side([&](Side side) {
+      Vec slope[kGroup], moment[kGroup] = {}, square[kGroup] = {}, lever[kGroup];
+      const Vec* mean = widths.mean[q] + group;
+      PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+        slope[i] = widths.inverse[q][group + i] * dimension.root_share[side];
+        lever[i] = slope[i] * sums.height[group + i];
+      }
+      for (Index m = 0; m < geometry.points[side]; ++m) {
+        const double z = lanes(geometry.point(side, m))[q];
+        const Vec* weight = sums.by_point[side][m * sums.step + sums.offset] + group;
+        Vec inducing = shared.inducing[geometry.line(side, m)][q];
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+          const Vec residual = clamp((mean[i] - z) * slope[i], kFar);
+          const Vec weighted = weight[i] * residual;
+          moment[i] += weighted;
+          square[i] = fma(weighted, residual, square[i]);
+          inducing = fma(weighted, lever[i], inducing);
+        }
+        shared.inducing[geometry.line(side, m)][q] = inducing;
+      }
+      PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+        drift[i] = fma(moment[i], lever[i], drift[i]);
+        spread[side][i] = square[i];
+      }
+    });
+
+    for (Index lane_set = 0; lane_set < kGroup; ++lane_set) {
+      const Index i = group + lane_set;
+      const Vec inverse = widths.inverse[q][i], blur = widths.blur[q][i];
+      const Vec sharpness = widths.height[q][i] * widths.height[q][i];
+      const Vec curvature = spread[kLeft][lane_set] + spread[kRight][lane_set] - sums.total[i] -
+                            sharpness * sums.squared_gaps[i];
+      block.scatter_add(i, -problem.scale * drift[lane_set], rows.mean + dimension.column,
+                        problem.columns);
+      block.scatter_add(i, curvature * (0.5 * problem.scale) * (sums.height[i] * inverse) * inverse,
+                        rows.variance + dimension.column, problem.columns);
+      for (const Side side : {kLeft, kRight}) {
+        const double share = dimension.share(side), rest = dimension.share(other(side));
+        const Vec stretch =
+            share * blur * (sums.total[i] - spread[other(side)][lane_set]) +
+            (rest + share * sharpness) * (spread[side][lane_set] + blur * sums.squared_gaps[i]);
+        shared.log_length[side][q] += sums.height[i] * stretch;
+      }
+    }
+  }
+}
+
+}  // namespace psi

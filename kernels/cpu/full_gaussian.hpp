@@ -1,0 +1,243 @@
+// Correlated Gaussian inputs: value = height[n] exp(-(|white[n,left] + white[n,right]|² + |gap|²) /
+// 2), where `white` is a side's share of the residual, whitened by joint length² + covariance.
+#pragma once
+
+#include "block.hpp"
+#include "exp.hpp"
+#include "strip.hpp"
+
+namespace psi {
+
+class FullGaussian {
+ public:
+  static constexpr Index kBlockRows = 32;
+  static Index cost(Index dims) { return 4 * dims + 16; }
+
+  FullGaussian(const Geometry& geometry, Workspace& workspace, Index vectors, bool backward)
+      : geometry_(geometry),
+        dims_(geometry.dims),
+        widths_(geometry, workspace, vectors),
+        height_(workspace.table(1, vectors)),
+        whitener_(workspace.table(dims_ * dims_, vectors)),
+        scratch_(workspace.table(dims_ + 1, dims_)),
+        white_(geometry, workspace, dims_, vectors) {
+    if (!backward) return;
+    total_ = workspace.table(1, vectors);
+    moments_ = workspace.table(dims_ + 2, dims_);
+    point_sums_ = SideTables(geometry, workspace, dims_, vectors);
+  }
+
+  void load(const Block& block) {
+    block_ = block;
+    widths_.load(geometry_, block);
+    const PsiProblem& problem = geometry_.problem;
+    for (Index q = 0; q < dims_; ++q)
+      for (Index r = 0; r < q; ++r)
+        block.gather(problem.variance + entry(q, r), problem.columns * problem.columns,
+                     whitener_[q * dims_ + r]);
+    for (Index i = 0; i < block.vectors; ++i) {
+      factorise(i);
+      geometry_.for_each_side([&](Side side) { whiten(side, i); });
+    }
+  }
+
+  const Vec* height() const { return height_[0]; }
+
+  PSI_NOINLINE void evaluate(const Strip& strip, const Table& values) const {
+    for (Index j = 0; j < strip.padded; j += 2) {
+      double gap[2] = {};
+      for (Index q = 0; q < dims_; ++q)
+        for (int pair = 0; pair < 2; ++pair) gap[pair] += strip.squared_gaps(j + pair)[q];
+      for (Index group = 0; group < block_.vectors; group += kGroup) {
+        Vec x[2 * kGroup];
+        PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) x[i] = splat(gap[i / kGroup]);
+        for (Index q = 0; q < dims_; ++q) {
+          PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
+            const Vec* left = white_[kLeft][strip.point[kLeft][j + pair] * dims_ + q] + group;
+            const Vec* right = white_[kRight][strip.point[kRight][j + pair] * dims_ + q] + group;
+            PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+              const Vec residual = left[i] + right[i];
+              x[pair * kGroup + i] = fma(residual, residual, x[pair * kGroup + i]);
+            }
+          }
+        }
+        PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) x[i] *= kHalfLog2e;
+        exp2(x);
+        PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) values[j + i / kGroup][group + i % kGroup] =
+            x[i];
+      }
+    }
+  }
+
+  void begin_backward() {
+    total_.clear();
+    point_sums_.clear();
+  }
+
+  // Fills `values`, and uses `upstream` up.
+  PSI_NOINLINE void differentiate(const Strip& strip, const Table& upstream, const Table& values,
+                                  SharedGradients& shared) {
+    evaluate(strip, values);
+    const Index vectors = block_.vectors;
+    for (Index j = 0; j < strip.count; ++j) {
+      const Index left = strip.point[kLeft][j], right = strip.point[kRight][j];
+      Vec* weights = upstream[j];
+      Vec pair_total{};
+      for (Index i = 0; i < vectors; ++i) {
+        weights[i] *= values[j][i];
+        total_[0][i] += weights[i];
+        pair_total = fma(weights[i], height_[0][i], pair_total);
+      }
+      for (Index q = 0; q < dims_; ++q) {
+        const Vec *left_white = white_[kLeft][left * dims_ + q],
+                  *right_white = white_[kRight][right * dims_ + q];
+        Vec *left_sums = point_sums_[kLeft][left * dims_ + q],
+            *right_sums = point_sums_[kRight][right * dims_ + q];
+        for (Index i = 0; i < vectors; ++i) {
+          const Vec weighted = weights[i] * (left_white[i] + right_white[i]);
+          left_sums[i] += weighted;
+          right_sums[i] += weighted;
+        }
+        const Dimension& dimension = geometry_.dimensions[q];
+        const Vec pull = pair_total * strip.gaps(j)[q];
+        shared.inducing[geometry_.line(kLeft, left)][q] -= pull * dimension.gap_scale;
+        shared.inducing[right][q] += pull * dimension.gap_scale;
+        for (const Side side : {kLeft, kRight})
+          shared.log_length[side][q] += pull * (strip.gaps(j)[q] * dimension.share(other(side)));
+      }
+    }
+  }
+
+  void end_backward(SharedGradients& shared, const PsiGradients& rows) {
+    for (Index i = 0; i < block_.vectors; ++i) {
+      moments_.clear();
+      geometry_.for_each_side([&](Side side) { pull_points(side, i, shared); });
+      pull_row(i, shared, rows);
+      shared.total += total_[0][i] * height_[0][i];
+    }
+  }
+
+ private:
+  Index entry(Index q, Index r) const {
+    return geometry_.dimensions[q].column * geometry_.problem.columns +
+           geometry_.dimensions[r].column;
+  }
+  Vec& whitener(Index q, Index r, Index i) const { return whitener_[q * dims_ + r][i]; }
+
+  // Replaces the covariance by the inverse Cholesky factor of joint length² + covariance, scaled
+  // to a unit diagonal. The covariance itself is never inverted, so it may be singular.
+  void factorise(Index i) const {
+    const Table& factor = scratch_;
+    Vec height = splat(1);
+    for (Index q = 0; q < dims_; ++q) {
+      Vec pivot = splat(1);
+      for (Index r = 0; r < q; ++r) {
+        Vec value = whitener(q, r, i) * widths_.inverse[q][i] * widths_.inverse[r][i];
+        for (Index k = 0; k < r; ++k) value -= factor[q][k] * factor[r][k];
+        factor[q][r] = value * whitener(r, r, i);
+        pivot -= factor[q][r] * factor[q][r];
+      }
+      // Only rounding can take the pivot below the kernel's own part of it.
+      const Vec least = at_least(widths_.height[q][i], splat(DBL_EPSILON));
+      whitener(q, q, i) = 1 / sqrt(at_least(pivot, least * least));
+      height *= widths_.height[q][i] * whitener(q, q, i);
+      for (Index r = 0; r < q; ++r) {
+        Vec value{};
+        for (Index k = r; k < q; ++k) value -= factor[q][k] * whitener(k, r, i);
+        whitener(q, r, i) = value * whitener(q, q, i);
+      }
+    }
+    height_[0][i] = height;
+  }
+
+  Vec residual(Side side, Index m, Index q, Index i) const {
+    const Vec slope = widths_.inverse[q][i] * geometry_.dimensions[q].share(side);
+    return clamp((widths_.mean[q][i] - lanes(geometry_.point(side, m))[q]) * slope, kFar);
+  }
+
+  void whiten(Side side, Index i) const {
+    Vec* residuals = scratch_[dims_];
+    for (Index m = 0; m < geometry_.points[side]; ++m) {
+      for (Index q = 0; q < dims_; ++q) {
+        residuals[q] = residual(side, m, q, i);
+        Vec white{};
+        for (Index r = 0; r <= q; ++r) white = fma(whitener(q, r, i), residuals[r], white);
+        white_[side][m * dims_ + q][i] = white;
+      }
+    }
+  }
+
+  // Lines of `moments_` after the (dims, dims) second moment of the whitened residual.
+  Vec* drift() const { return moments_[dims_]; }
+  Vec* unwhitened() const { return moments_[dims_ + 1]; }
+
+  void pull_points(Side side, Index i, SharedGradients& shared) const {
+    for (Index m = 0; m < geometry_.points[side]; ++m) {
+      for (Index q = 0; q < dims_; ++q) {
+        const Vec white = white_[side][m * dims_ + q][i];
+        Vec pull{};
+        for (Index r = q; r < dims_; ++r) {
+          const Vec sum = point_sums_[side][m * dims_ + r][i];
+          pull = fma(whitener(r, q, i), sum, pull);
+          moments_[r][q] = fma(white, sum, moments_[r][q]);
+        }
+        const Dimension& dimension = geometry_.dimensions[q];
+        pull *= height_[0][i];
+        const Vec shift = pull * dimension.share(side) * widths_.inverse[q][i];
+        shared.inducing[geometry_.line(side, m)][q] += shift;
+        drift()[q] += shift;
+        // A lengthscale also moves the split of the residual between the two sides.
+        const Vec split = pull * residual(side, m, q, i) * (2 * dimension.share(other(side)));
+        if (geometry_.symmetric) continue;
+        shared.log_length[side][q] += split;
+        shared.log_length[other(side)][q] -= split;
+      }
+    }
+  }
+
+  void pull_row(Index i, SharedGradients& shared, const PsiGradients& rows) const {
+    const PsiProblem& problem = geometry_.problem;
+    const Vec total = total_[0][i], height = height_[0][i];
+    for (Index q = 0; q < dims_; ++q) moments_[q][q] -= total;
+    for (Index q = 0; q < dims_; ++q) {
+      const Dimension& dimension = geometry_.dimensions[q];
+      block_.scatter_add(i, -problem.scale * drift()[q], rows.mean + dimension.column,
+                         problem.columns);
+      // Line q of whitenerᵀ moments whitener; `moments_` holds its lower triangle.
+      for (Index k = 0; k < dims_; ++k) {
+        Vec value{};
+        for (Index l = q; l < dims_; ++l)
+          value = fma(whitener(l, q, i), moments_[std::max(k, l)][std::min(k, l)], value);
+        unwhitened()[k] = value;
+      }
+      for (Index r = 0; r <= q; ++r) {
+        Vec curvature{};
+        for (Index k = r; k < dims_; ++k)
+          curvature = fma(unwhitened()[k], whitener(k, r, i), curvature);
+        const Vec gradient = curvature * (0.5 * problem.scale) * (height * widths_.inverse[q][i]) *
+                             widths_.inverse[r][i];
+        const Index stride = problem.columns * problem.columns;
+        block_.scatter_add(i, gradient, rows.variance + entry(q, r), stride);
+        if (r < q) {
+          block_.scatter_add(i, gradient, rows.variance + entry(r, q), stride);
+          continue;
+        }
+        const Vec stretch =
+            height * (total + widths_.height[q][i] * widths_.height[q][i] * curvature);
+        for (const Side side : {kLeft, kRight})
+          shared.log_length[side][q] += dimension.share(side) * stretch;
+      }
+    }
+  }
+
+  const Geometry& geometry_;
+  const Index dims_;
+  Block block_{};
+  Widths widths_;
+  Table height_, whitener_, scratch_;
+  SideTables white_;
+  Table total_, moments_;
+  SideTables point_sums_;
+};
+
+}  // namespace psi

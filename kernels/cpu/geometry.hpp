@@ -1,0 +1,118 @@
+// What one call knows about its two kernels and their inducing points, whatever the rows.
+//
+// Everything is formed from ratios of lengths, never from 1 / lengthscale², which overflows at
+// lengthscales that optimisers do visit. docs/maths.rst derives the formulas.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <vector>
+
+#include "api.h"
+#include "workspace.hpp"
+
+namespace psi {
+
+// A scaled distance this large already gives 0. Capping it keeps 0 * distance finite.
+constexpr double kFar = 1e8;
+
+enum Side { kLeft = 0, kRight = 1 };
+
+inline Side other(Side side) { return side == kLeft ? kRight : kLeft; }
+
+// One input column that at least one of the two kernels reads.
+struct Dimension {
+  Index column;
+  double length[2];      // by side; infinite where that side ignores the column
+  double joint_length;   // lengthscale of the product of the two kernels
+  double root_share[2];  // square root of each side's share of the joint precision
+  double gap_scale;      // 1 / hypot(left length, right length)
+
+  Dimension(Index input_column, double left, double right) : column(input_column) {
+    length[kLeft] = std::max(std::fabs(left), DBL_TRUE_MIN);
+    length[kRight] = std::max(std::fabs(right), DBL_TRUE_MIN);
+    const Side shorter = length[kLeft] < length[kRight] ? kLeft : kRight;
+    const double ratio = length[shorter] / length[other(shorter)];
+    root_share[shorter] = 1 / std::sqrt(1 + ratio * ratio);
+    root_share[other(shorter)] = ratio * root_share[shorter];
+    joint_length = std::max(length[shorter] * root_share[shorter], DBL_TRUE_MIN);
+    gap_scale = std::min(root_share[shorter] / length[other(shorter)], DBL_MAX);
+  }
+
+  double share(Side side) const { return root_share[side] * root_share[side]; }
+};
+
+class Geometry {
+ public:
+  explicit Geometry(const PsiProblem& call)
+      : problem(call),
+        symmetric(call.left == call.right),
+        points{call.left ? call.points : 1, call.points} {
+    for (Index column = 0; column < call.columns; ++column) {
+      const double left = call.left ? call.left[column] : INFINITY;
+      if (!std::isinf(left) || !std::isinf(call.right[column]))
+        dimensions.emplace_back(column, left, call.right[column]);
+    }
+    dims = static_cast<Index>(dimensions.size());
+    dim_vectors = divide_up(dims, kLanes);
+    pairs = symmetric ? call.points * (call.points + 1) / 2 : points[kLeft] * points[kRight];
+  }
+
+  // Lays the inducing points out with the active dimensions along the lanes.
+  void pack(Workspace& workspace) {
+    gap_scales_ = workspace.table(1, dim_vectors);
+    inducing_ = workspace.table(problem.points + 1, dim_vectors);
+    if (!inducing_.data) return;
+    gap_scales_.clear();
+    inducing_.clear();
+    for (Index q = 0; q < dims; ++q) {
+      lanes(gap_scales_[0])[q] = dimensions[q].gap_scale;
+      for (Index m = 0; m < problem.points; ++m)
+        lanes(inducing_[m])[q] = problem.inducing[m * problem.columns + dimensions[q].column];
+    }
+  }
+
+  // The constant side has no inducing points. It stands on the extra line, at the origin.
+  Index line(Side side, Index m) const {
+    return side == kLeft && !problem.left ? problem.points : m;
+  }
+  const Vec* point(Side side, Index m) const { return inducing_[line(side, m)]; }
+  const Vec* gap_scales() const { return gap_scales_[0]; }
+
+  // A symmetric pair visits one triangle and keeps one copy of what belongs to a side.
+  Index first_right(Index left) const { return symmetric ? left : 0; }
+  template <class Visit>
+  void for_each_side(Visit&& visit) const {
+    if (!symmetric) visit(kLeft);
+    visit(kRight);
+  }
+
+  const PsiProblem& problem;
+  const bool symmetric;
+  const Index points[2];
+  std::vector<Dimension> dimensions;
+  Index dims, dim_vectors, pairs;
+
+ private:
+  Table gap_scales_, inducing_;
+};
+
+// One table for each side, with `lines` lines for each of its points.
+struct SideTables {
+  SideTables() = default;
+  SideTables(const Geometry& geometry, Workspace& workspace, Index lines, Index width) {
+    geometry.for_each_side(
+        [&](Side side) { of[side] = workspace.table(geometry.points[side] * lines, width); });
+    if (geometry.symmetric) of[kLeft] = of[kRight];
+  }
+
+  const Table& operator[](Side side) const { return of[side]; }
+  void clear() const {
+    of[kRight].clear();
+    if (of[kLeft].data != of[kRight].data) of[kLeft].clear();
+  }
+
+  Table of[2];
+};
+
+}  // namespace psi

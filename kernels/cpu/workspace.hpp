@@ -1,0 +1,52 @@
+// Working memory that can be counted without being allocated, so that plans are exact.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "simd.hpp"
+
+namespace psi {
+
+// A view of `count` lines of `width` vectors each.
+struct Table {
+  Vec* data = nullptr;
+  Index count = 0;
+  Index width = 0;
+
+  Vec* operator[](Index line) const { return data + line * width; }
+  void clear() const { std::fill_n(data, count * width, Vec{}); }
+};
+
+class Workspace {
+ public:
+  enum Mode { kCountOnly, kAllocate };
+  explicit Workspace(Mode mode) : mode_(mode) {}
+
+  Table table(Index count, Index width) {
+    const size_t size = count * width * sizeof(Vec);
+    bytes_ += size;
+    if (mode_ == kCountOnly) return {nullptr, count, width};
+    std::unique_ptr<Vec, Release> memory(static_cast<Vec*>(::operator new(size, kCacheLine)));
+    owned_.push_back(std::move(memory));
+    return {owned_.back().get(), count, width};
+  }
+
+  Index bytes() const { return bytes_; }
+
+ private:
+  static constexpr std::align_val_t kCacheLine{64};
+  struct Release {
+    void operator()(Vec* memory) const { ::operator delete(memory, kCacheLine); }
+  };
+
+  Mode mode_;
+  Index bytes_ = 0;
+  std::vector<std::unique_ptr<Vec, Release>> owned_;
+};
+
+inline Index divide_up(Index count, Index step) { return (count + step - 1) / step; }
+
+}  // namespace psi
