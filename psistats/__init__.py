@@ -1,0 +1,41 @@
+"""Fast, accurate psi-statistics of Gaussian processes, and their gradients.
+
+The names in ``__all__`` are the public interface, with `psistats.models`, `psistats.torch`,
+`psistats.jax` and the names that `psistats.backends` exports. Other modules are internal.
+"""
+
+from psistats.backends import available_backends
+from psistats.covariances.kernels import RBF, Bias, Linear, Matern32, Matern52, White
+from psistats.errors import ApproximationWarning, BackendError, FallbackWarning
+from psistats.gpy.accelerate import accelerate
+from psistats.gpy.constructors import PSICOMP_GH, PSICOMP_RBF, PSICOMP_Linear
+from psistats.inputs import FullGaussian, Gaussian, SpikeAndSlab
+from psistats.prediction import Posterior, predict
+from psistats.psicomp import PSICOMP, psicomputations, psiDerivativecomputations
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PSICOMP",
+    "PSICOMP_GH",
+    "PSICOMP_RBF",
+    "RBF",
+    "ApproximationWarning",
+    "BackendError",
+    "Bias",
+    "FallbackWarning",
+    "FullGaussian",
+    "Gaussian",
+    "Linear",
+    "Matern32",
+    "Matern52",
+    "PSICOMP_Linear",
+    "Posterior",
+    "SpikeAndSlab",
+    "White",
+    "accelerate",
+    "available_backends",
+    "predict",
+    "psiDerivativecomputations",
+    "psicomputations",
+]

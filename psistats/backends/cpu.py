@@ -1,0 +1,175 @@
+"""The native CPU backend: vectorised C++ on all cores."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from psistats import tracing
+from psistats.arrays import Array
+from psistats.backends import native
+from psistats.backends.base import (
+    DEFAULT_MEMORY_LIMIT,
+    Backend,
+    Footprint,
+    Problem,
+    Sensitivities,
+    Settings,
+)
+from psistats.backends.native import address
+from psistats.errors import BackendError, MemoryLimitError
+from psistats.machine import default_threads, format_bytes
+from psistats.rows import Rows
+
+# In units of rows × pairs × columns.
+_ONE_THREAD_WORK = 2e4  # too little to ask how many cores there are
+_LONG_WORK = 4e7  # may take long enough for someone to press Ctrl-C
+_LARGEST_SETTING = 2**62
+
+
+class CpuBackend(Backend):
+    """Uses the widest instruction set there is, unless ``PSISTATS_SIMD`` names another."""
+
+    name = "cpu"
+
+    def __init__(self, variant: str | None = None) -> None:
+        supported = native.supported_variants()
+        self.variant = variant or os.environ.get("PSISTATS_SIMD") or supported[-1]
+        if self.variant not in supported:
+            raise BackendError(
+                f"backend 'cpu' cannot use the instruction set {self.variant!r} here. "
+                f"Unset PSISTATS_SIMD, or set it to one of {', '.join(supported)}"
+            )
+        self._library = native.load(self.variant)
+
+    def describe(self) -> str:
+        return f"{self.variant}, {default_threads()} threads"
+
+    def alternatives(self) -> dict[str, list[int]]:
+        cores = default_threads()
+        return {"threads": sorted({1, max(1, cores // 2), cores}), "block_rows": [32, 64, 128, 256]}
+
+    def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
+        plan = native.PLAN()
+        self._library.psi_plan(_pack(problem, settings), backward, plan)
+        block_rows, threads, _, planned, least = plan
+        return Footprint(block_rows, threads, planned, least)
+
+    def forward(self, problem: Problem, settings: Settings) -> Array:
+        out = np.empty(problem.shape)
+
+        def run(packed: bytes) -> int:
+            return self._library.psi_forward(packed, address(out, out.shape))
+
+        self._call(run, problem, False, settings)
+        return out
+
+    def backward(
+        self, problem: Problem, upstream: Array, into: Sensitivities, settings: Settings
+    ) -> Array:
+        rows = problem.rows
+        if into.rows.form != rows.form:
+            raise ValueError(f"gradients for {into.rows.form.name} given with {rows.form.name}")
+        parameters = np.zeros(2 * problem.Z.shape[1] + 1)
+        upstream = np.ascontiguousarray(upstream)
+
+        def run(packed: bytes) -> int:
+            gradients = native.GRADIENTS.pack(
+                *_addresses(into.rows, *rows.mean.shape),
+                address(into.weights, (len(rows.mean), problem.weight_columns)),
+                address(into.Z, problem.Z.shape),
+                address(parameters, parameters.shape),
+            )
+            return self._library.psi_backward(packed, address(upstream, problem.shape), gradients)
+
+        self._call(run, problem, True, settings)
+        return parameters
+
+    def _call(
+        self, run: Callable[[bytes], int], problem: Problem, backward: bool, settings: Settings
+    ) -> None:
+        if _work(problem) > _LONG_WORK and threading.current_thread() is threading.main_thread():
+            status = _interruptibly(lambda flag: run(_pack(problem, settings, flag)))
+        else:
+            status = run(_pack(problem, settings))
+        trace = tracing.current.get()
+        if status == native.OK and trace is None:
+            return
+        footprint = self.footprint(problem, backward, settings)
+        if status == native.OVER_LIMIT:
+            limit = settings.memory_limit or DEFAULT_MEMORY_LIMIT
+            raise MemoryLimitError(limit, footprint.least_host_bytes)
+        if status == native.NO_MEMORY:
+            raise MemoryError(
+                f"backend 'cpu' could not allocate {format_bytes(footprint.host_bytes)} of "
+                "working memory; lower memory_limit or threads"
+            )
+        if trace:
+            trace.native_bytes = max(trace.native_bytes, footprint.host_bytes)
+
+
+def _work(problem: Problem) -> int:
+    points, columns = problem.Z.shape
+    pairs = points if problem.left is None else points * points
+    return len(problem.rows.mean) * pairs * (columns + problem.weight_columns)
+
+
+def _addresses(rows: Rows, count: int, columns: int) -> tuple[int, int, int]:
+    shape = (count, columns)
+    variance_shape = shape if rows.variance.ndim == 2 else (count, columns, columns)
+    return (
+        address(rows.mean, shape),
+        address(rows.variance, variance_shape),
+        address(rows.probability, shape),
+    )
+
+
+def _pack(problem: Problem, settings: Settings, cancel_flag: int = 0) -> bytes:
+    count, (points, columns) = len(problem.rows.mean), problem.Z.shape
+    weight_columns = 1 if problem.per_row else problem.weight_columns
+    threads = settings.threads or (1 if _work(problem) < _ONE_THREAD_WORK else default_threads())
+    return native.PROBLEM.pack(
+        problem.rows.form,
+        count,
+        points,
+        columns,
+        0 if problem.per_row else weight_columns,
+        *_addresses(problem.rows, count, columns),
+        address(problem.weights, (count, weight_columns)),
+        address(problem.Z, (points, columns)),
+        address(problem.left, (columns,)),
+        address(problem.right, (columns,)),
+        problem.scale,
+        min(threads, _LARGEST_SETTING),
+        min(settings.block_rows or 0, _LARGEST_SETTING),
+        min(settings.memory_limit or DEFAULT_MEMORY_LIMIT, _LARGEST_SETTING),
+        cancel_flag,
+    )
+
+
+def _interruptibly(run: Callable[[int], int]) -> int:
+    """Run on another thread, since Python handles signals only while its main thread is free."""
+    cancelled, finished = ctypes.c_int64(0), threading.Event()
+    outcome: list[int | Exception] = []
+
+    def work() -> None:
+        try:
+            outcome.append(run(ctypes.addressof(cancelled)))
+        except Exception as error:
+            outcome.append(error)
+        finished.set()
+
+    worker = threading.Thread(target=work, name="psistats")
+    try:
+        worker.start()
+        while not finished.wait(0.1):  # wakes even if the signal went to a native thread
+            pass
+    finally:
+        cancelled.value = 1
+        if worker.is_alive():
+            worker.join()
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]

@@ -1,0 +1,68 @@
+"""Finds the native libraries and speaks their C interface, ``kernels/cpu/api.h``."""
+
+import ctypes
+import functools
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from psistats.arrays import Array
+from psistats.errors import BackendError
+
+PROBLEM = struct.Struct("5q7Pd3qP")
+GRADIENTS = struct.Struct("6P")
+PLAN = ctypes.c_int64 * 5
+OK, OVER_LIMIT, NO_MEMORY = range(3)
+
+_FEATURE_BITS = {"baseline": 0, "avx2": 1, "avx512": 2}  # slowest first
+_FOLDER = Path(__file__).parent
+
+
+@functools.cache
+def load(variant: str) -> ctypes.CDLL:
+    """The library for one instruction set."""
+    try:
+        library = ctypes.CDLL(str(_FOLDER / f"libpsi_{variant}.so"))
+    except OSError as error:
+        raise BackendError(
+            f"backend 'cpu' is not available: its library did not load ({error}). Install a C++17 "
+            "compiler (g++ or clang++), then reinstall psistats with pip's --force-reinstall "
+            "--no-cache-dir"
+        ) from None
+    pointer, integer = ctypes.c_void_p, ctypes.c_int64
+    for function, arguments in (
+        (library.psi_cpu_features, []),
+        (library.psi_plan, [pointer, integer, pointer]),
+        (library.psi_forward, [pointer, pointer]),
+        (library.psi_backward, [pointer, pointer, pointer]),
+    ):
+        function.argtypes, function.restype = arguments, integer
+    return library
+
+
+def supported_variants() -> list[str]:
+    """The instruction sets that were built and that this processor runs, slowest first."""
+    features = load("baseline").psi_cpu_features()
+    return [
+        variant
+        for variant, bit in _FEATURE_BITS.items()
+        if features & bit == bit and (_FOLDER / f"libpsi_{variant}.so").exists()
+    ]
+
+
+def address(array: Array | None, shape: tuple[int, ...]) -> int:
+    """Where the array lies, or 0 for None. Every pointer given to native code passes here."""
+    if array is None:
+        return 0
+    flags = array.flags
+    if (
+        array.shape != shape
+        or array.dtype != np.float64
+        or not (flags.c_contiguous and flags.aligned)
+    ):
+        raise ValueError(
+            f"the native code needs a C-ordered float64 array of shape {shape}, "
+            f"not {array.dtype} of shape {array.shape} and strides {array.strides}"
+        )
+    return array.ctypes.data

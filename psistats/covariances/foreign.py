@@ -1,0 +1,167 @@
+"""Reads GPy's kernels, without importing GPy: whoever holds one has imported it already."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from psistats.arrays import Array, Indices
+from psistats.covariances.combination import ProductNode, SumNode
+from psistats.covariances.linear import LinearNode
+from psistats.covariances.node import Node
+from psistats.covariances.static import BiasNode, WhiteNode
+from psistats.covariances.stationary import Matern32Node, Matern52Node, RbfNode
+
+_COMBINATIONS = {"Add": SumNode, "Prod": ProductNode}
+_STATIC = {"Bias": BiasNode, "White": WhiteNode}
+_STATIONARY = {
+    "RBF": RbfNode,
+    "ExpQuad": RbfNode,
+    "Matern32": Matern32Node,
+    "Matern52": Matern52Node,
+}
+# A subclass that defines any of these may be another function of its inputs.
+_COVARIANCE_METHODS = frozenset(
+    {"K", "Kdiag", "K_of_r", "_scaled_dist", "_unscaled_dist", "_dot_product", "_slice_X"}
+)
+
+
+def gpy_kernels() -> Any:
+    """The module ``GPy.kern``, or None if GPy is not in use."""
+    return sys.modules.get("GPy.kern")
+
+
+def bind_gpy(kern: Any, columns: int, are_cut: bool) -> Node:
+    """The node of a GPy kernel. GPy passes a psicomp columns cut to the active dimensions."""
+    if not are_cut:
+        return _bind(kern, np.arange(columns)[kern._all_dims_active], 0)
+    is_combination = _family(type(kern)) in _COMBINATIONS
+    needed = len(kern._all_dims_active)
+    if columns < needed or (columns > needed and not is_combination):
+        raise ValueError(
+            f"Z and q have Q = {columns} columns; expected {needed}. The GPy kernel "
+            f"{kern.name!r} takes them cut to its active dimensions, as GPy passes them"
+        )
+    return _bind(kern, np.arange(columns), 0, is_root=True)
+
+
+@functools.cache
+def _family(kind: type) -> str | None:
+    """The name of the GPy class whose covariance ``kind`` has, if it is one that we know."""
+    known = {
+        getattr(gpy_kernels(), name): name
+        for name in (*_COMBINATIONS, *_STATIC, *_STATIONARY, "Linear")
+    }
+    for ancestor in kind.__mro__:
+        if ancestor in known:
+            return known[ancestor]
+        if _COVARIANCE_METHODS & vars(ancestor).keys():
+            break
+    return None
+
+
+def _bind(kern: Any, dims: Indices, offset: int, is_root: bool = False) -> Node:
+    family, label = _family(type(kern)), type(kern).__name__
+    names = [parameter.name for parameter in kern.parameters]
+    if family in _COMBINATIONS:
+        parts = []
+        for part in kern.parts:
+            parts.append(_bind(part, dims[part._all_dims_active], offset))
+            offset += part.size
+        return _COMBINATIONS[family](parts)
+    if family in _STATIC and names == ["variance"]:
+        return _STATIC[family](label, _values(kern.variance).item(), offset)
+    if is_root or len(set(dims.tolist())) == len(dims):
+        if family == "Linear" and names == ["variances"]:
+            return LinearNode.at(label, _values(kern.variances), dims, offset)
+        if family in _STATIONARY and names in (
+            ["variance", "lengthscale"],
+            ["variance", "inv_lengthscale"],
+        ):
+            # A lone RBF converts the gradient to `inv_l` itself.
+            by_precision = names[1] == "inv_lengthscale" and not is_root
+            variance, length = _values(kern.variance).item(), _values(kern.lengthscale)
+            return _STATIONARY[family](label, variance, length, dims, offset, by_precision)
+    return ForeignNode(kern, dims, offset)
+
+
+def _values(parameter: Any) -> Array:
+    return np.array(parameter, dtype=np.float64).ravel()
+
+
+class ForeignNode(Node):
+    """Any other GPy kernel, evaluated by its own methods."""
+
+    def __init__(self, kern: Any, dims: Indices, offset: int) -> None:
+        self.kern, self.dims, self.label = kern, dims, type(kern).__name__
+        self.slots = slice(offset, offset + kern.size)
+
+    def covariance(self, X: Array, Z: Array | None) -> Array:
+        with self._given_cut_columns():
+            value = self.kern.K(X[:, self.dims], None if Z is None else Z[:, self.dims])
+        return self._checked("K", value, (len(X), len(X if Z is None else Z)))
+
+    def pull_covariance(
+        self, upstream: Array, X: Array, Z: Array | None, dtheta: Array, dX: Array, dZ: Array
+    ) -> None:
+        points, others = X[:, self.dims], None if Z is None else Z[:, self.dims]
+        with self._collecting_gradient(dtheta):
+            self.kern.update_gradients_full(upstream, points, others)
+            self._add_columns(dX, self.kern.gradients_X(upstream, points, others))
+            if others is not None:
+                self._add_columns(dZ, self.kern.gradients_X(upstream.T.copy(), others, points))
+
+    def diagonal(self, X: Array) -> Array:
+        with self._given_cut_columns():
+            return self._checked("Kdiag", self.kern.Kdiag(X[:, self.dims]), (len(X),))
+
+    def pull_diagonal(self, upstream: Array, X: Array, dtheta: Array, dX: Array) -> None:
+        with self._collecting_gradient(dtheta):
+            self.kern.update_gradients_diag(upstream, X[:, self.dims])
+            self._add_columns(dX, self.kern.gradients_X_diag(upstream, X[:, self.dims]))
+
+    def fingerprint(self, probe: Array) -> Iterator[Any]:
+        yield from (self.label, id(type(self.kern)), self.dims, _values(self.kern.param_array))
+        # Settings that are not parameters, such as a polynomial's order, show only in the values.
+        yield from (self.covariance(probe, probe), self.diagonal(probe))
+
+    def _add_columns(self, target: Array, gradient: Array) -> None:
+        np.add.at(target, (slice(None), self.dims), gradient)  # GPy allows a column twice
+
+    def _checked(self, method: str, value: Any, shape: tuple[int, ...]) -> Array:
+        if np.shape(value) != shape:
+            raise TypeError(
+                f"{self.label}.{method} gave shape {np.shape(value)} where {shape} was expected, "
+                "so this kernel is not a function of its inputs alone and cannot be integrated"
+            )
+        return np.ascontiguousarray(value, dtype=np.float64)
+
+    @contextlib.contextmanager
+    def _given_cut_columns(self) -> Iterator[None]:
+        """GPy cuts the columns only in a kernel's outermost call, which it finds by this count."""
+        self.kern._sliced_X += 1
+        try:
+            yield
+        finally:
+            self.kern._sliced_X -= 1
+
+    @contextlib.contextmanager
+    def _collecting_gradient(self, dtheta: Array) -> Iterator[None]:
+        """GPy leaves gradients on the kernel. Take them, and put back what was there."""
+        gradient = self.kern.gradient
+        before = gradient.copy()
+        gradient[:] = 0
+        try:
+            with self._given_cut_columns():
+                yield
+            dtheta[self.slots] += gradient
+        except NotImplementedError as error:
+            raise NotImplementedError(
+                f"the GPy kernel {self.label} lacks a gradient method that quadrature needs "
+                f"(update_gradients_full, update_gradients_diag or gradients_X): {error}"
+            ) from error
+        finally:
+            gradient[:] = before

@@ -1,0 +1,69 @@
+"""Quadrature rules for the standard normal: positive weights, and nodes in every dimension."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from psistats.arrays import Array
+
+_MOST_GRID_DIMS = 3  # beyond this, Sobol points are more accurate than a grid of as many nodes
+_MOST_GRID_NODES = 4096  # for a grid asked for by degree
+
+
+class Rule(NamedTuple):
+    name: str
+    size: int  # nodes, before the negligible ones are dropped
+    nodes: Array  # (P, dims), symmetric about 0, with unit covariance
+    weights: Array  # (P,), summing to 1
+
+
+class RuleSize(NamedTuple):
+    """How fine a rule to use. None leaves the number of nodes to the input form."""
+
+    nodes: int | None = None
+    degree: int | None = None  # nodes in each dimension of a grid, where a grid is affordable
+    seed: int = 0
+
+
+def normal_rule(dims: int, size: RuleSize, default_nodes: int) -> Rule:
+    """A tensor Gauss-Hermite grid in few dimensions, and scrambled Sobol points in many."""
+    nodes = size.nodes or default_nodes
+    if size.degree and (size.degree**dims <= _MOST_GRID_NODES or dims == 1):
+        return _grid(dims, size.degree)
+    if dims <= _MOST_GRID_DIMS and not size.degree:
+        return _grid(dims, max(2, int(nodes ** (1 / dims) + 1e-9)))
+    return _sobol(dims, nodes, size.seed)
+
+
+def sobol_points(dims: int, count: int, seed: int) -> Array:
+    """(count, dims), uniform in the open unit cube."""
+    from scipy.stats import qmc
+
+    points = qmc.Sobol(dims, seed=seed, bits=30).random_base2((count - 1).bit_length())
+    return points[:count] + 2.0**-31
+
+
+@functools.lru_cache(maxsize=16)
+def _grid(dims: int, degree: int) -> Rule:
+    from scipy.special import roots_hermitenorm
+
+    line, line_weights = roots_hermitenorm(degree)
+    index = np.indices((degree,) * dims).reshape(dims, -1).T
+    weights = np.prod(line_weights[index] / line_weights.sum(), axis=1)
+    felt = weights > 1e-30  # the far corners cannot move a sum
+    name = f"a Gauss-Hermite grid of {degree} nodes in each of {dims} dimensions"
+    return Rule(name, degree**dims, line[index][felt], weights[felt])
+
+
+@functools.lru_cache(maxsize=16)
+def _sobol(dims: int, wanted: int, seed: int) -> Rule:
+    from scipy.special import ndtri
+
+    pairs = 1 << (max(wanted // 2, 2 * dims) - 1).bit_length()  # Sobol balance needs a power of 2
+    half = ndtri(sobol_points(dims, pairs, seed))
+    # Mirrored and whitened, the rule is exact up to cubics, and so right as the variance vanishes.
+    eigenvalues, vectors = np.linalg.eigh(half.T @ half / pairs)
+    half = half @ (vectors / np.sqrt(eigenvalues)) @ vectors.T
+    name = f"{2 * pairs} scrambled Sobol nodes in {dims} dimensions"
+    return Rule(name, 2 * pairs, np.concatenate([half, -half]), np.full(2 * pairs, 0.5 / pairs))

@@ -1,0 +1,46 @@
+"""The package's own errors and warnings, and where in the user's code they point."""
+
+import sys
+import warnings
+from types import FrameType
+
+_LIBRARIES = frozenset({"psistats", "GPy", "paramz", "decorator", "scipy", "contextlib"})
+
+
+class BackendError(RuntimeError):
+    """A backend cannot do what was asked. The message gives the reason and the remedy."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """A slower backend is standing in for the one that was wanted."""
+
+
+class ApproximationWarning(RuntimeWarning):
+    """The statistics have no closed form here, and come from quadrature."""
+
+
+class MemoryLimitError(MemoryError):
+    """No blocking of the work fits ``memory_limit``."""
+
+    def __init__(self, limit: int, least: int) -> None:
+        super().__init__(limit, least)
+        self.limit, self.least = limit, least
+
+    def __str__(self) -> str:
+        return (
+            f"memory_limit={self.limit} cannot be met: "
+            f"the least that works for this problem is memory_limit={self.least}"
+        )
+
+
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame of the user's own code, and how many calls up it is."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Issue a warning that points at the user's code."""
+    warnings.warn(message, category, stacklevel=user_frame()[1])

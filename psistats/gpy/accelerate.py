@@ -1,0 +1,74 @@
+"""Puts psistats behind every kernel of a GPy model."""
+
+import sys
+from typing import Any, TypeVar
+
+from psistats import backends
+from psistats.covariances.foreign import gpy_kernels
+from psistats.machine import one_blas_thread
+from psistats.psicomp import PSICOMP
+
+_Target = TypeVar("_Target")
+
+
+class OptimizeOnOneBlasThread:
+    """Stands in for a model's ``optimize``, so that BLAS leaves the cores to us during a fit.
+
+    It is an object and not a closure so that it follows the model through copies and pickles,
+    which name this class and its one attribute.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with one_blas_thread():
+            return type(self.model).optimize(self.model, *args, **kwargs)
+
+
+def accelerate(gpy_model_or_kernel: _Target, backend: str = "auto") -> _Target:
+    """Make a GPy model or kernel compute its psi-statistics with psistats. Returns it.
+
+    Sums and products are taken over whole. A later ``+`` or ``*`` builds a new kernel, which needs
+    accelerating in turn. While the model's ``optimize`` runs, BLAS is held to one thread.
+    """
+    target: Any = gpy_model_or_kernel
+    kernels = kernels_of(target)
+    if not kernels:
+        raise TypeError(
+            f"accelerate takes a GPy model or kernel, and found no GPy kernel in this "
+            f"{type(target).__name__}. psistats' own kernels and models need no accelerating"
+        )
+    backends.check_name(backend)
+    if backend != "auto":
+        backends.load(backend)  # fails before anything is changed
+    for kernel in kernels:
+        install(kernel, PSICOMP(backend))
+    root = target._highest_parent_
+    if hasattr(root, "optimize") and _has_uncertain_inputs(root):
+        root.optimize = OptimizeOnOneBlasThread(root)
+    root.trigger_update()
+    return gpy_model_or_kernel
+
+
+def kernels_of(target: Any) -> list[Any]:
+    """Every GPy kernel in a model or kernel, parts included."""
+    gpy, found = gpy_kernels(), []
+    if gpy and hasattr(target, "traverse") and not isinstance(target, type):
+        target.traverse(lambda part: found.append(part) if isinstance(part, gpy.Kern) else None)
+    return found
+
+
+def install(kernel: Any, psicomp: Any) -> None:
+    """Route all of one GPy kernel's expectations through ``psicomp``."""
+    kernel.psicomp = psicomp
+    kernel.useGPU = False  # or GPy swaps its own psicomp back in when the kernel is pickled
+    if hasattr(kernel, "_exact_psicomp"):
+        kernel._exact_psicomp = False  # or a sum combines its parts' statistics itself
+    kernel.cache.reset()
+
+
+def _has_uncertain_inputs(model: Any) -> bool:
+    """Without them BLAS does all the work of a fit, and should keep its threads."""
+    posterior = sys.modules["GPy.core.parameterization.variational"].VariationalPosterior
+    return any(isinstance(value, posterior) for value in vars(model).values())

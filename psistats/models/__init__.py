@@ -1,0 +1,1 @@
+"""Sparse Gaussian-process models on paramz."""

@@ -1,0 +1,187 @@
+"""Decides how a call will run: the method, the backend and the blocks."""
+
+import functools
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from psistats import backends
+from psistats.backends import Backend, Footprint, Settings
+from psistats.backends.base import DEFAULT_MEMORY_LIMIT
+from psistats.call import Call
+from psistats.covariances.closed_form import closed_form
+from psistats.covariances.job import Integrator, Job
+from psistats.covariances.quadrature import Quadrature
+from psistats.covariances.rules import RuleSize
+from psistats.covariances.terms import NoClosedFormError, expand
+from psistats.errors import BackendError, FallbackWarning, MemoryLimitError, warn
+from psistats.machine import format_bytes
+
+_SMALL_OBJECTS = 2**16  # bytes allowed for Python's own objects and NumPy's buffers
+
+# The tuner's choices by call signature: "backend" and fields of Settings. Only `tune` sets this.
+tuned: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("psistats_tuned")
+
+
+class Options(NamedTuple):
+    """What the user asked of a PSICOMP."""
+
+    backend: str = "auto"
+    settings: Settings = Settings()
+    rule: RuleSize = RuleSize()
+
+
+class Strategy(NamedTuple):
+    integrator: Integrator
+    job: Job
+    reason: str  # for the backend
+
+
+class Blocking(NamedTuple):
+    rows: int  # given to the integrator at a time
+    backend_limit: int | None
+    footprint: Footprint  # the backend's largest
+    own_bytes: int  # the integrator's
+    least_own_bytes: int
+
+
+def choose(call: Call, options: Options) -> Strategy:
+    """The integrator and the backend for a call."""
+    form, settings = call.rows.form, options.settings
+    try:
+        integrator = closed_form(expand(call.kernel, call.Z.shape[1], form))
+    except NoClosedFormError as error:
+        integrator = Quadrature(call.kernel, form, options.rule, str(error))
+
+    name, reason = options.backend, "it was named"
+    choices = tuned.get(None)
+    choice = dict(choices.get(call.signature, {})) if choices else {}
+    if choice and name in ("auto", choice["backend"]):
+        wanted = choice.pop("backend")
+        if obstacle := backends.why_not(wanted):
+            warn(f"a tuned choice is ignored: {obstacle}", FallbackWarning)
+        else:
+            name, reason = wanted, "the tuner chose it" if name == "auto" else reason
+            unset = {key: value for key, value in choice.items() if getattr(settings, key) is None}
+            settings = settings._replace(**unset)
+    backend, reason = _automatic(call) if name == "auto" else (backends.load(name), reason)
+    if form not in backend.forms:
+        raise BackendError(
+            f"backend {backend.name!r} does not take {form.name.lower()} inputs; "
+            "use backend='cpu' or 'auto' for them"
+        )
+    return Strategy(
+        integrator, Job(call.Z, call.rows, call.first, call.second, backend, settings), reason
+    )
+
+
+def _automatic(call: Call) -> tuple[Backend, str]:
+    return _host_backend()
+
+
+@functools.cache  # so that the warning comes once
+def _host_backend() -> tuple[Backend, str]:
+    try:
+        return backends.load("cpu"), "it is the fastest on the host"
+    except BackendError as error:
+        warn(f"using the far slower NumPy backend, because {error}", FallbackWarning)
+        return backends.load("numpy"), str(error)
+
+
+def blocking(strategy: Strategy) -> Blocking:
+    """Share the memory limit between the integrator and the backend, for both passes.
+
+    The default limit grows to what a problem needs at the least. One that the user set raises.
+    """
+    integrator, job, _ = strategy
+    count = len(job.rows.mean)
+    if count == 0:
+        return Blocking(1, None, Footprint(0, 1, 0, 0), 0, 0)
+    memory = integrator.memory(job)
+    fixed, per_row = 8 * memory.fixed + _SMALL_OBJECTS, 8 * memory.per_row
+    smallest = _footprint(integrator, job.cut(slice(1)))
+    least = max(fixed + per_row + smallest.least_host_bytes, smallest.least_device_bytes)
+    limit = job.settings.memory_limit or max(DEFAULT_MEMORY_LIMIT, least)
+    if limit < least:
+        raise MemoryLimitError(limit, least)
+
+    affordable = 1 + (limit - least) // 2 // per_row if per_row else count
+    rows = min(count, affordable, memory.most_rows or count)
+    own = fixed + rows * per_row
+    on_host = not smallest.least_device_bytes
+    backend_limit = limit - own if on_host else job.settings.memory_limit
+    block = job.cut(slice(rows))._replace(
+        settings=job.settings._replace(memory_limit=backend_limit)
+    )
+    return Blocking(rows, backend_limit, _footprint(integrator, block), own, fixed + per_row)
+
+
+def _footprint(integrator: Integrator, job: Job) -> Footprint:
+    passes = [
+        job.backend.footprint(problem, backward, job.settings)
+        for problem in integrator.problems(job)
+        for backward in (False, True)
+    ]
+    return (
+        Footprint(*map(max, zip(Footprint(0, 1, 0, 0), *passes, strict=True)))
+        if passes
+        else Footprint(0, 1, 0, 0)
+    )
+
+
+class Bytes(NamedTuple):
+    host: int
+    device: int
+
+    def __str__(self) -> str:
+        return f"{format_bytes(self.host)} host, {format_bytes(self.device)} device"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a problem would be computed. Peaks are for the larger of the value and gradient calls."""
+
+    problem: str
+    backend: str
+    reason: str
+    exact: bool
+    method: str
+    block_rows: int  # rows that the covariance code takes at a time
+    backend_block_rows: int  # rows that each of the backend's threads takes at a time
+    threads: int
+    peak_bytes: Bytes  # outputs plus working memory
+    min_peak_bytes: Bytes  # the least that any blocking could reach
+
+    def __str__(self) -> str:
+        inner = f", {self.backend_block_rows} in the backend" if self.backend_block_rows else ""
+        lines = {
+            "problem": self.problem,
+            "backend": f"{self.backend}, because {self.reason}",
+            "method": f"{'exact' if self.exact else 'approximate'}: {self.method}",
+            "blocks": f"{self.block_rows} rows at a time{inner}; threads: {self.threads}",
+            "peak": self.peak_bytes,
+            "least peak": self.min_peak_bytes,
+        }
+        return "\n".join(f"{name:<11} {text}" for name, text in lines.items())
+
+
+def make_plan(call: Call, strategy: Strategy) -> Plan:
+    """Describe a strategy, without computing."""
+    blocks, integrator = blocking(strategy), strategy.integrator
+    footprint, outputs = blocks.footprint, max(call.value_bytes(), call.gradient_bytes())
+    return Plan(
+        problem=call.signature,
+        backend=strategy.job.backend.name,
+        reason=strategy.reason,
+        exact=integrator.warning is None,
+        method=integrator.method,
+        block_rows=blocks.rows,
+        backend_block_rows=footprint.block_rows,
+        threads=footprint.threads,
+        peak_bytes=Bytes(outputs + blocks.own_bytes + footprint.host_bytes, footprint.device_bytes),
+        min_peak_bytes=Bytes(
+            outputs + blocks.least_own_bytes + footprint.least_host_bytes,
+            footprint.least_device_bytes,
+        ),
+    )

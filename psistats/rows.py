@@ -1,0 +1,45 @@
+"""Input distributions as plain arrays, which is how backends and covariances see them."""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from psistats.arrays import Array
+
+
+class Form(enum.IntEnum):
+    """The family of the input distributions. The numbers are those of ``kernels/cpu/api.h``."""
+
+    GAUSSIAN = 0
+    SPIKE_AND_SLAB = 1
+    FULL_GAUSSIAN = 2
+
+
+class Rows(NamedTuple):
+    """One distribution a row, or the gradients with respect to them."""
+
+    mean: Array  # (N, Q)
+    variance: Array  # (N, Q), or (N, Q, Q) for a full Gaussian
+    probability: Array | None = None  # (N, Q), of the slab
+
+    @property
+    def form(self) -> Form:
+        if self.probability is not None:
+            return Form.SPIKE_AND_SLAB
+        return Form.FULL_GAUSSIAN if self.variance.ndim == 3 else Form.GAUSSIAN
+
+    def cut(self, block: slice) -> "Rows":
+        """A view of some of the rows."""
+        probability = None if self.probability is None else self.probability[block]
+        return Rows(self.mean[block], self.variance[block], probability)
+
+    def zeros(self) -> "Rows":
+        """Arrays of the same shapes, to add gradients to."""
+        probability = None if self.probability is None else np.zeros(self.mean.shape)
+        return Rows(np.zeros(self.mean.shape), np.zeros(self.variance.shape), probability)
+
+
+def blocks(count: int, size: int) -> list[slice]:
+    """Slices of at most ``size`` that cover ``range(count)``."""
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]

@@ -1,0 +1,66 @@
+"""The hook through which the profiler and the tuner watch calls. Idle, it costs one test a call."""
+
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from psistats.errors import user_frame
+
+
+@dataclass
+class Trace:
+    """What happened in one call."""
+
+    site: str
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    call: Any = None
+    options: Any = None  # these two stay None when the cache answers
+    strategy: Any = None
+    hit: bool = False
+    transfers: int = 0
+    transfer_bytes: int = 0
+    native_bytes: int = 0  # peak host memory that Python's allocator does not see
+    device_bytes: int = 0
+    contractions: set[tuple[str, tuple[tuple[int, ...], ...]]] = field(default_factory=set)
+    _clock: float = field(default_factory=time.perf_counter)
+
+    def lap(self, stage: str) -> None:
+        """Charge the time since the last lap to ``stage``."""
+        now = time.perf_counter()
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + now - self._clock
+        self._clock = now
+
+
+class Listener:
+    """Is told of every call, from any thread, while it is in `listeners`."""
+
+    def call_began(self, trace: Trace) -> None:
+        pass
+
+    def call_ended(self, trace: Trace) -> None:
+        pass
+
+
+listeners: list[Listener] = []
+current: ContextVar[Trace | None] = ContextVar("psistats_trace", default=None)
+
+
+def traced(function: Callable[..., Any], *args: Any) -> Any:
+    """``function(*args)``, with a `current` trace if anyone is listening."""
+    if not listeners:
+        return function(*args)
+    frame, _ = user_frame()
+    trace = Trace(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    watching = tuple(listeners)
+    for listener in watching:
+        listener.call_began(trace)
+    token = current.set(trace)
+    try:
+        result = function(*args)
+    finally:
+        current.reset(token)
+    for listener in watching:
+        listener.call_ended(trace)
+    return result
