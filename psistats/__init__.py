@@ -12,6 +12,7 @@ from psistats.gpy.constructors import PSICOMP_GH, PSICOMP_RBF, PSICOMP_Linear
 from psistats.inputs import FullGaussian, Gaussian, SpikeAndSlab
 from psistats.prediction import Posterior, predict
 from psistats.psicomp import PSICOMP, psicomputations, psiDerivativecomputations
+from psistats.tools.gradcheck import checkgrad
 
 __version__ = "0.1.0"
 
@@ -35,6 +36,7 @@ __all__ = [
     "White",
     "accelerate",
     "available_backends",
+    "checkgrad",
     "predict",
     "psiDerivativecomputations",
     "psicomputations",

@@ -82,9 +82,10 @@ def predict(
 ) -> Prediction:
     """The mean (N, D) and variance (N, D) of a GP's outputs at the N uncertain inputs ``q``.
 
-    ``gp`` is a `Posterior` or a fitted GPy model, and ``q`` has all of its input columns. On request
-    come the covariance between outputs (N, D, D) and, for Gaussian ``q``, between input and output
-    (N, Q, D). ``psicomp`` chooses the backend and the quadrature. Memory does not grow as N M².
+    ``gp`` is a `Posterior` or a fitted GPy model, and ``q`` has all of its input columns. On
+    request come the covariances between outputs (N, D, D) and, for Gaussian ``q``, between input
+    and output (N, Q, D). ``psicomp`` chooses the backend and the quadrature. Memory does not grow
+    as N M².
     """
     if not isinstance(gp, Posterior):
         gp, shift, scale = _read_model(gp, include_noise)

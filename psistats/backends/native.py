@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,12 +32,14 @@ def load(variant: str) -> ctypes.CDLL:
             "--no-cache-dir"
         ) from None
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
-    for function, arguments in (
-        (library.psi_cpu_features, []),
-        (library.psi_plan, [pointer, integer, pointer]),
-        (library.psi_forward, [pointer, pointer]),
-        (library.psi_backward, [pointer, pointer, pointer]),
-    ):
+    signatures: dict[str, list[Any]] = {
+        "psi_cpu_features": [],
+        "psi_plan": [pointer, integer, pointer],
+        "psi_forward": [pointer, pointer],
+        "psi_backward": [pointer, pointer, pointer],
+    }
+    for name, arguments in signatures.items():
+        function = getattr(library, name)
         function.argtypes, function.restype = arguments, integer
     return library
 

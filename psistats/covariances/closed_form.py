@@ -11,7 +11,15 @@ from psistats.arrays import Array
 from psistats.backends import Problem
 from psistats.covariances.combination import product_of_others
 from psistats.covariances.factors import Factor, Independent, RbfRbf
-from psistats.covariances.job import Gradients, Integrator, Job, Memory, Reduction, Statistics
+from psistats.covariances.job import (
+    PER_ROW,
+    Gradients,
+    Integrator,
+    Job,
+    Memory,
+    Reduction,
+    Statistics,
+)
 from psistats.covariances.moments import Moments
 from psistats.covariances.pairing import pair_up
 from psistats.covariances.terms import ONE, Term
@@ -131,12 +139,12 @@ class SumOfTerms(Integrator):
         if not envelopes:
             return []
         lengths = np.minimum.reduce([envelope.lengths for envelope in envelopes])
-        left = lengths if len(self.signals) == len(envelopes) == 1 else lengths.copy()
         widest = max(job.first.sums, job.second.sums, self._features(job))
-        return [
-            Problem(left, lengths, 1.0, job.Z, job.rows, *job.second),
-            Problem(None, lengths, 1.0, job.Z, job.rows, np.empty((len(job.rows.mean), widest))),
-        ]
+        weighted = Reduction(np.empty((len(job.rows.mean), widest)))
+        cases: list[tuple[Array | None, Reduction]] = [(None, weighted), (None, PER_ROW)]
+        for left in (lengths, lengths.copy()) if len(self.signals) > 1 else (lengths,):
+            cases += [(left, job.second), (left, PER_ROW)]
+        return [Problem(left, lengths, 1.0, job.Z, job.rows, *each) for left, each in cases]
 
     def _features(self, job: Job) -> int:
         """The most row weights that a linear term needs."""

@@ -38,7 +38,7 @@ def bind_gpy(kern: Any, columns: int, are_cut: bool) -> Node:
     """The node of a GPy kernel. GPy passes a psicomp columns cut to the active dimensions."""
     if not are_cut:
         return _bind(kern, np.arange(columns)[kern._all_dims_active], 0)
-    is_combination = _family(type(kern)) in _COMBINATIONS
+    is_combination = _family(kern) in _COMBINATIONS
     needed = len(kern._all_dims_active)
     if columns < needed or (columns > needed and not is_combination):
         raise ValueError(
@@ -48,9 +48,14 @@ def bind_gpy(kern: Any, columns: int, are_cut: bool) -> Node:
     return _bind(kern, np.arange(columns), 0, is_root=True)
 
 
+def _family(kern: Any) -> str:
+    """The name of the GPy class whose covariance ``kern`` has, or "" if we do not know it."""
+    kind: Any = type(kern)
+    return _family_of_class(kind)
+
+
 @functools.cache
-def _family(kind: type) -> str | None:
-    """The name of the GPy class whose covariance ``kind`` has, if it is one that we know."""
+def _family_of_class(kind: type) -> str:
     known = {
         getattr(gpy_kernels(), name): name
         for name in (*_COMBINATIONS, *_STATIC, *_STATIONARY, "Linear")
@@ -60,11 +65,11 @@ def _family(kind: type) -> str | None:
             return known[ancestor]
         if _COVARIANCE_METHODS & vars(ancestor).keys():
             break
-    return None
+    return ""
 
 
 def _bind(kern: Any, dims: Indices, offset: int, is_root: bool = False) -> Node:
-    family, label = _family(type(kern)), type(kern).__name__
+    family, label = _family(kern), type(kern).__name__
     names = [parameter.name for parameter in kern.parameters]
     if family in _COMBINATIONS:
         parts = []
@@ -119,9 +124,14 @@ class ForeignNode(Node):
             return self._checked("Kdiag", self.kern.Kdiag(X[:, self.dims]), (len(X),))
 
     def pull_diagonal(self, upstream: Array, X: Array, dtheta: Array, dX: Array) -> None:
+        points = X[:, self.dims]
         with self._collecting_gradient(dtheta):
-            self.kern.update_gradients_diag(upstream, X[:, self.dims])
-            self._add_columns(dX, self.kern.gradients_X_diag(upstream, X[:, self.dims]))
+            try:
+                self.kern.update_gradients_diag(upstream, points)
+                self._add_columns(dX, self.kern.gradients_X_diag(upstream, points))
+            except NotImplementedError:  # the full matrix gives the same, more slowly
+                self.kern.update_gradients_full(np.diag(upstream), points, None)
+                self._add_columns(dX, self.kern.gradients_X(np.diag(upstream), points, None))
 
     def fingerprint(self, probe: Array) -> Iterator[Any]:
         yield from (self.label, id(type(self.kern)), self.dims, _values(self.kern.param_array))
@@ -129,7 +139,8 @@ class ForeignNode(Node):
         yield from (self.covariance(probe, probe), self.diagonal(probe))
 
     def _add_columns(self, target: Array, gradient: Array) -> None:
-        np.add.at(target, (slice(None), self.dims), gradient)  # GPy allows a column twice
+        for place, column in enumerate(self.dims):  # GPy allows a column twice
+            target[:, column] += gradient[:, place]
 
     def _checked(self, method: str, value: Any, shape: tuple[int, ...]) -> Array:
         if np.shape(value) != shape:
@@ -161,7 +172,7 @@ class ForeignNode(Node):
         except NotImplementedError as error:
             raise NotImplementedError(
                 f"the GPy kernel {self.label} lacks a gradient method that quadrature needs "
-                f"(update_gradients_full, update_gradients_diag or gradients_X): {error}"
+                "(update_gradients_full or gradients_X)"
             ) from error
         finally:
             gradient[:] = before

@@ -109,7 +109,8 @@ class SlabPlacement(GaussianPlacement):
 
     def _turn(self, probability: Array) -> Array:
         dims = len(self.dims)
-        starts = sobol_points(dims, len(self.nodes), seed=1)
+        # The nodes come from the first Sobol coordinates, so these must come from others.
+        starts = sobol_points(2 * dims, len(self.nodes), seed=0)[:, dims:]
         wraps = starts + probability >= 1
         ends = np.where(wraps, starts - (1 - probability), starts + probability).clip(min=0)
         switches = np.concatenate([np.broadcast_to(starts, ends.shape), ends], axis=-1)

@@ -20,16 +20,15 @@ _PLACEMENTS = {
     Form.SPIKE_AND_SLAB: SlabPlacement,
     Form.FULL_GAUSSIAN: CorrelatedPlacement,
 }
-_NODES, _SLAB_NODES = 1024, 256  # each slab node is repeated for several patterns
 _CHUNK = 2**15  # kernel values at a time, which keeps them in the cache
+_MOST_POINTS = 1024  # at a time, as some GPy kernels take their diagonal from a square matrix
 
 
 class Quadrature(Integrator):
     def __init__(self, kernel: Node, form: Form, size: RuleSize, reason: str) -> None:
         self.kernel, self.dims, self.placement = kernel, np.unique(kernel.dims), _PLACEMENTS[form]
-        default = _SLAB_NODES if form == Form.SPIKE_AND_SLAB else _NODES
-        self.rule = normal_rule(len(self.dims), size, default)
         copies = self.placement.copies(len(self.dims))
+        self.rule = normal_rule(len(self.dims), size, copies)
         self.point_count = copies * len(self.rule.weights)
         self.method = self.rule.name + (f", times {copies} on/off patterns" if copies > 1 else "")
         self.warning = (
@@ -43,7 +42,7 @@ class Quadrature(Integrator):
         # GPy's kernels may build one (points, M) array for each dimension, several times over.
         arrays = 12 + 4 * len(self.dims) + len(self.kernel.monomials())
         per_row = arrays * self._chunk(job) * points + 12 * self.point_count * columns
-        most_rows = max(1, _CHUNK // (self.point_count * points))
+        most_rows = max(1, self._points_at_once(job) // self.point_count)
         return Memory(3 * job.second.sums * points**2, per_row + 4 * points**2, most_rows)
 
     def forward(self, job: Job) -> Statistics:
@@ -82,7 +81,11 @@ class Quadrature(Integrator):
         placed.pull(*differentiate(placed.points, into.theta, into.Z), slope, into.rows)
 
     def _chunk(self, job: Job) -> int:
-        return min(self.point_count, max(64, _CHUNK // len(job.Z)))
+        return min(self.point_count, self._points_at_once(job))
+
+    @staticmethod
+    def _points_at_once(job: Job) -> int:
+        return min(max(64, _CHUNK // len(job.Z)), _MOST_POINTS)
 
     def _place(self, job: Job) -> GaussianPlacement:
         spread = job.Z[:, self.dims].std(axis=0)

@@ -14,7 +14,7 @@ _MOST_GRID_NODES = 4096  # for a grid asked for by degree
 class Rule(NamedTuple):
     name: str
     size: int  # nodes, before the negligible ones are dropped
-    nodes: Array  # (P, dims), symmetric about 0, with unit covariance
+    nodes: Array  # (P, dims), with zero mean and unit covariance
     weights: Array  # (P,), summing to 1
 
 
@@ -26,9 +26,13 @@ class RuleSize(NamedTuple):
     seed: int = 0
 
 
-def normal_rule(dims: int, size: RuleSize, default_nodes: int) -> Rule:
-    """A tensor Gauss-Hermite grid in few dimensions, and scrambled Sobol points in many."""
-    nodes = size.nodes or default_nodes
+def normal_rule(dims: int, size: RuleSize, copies: int) -> Rule:
+    """A tensor Gauss-Hermite grid in few dimensions, and scrambled Sobol points in many.
+
+    The default is coarser if each node will be used in several ``copies``.
+    """
+    default = 1024 if dims <= _MOST_GRID_DIMS else min(1024 * dims, 16384)
+    nodes = size.nodes or default // min(copies, 8)
     if size.degree and (size.degree**dims <= _MOST_GRID_NODES or dims == 1):
         return _grid(dims, size.degree)
     if dims <= _MOST_GRID_DIMS and not size.degree:
@@ -60,10 +64,11 @@ def _grid(dims: int, degree: int) -> Rule:
 def _sobol(dims: int, wanted: int, seed: int) -> Rule:
     from scipy.special import ndtri
 
-    pairs = 1 << (max(wanted // 2, 2 * dims) - 1).bit_length()  # Sobol balance needs a power of 2
-    half = ndtri(sobol_points(dims, pairs, seed))
-    # Mirrored and whitened, the rule is exact up to cubics, and so right as the variance vanishes.
-    eigenvalues, vectors = np.linalg.eigh(half.T @ half / pairs)
-    half = half @ (vectors / np.sqrt(eigenvalues)) @ vectors.T
-    name = f"{2 * pairs} scrambled Sobol nodes in {dims} dimensions"
-    return Rule(name, 2 * pairs, np.concatenate([half, -half]), np.full(2 * pairs, 0.5 / pairs))
+    count = 1 << (max(wanted, 4 * dims) - 1).bit_length()  # Sobol points balance at powers of 2
+    nodes = ndtri(sobol_points(dims, count, seed))
+    # Centred and whitened, the rule is exact for quadratics, and so right as the variance vanishes.
+    nodes -= nodes.mean(axis=0)
+    eigenvalues, vectors = np.linalg.eigh(nodes.T @ nodes / count)
+    nodes = nodes @ (vectors / np.sqrt(eigenvalues)) @ vectors.T
+    name = f"{count} scrambled Sobol nodes in {dims} dimensions"
+    return Rule(name, count, nodes, np.full(count, 1 / count))

@@ -33,9 +33,10 @@ class Envelope:
         if len(rbfs) == 1:
             return cls(rbfs, lengths[0])
         lengths = np.maximum(np.abs(lengths), 5e-324)
-        shortest = lengths.min(axis=0)
-        joint = shortest / np.linalg.norm(shortest / lengths, axis=0)
-        return cls(rbfs, np.where(np.isinf(shortest), np.inf, joint))
+        joint = lengths.min(axis=0)
+        seen = ~np.isinf(joint)
+        joint[seen] /= np.linalg.norm(joint[seen] / lengths[:, seen], axis=0)
+        return cls(rbfs, joint)
 
     @property
     def columns(self) -> set[int]:

@@ -1,0 +1,1 @@
+"""Instruments: the gradient check, the benchmark suite, the profiler and the tuner."""

@@ -1,0 +1,126 @@
+"""What is particular to the native backend: threads, signals, fork and its exponential."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import mpmath
+import numpy as np
+import pytest
+
+import psistats as ps
+from psistats.backends import Problem, Settings, native
+from psistats.backends.cpu import CpuBackend
+from psistats.machine import default_threads
+from psistats.rows import Form, Rows
+from tests.conformance import PAIRS, random_problem, run
+from tests.oracles import assert_all_close
+
+pytestmark = pytest.mark.skipif(
+    "cpu" not in ps.available_backends() and "CI" not in os.environ,
+    reason="the native backend was not built",
+)
+
+
+def test_native_backend_loaded_and_auto_chooses_it():
+    assert ps.PSICOMP().plan(ps.RBF(), [[0.0]], ps.Gaussian([[0.0]], 1)).backend == "cpu"
+
+
+@pytest.mark.parametrize("form", list(Form))
+@pytest.mark.parametrize("pair", PAIRS)
+def test_results_repeat_bit_for_bit_at_any_thread_count(form, pair):
+    backend = CpuBackend()
+    problem = random_problem(form, pair, "weighted sums", (6001 if pair == "psi1" else 801, 40, 5))
+    assert backend.footprint(problem, False, Settings(threads=3)).threads == 3
+    expected = run(backend, problem, Settings(threads=1))
+    for threads in (2, 3, 17):
+        assert_all_close(run(backend, problem, Settings(threads=threads)), expected, 0)
+
+
+def test_exponential_is_within_two_ulp_and_underflows_to_zero():
+    """With no variance and a unit lengthscale, psi1 is 2^(c x²), rounded twice before the power."""
+    x = np.r_[np.random.default_rng(0).uniform(0, 37, 2000), np.linspace(0, 2, 2000), 39, 1e200]
+    rows = Rows(x[:, None].copy(), np.zeros((len(x), 1)))
+    problem = Problem(None, np.ones(1), 1.0, np.zeros((1, 1)), rows, per_row=True)
+    with mpmath.workdps(30):
+        exact = [mpmath.mpf(2) ** (-0.7213475204444817 * (each * each)) for each in x[:-2]]
+        for variant in native.supported_variants():
+            values = CpuBackend(variant).forward(problem, Settings()).ravel()
+            pairs = zip(values, exact, strict=False)
+            assert max(abs(a - b) / np.spacing(float(b)) for a, b in pairs) < 2
+            assert values[-2:].tolist() == [0, 0]
+
+
+def test_subnormal_mode_is_restored():
+    run(CpuBackend(), random_problem(Form.GAUSSIAN, "symmetric", "sum", (3, 3, 2)))
+    assert np.float64(1e-300) * np.float64(1e-10) > 0
+
+
+def test_ctrl_c_cancels_the_native_code(monkeypatch):
+    """Uninterrupted, this call would take hours."""
+    q, Z = ps.Gaussian(np.zeros((4000, 500)), 1), np.zeros((5000, 500))
+    library, started = CpuBackend()._library, threading.Event()
+    forward = library.psi_forward
+
+    def interrupted(packed, out):
+        if native.PROBLEM.unpack(packed)[4]:  # psi2, the long one
+            started.set()
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            return forward(packed, out)
+        return native.OK
+
+    monkeypatch.setattr(library, "psi_forward", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            ps.psicomputations(ps.RBF(), Z, q, "cpu")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert started.is_set()
+    assert "psistats" not in [thread.name for thread in threading.enumerate()]
+
+
+def threaded_sum(_):
+    problem = random_problem(Form.GAUSSIAN, "symmetric", "sum", (800, 30, 3))
+    return CpuBackend().forward(problem, Settings(threads=2)).sum()
+
+
+def test_works_in_a_forked_child():
+    expected = threaded_sum(None)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.map_async(threaded_sum, [None]).get(60) == [expected]
+
+
+def test_environment_chooses_threads_and_instruction_set(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PSISTATS_SIMD", "baseline")
+    assert (default_threads(), CpuBackend().variant) == (1, "baseline")
+    monkeypatch.setenv("PSISTATS_SIMD", "mmx")
+    with pytest.raises(ps.BackendError, match="'mmx'"):
+        CpuBackend()
+
+
+def test_misshapen_arrays_never_reach_native_code():
+    problem = random_problem(Form.GAUSSIAN, "cross", "sum", (4, 3, 2))
+    for Z in (np.asfortranarray(problem.Z), problem.Z.astype(np.float32), np.ones((3, 5))):
+        with pytest.raises(ValueError, match="the native code needs"):
+            CpuBackend().forward(problem._replace(Z=Z), Settings())
+
+
+def test_without_the_library_auto_warns_once_and_cpu_raises():
+    script = """
+import pathlib, warnings, psistats as ps, psistats.backends.native as native
+native._FOLDER = pathlib.Path("nowhere")
+case = ps.RBF(), [[0.0]], ps.Gaussian([[0.0]], 3)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    assert [ps.psicomputations(*case).psi1.item() for _ in range(2)] == [0.5, 0.5]
+assert len(caught) == 1 and "C++17 compiler" in str(caught[0].message), caught
+assert "cpu" not in ps.available_backends()
+ps.psicomputations(*case, backend="cpu")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "BackendError: backend 'cpu' is not available" in result.stderr
