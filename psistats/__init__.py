@@ -12,7 +12,11 @@ from psistats.gpy.constructors import PSICOMP_GH, PSICOMP_RBF, PSICOMP_Linear
 from psistats.inputs import FullGaussian, Gaussian, SpikeAndSlab
 from psistats.prediction import Posterior, predict
 from psistats.psicomp import PSICOMP, psicomputations, psiDerivativecomputations
+from psistats.tools.choices import TuningChoices
 from psistats.tools.gradcheck import checkgrad
+from psistats.tools.profiler import profile
+from psistats.tools.suite import make_suite
+from psistats.tools.tuner import tune
 
 __version__ = "0.1.0"
 
@@ -33,11 +37,15 @@ __all__ = [
     "PSICOMP_Linear",
     "Posterior",
     "SpikeAndSlab",
+    "TuningChoices",
     "White",
     "accelerate",
     "available_backends",
     "checkgrad",
+    "make_suite",
     "predict",
+    "profile",
     "psiDerivativecomputations",
     "psicomputations",
+    "tune",
 ]

@@ -4,7 +4,7 @@ import sys
 import warnings
 from types import FrameType
 
-_LIBRARIES = frozenset({"psistats", "GPy", "paramz", "decorator", "scipy", "contextlib"})
+_LIBRARIES = frozenset({"psistats", "GPy", "paramz", "decorator", "scipy", "contextlib", "torch"})
 
 
 class BackendError(RuntimeError):

@@ -24,7 +24,7 @@ class Trace:
     native_bytes: int = 0  # peak host memory that Python's allocator does not see
     device_bytes: int = 0
     contractions: set[tuple[str, tuple[tuple[int, ...], ...]]] = field(default_factory=set)
-    _clock: float = field(default_factory=time.perf_counter)
+    _clock: float = field(default_factory=lambda: time.perf_counter())
 
     def lap(self, stage: str) -> None:
         """Charge the time since the last lap to ``stage``."""
@@ -36,7 +36,7 @@ class Trace:
 class Listener:
     """Is told of every call, from any thread, while it is in `listeners`."""
 
-    def call_began(self, trace: Trace) -> None:
+    def call_began(self) -> None:
         pass
 
     def call_ended(self, trace: Trace) -> None:
@@ -52,15 +52,14 @@ def traced(function: Callable[..., Any], *args: Any) -> Any:
     if not listeners:
         return function(*args)
     frame, _ = user_frame()
-    trace = Trace(f"{frame.f_code.co_filename}:{frame.f_lineno}")
     watching = tuple(listeners)
     for listener in watching:
-        listener.call_began(trace)
+        listener.call_began()
+    trace = Trace(f"{frame.f_code.co_filename}:{frame.f_lineno}")
     token = current.set(trace)
     try:
-        result = function(*args)
+        return function(*args)
     finally:
         current.reset(token)
-    for listener in watching:
-        listener.call_ended(trace)
-    return result
+        for listener in watching:
+            listener.call_ended(trace)

@@ -121,13 +121,22 @@ ONES = np.ones((5, 3))
         (lambda: ps.Gaussian(np.r_[np.ones((99, 1)), [[-np.inf]]], 1), "mean[99, 0] is -inf"),
         (lambda: ps.Gaussian(ONES, [1, -0.5, -1]), "variance[1] is -0.5"),
         (lambda: ps.Gaussian(ONES, np.inf), "variance is inf"),
-        (lambda: ps.Gaussian(ONES, np.ones(5)), "variance has shape (5,); expected a scalar or (Q) = (3,) or (N, Q) = (5, 3)"),
+        (
+            lambda: ps.Gaussian(ONES, np.ones(5)),
+            "variance has shape (5,); expected a scalar or (Q) = (3,) or (N, Q) = (5, 3)",
+        ),
         (lambda: ps.Gaussian([1, 2], 1), "mean has shape (2,); expected (N, Q)"),
         (lambda: ps.Gaussian([[1, 2], [3]], 1), "mean is ragged"),
         (lambda: ps.SpikeAndSlab(ONES, 1, [0, 1, 1.5]), "binary_prob[2] is 1.5"),
         (lambda: ps.FullGaussian(ONES, np.ones(3)), "covariance has shape (3,)"),
-        (lambda: ps.FullGaussian(ONES[:2, :2], [np.eye(2), [[1, 0.5], [0, 1]]]), "row 1 is not symmetric"),
-        (lambda: ps.FullGaussian(ONES[:3, :2], [np.eye(2), [[1, 2], [2, 1]], -np.eye(2)]), "row 1 is not positive semi-definite"),
+        (
+            lambda: ps.FullGaussian(ONES[:2, :2], [np.eye(2), [[1, 0.5], [0, 1]]]),
+            "row 1 is not symmetric",
+        ),
+        (
+            lambda: ps.FullGaussian(ONES[:3, :2], [np.eye(2), [[1, 2], [2, 1]], -np.eye(2)]),
+            "row 1 is not positive semi-definite",
+        ),
         (lambda: ps.RBF(1, [1, 0]), "lengthscale[1] is 0.0"),
         (lambda: ps.RBF(-1), "variance is -1.0"),
         (lambda: ps.RBF([1, 2]), "variance has shape (2,)"),
@@ -136,12 +145,15 @@ ONES = np.ones((5, 3))
         (lambda: ps.RBF(active_dims=[0.5]), "active_dims is [0.5]"),
         (lambda: ps.RBF(active_dims=[3]).K(ONES), "active_dims is [3], but the inputs have Q = 3"),
         (lambda: ps.RBF(active_dims=[1, 1]).K(ONES), "distinct columns"),
-        (lambda: ps.RBF(1, [1, 2]).K(ONES), "lengthscale of RBF has shape (2,); expected a scalar or (3,)"),
+        (
+            lambda: ps.RBF(1, [1, 2]).K(ONES),
+            "lengthscale of RBF has shape (2,); expected a scalar or (3,)",
+        ),
         (lambda: ps.PSICOMP("gpu"), "backend is 'gpu'; expected one of"),
         (lambda: ps.PSICOMP(threads=0), "threads is 0"),
         (lambda: ps.PSICOMP(memory_limit="1GB"), "memory_limit is '1GB'"),
     ],
-)  # fmt: skip
+)
 def test_bad_values_are_named(make, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         make()

@@ -71,7 +71,7 @@ def test_default_accuracy_and_convergence(columns, length):
         for nodes in (64, 1024, 32768)
     ]
     assert errors[2] < errors[1] / 3 < errors[0] / 9
-    estimate = ps.PSICOMP().quadrature_error(kern, Z, q).psi1
+    estimate = ps.PSICOMP(nodes=1024).quadrature_error(kern, Z, q).psi1
     assert 1 / 3 < estimate / (errors[1] / psi1.max()) < 3
 
 

@@ -21,7 +21,7 @@ def contract(subscripts: str, operands: list[Array], settings: Settings) -> Arra
     if len(operands) > 2 and (trace := tracing.current.get()):
         trace.contractions.add((subscripts, shapes))
     order = (settings.orders or {}).get(subscripts) or _cheapest_order(subscripts, shapes)
-    return np.einsum(subscripts, *operands, optimize=["einsum_path", *order])
+    return np.einsum(subscripts, *operands, optimize=["einsum_path", *map(tuple, order)])
 
 
 def pull_operand(

@@ -1,0 +1,24 @@
+# Each target makes its own virtual environment, named after the extras that it installs.
+PYTHON ?= python3
+BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard kernels/cpu/*)
+
+.PHONY: test demo bench clean
+.PRECIOUS: .venv-%/installed
+
+test: .venv-test/installed
+	OPENBLAS_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n auto --dist worksteal $(ARGS)
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/digits.py $(ARGS)
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv-%/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv-$*
+	@echo "Installing psistats[$*]. This takes a minute or two, once."
+	.venv-$*/bin/python -m pip install --quiet --no-compile --editable ".[$*]"
+	touch $@
+
+clean:
+	rm -rf .venv-* build dist *.egg-info psistats/backends/*.so

@@ -1,0 +1,135 @@
+"""Benchmarks a whole model's objective and gradient on each backend."""
+
+import copy
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psistats import backends as registry
+from psistats.arrays import Array, as_count
+from psistats.gpy.accelerate import install, kernels_of
+from psistats.machine import one_blas_thread
+from psistats.psicomp import PSICOMP, relative_error
+from psistats.tools.table import format_seconds, format_table
+
+SPACES = ("linked", "not_linked")
+
+
+class Timing(NamedTuple):
+    """The two errors are relative to the NumPy backend's result."""
+
+    space: str
+    backend: str
+    seconds: float
+    objective_error: float
+    gradient_error: float
+
+
+@dataclass(frozen=True, repr=False)
+class SuiteResults:
+    """Prints as a table."""
+
+    timings: list[Timing]
+
+    def __repr__(self) -> str:
+        rows = [
+            (space, backend, format_seconds(seconds), f"{objective:.1e}", f"{gradient:.1e}")
+            for space, backend, seconds, objective, gradient in self.timings
+        ]
+        header = ("space", "backend", "time", "objective vs numpy", "gradient vs numpy")
+        return format_table(header, rows, labels=2)
+
+
+class _Case:
+    """One backend in one space, with a model of its own."""
+
+    def __init__(self, model: Any, space: str, backend: str) -> None:
+        self.space, self.backend, self.model = space, backend, model.copy()
+        self.point = np.array(model.optimizer_array if space == "linked" else model.param_array)
+        self.psicomps: list[PSICOMP] = []
+        for kernel in kernels_of(self.model):
+            stock = not isinstance(kernel.psicomp, PSICOMP)
+            install(kernel, PSICOMP() if stock else kernel.psicomp)
+        self.model.traverse(self._switch_backend)
+
+    def _switch_backend(self, part: Any) -> None:
+        for name, value in list(vars(part).items()):
+            if isinstance(value, PSICOMP):
+                vars(part)[name] = psicomp = copy.copy(value)
+                psicomp._options = psicomp._options._replace(backend=self.backend)
+                self.psicomps.append(psicomp)
+
+    def evaluate(self) -> tuple[float, tuple[float, Array]]:
+        """The time taken, and the objective with its gradient."""
+        # The cache stays on, since GPy asks for each result three times within one evaluation.
+        for psicomp in self.psicomps:
+            psicomp.cache_clear()
+        model = self.model
+        model.gradient[:] = 0  # GPy keeps adding to the gradients of a sum's fixed parts
+        with one_blas_thread():
+            began = time.perf_counter()
+            if self.space == "linked":
+                model.optimizer_array = self.point
+                gradient = model._transform_gradients(
+                    np.array(model.objective_function_gradients())
+                )
+            else:
+                model[:] = self.point
+                gradient = model.objective_function_gradients()
+            objective = model.objective_function()
+            seconds = time.perf_counter() - began
+        return seconds, (np.asarray(objective).item(), np.array(gradient))
+
+
+class Suite:
+    """A benchmark that is ready to run."""
+
+    def __init__(self, model: Any, backends: Sequence[str]) -> None:
+        self._cases = [_Case(model, space, backend) for space in SPACES for backend in backends]
+        self._references = {space: _Case(model, space, "numpy") for space in SPACES}
+
+    def run(self, repeats: int = 3) -> SuiteResults:
+        """Time every case ``repeats`` times, taking turns, and keep the best time of each."""
+        rounds = [
+            [case.evaluate() for case in self._cases] for _ in range(as_count("repeats", repeats))
+        ]
+        expected = {space: case.evaluate()[1] for space, case in self._references.items()}
+        timings = []
+        for case, runs in zip(self._cases, zip(*rounds, strict=True), strict=True):
+            pairs = zip(runs[-1][1], expected[case.space], strict=True)
+            errors = [relative_error(np.asarray(got), np.asarray(wanted)) for got, wanted in pairs]
+            timings.append(Timing(case.space, case.backend, min(run[0] for run in runs), *errors))
+        return SuiteResults(timings)
+
+
+def make_suite(
+    model: Any,
+    backends: Sequence[str] | None = None,
+    run_once: bool = True,
+    save_grads: bool = False,
+) -> Any:
+    """A `Suite` that times the objective plus gradient of a GPy or paramz model.
+
+    Each of ``backends`` (by default all that work) is timed in two spaces: "linked", the
+    optimiser's unconstrained parameters, and "not_linked", the model's own. The model is left as it
+    is. ``run_once`` evaluates every case now, which keeps compilation out of the timings.
+
+    With ``save_grads`` every case is evaluated now too, and the result is ``(suite, grads)``, where
+    ``grads[space][backend]`` is ``(objective, gradient)`` and the gradient is (parameters,).
+    """
+    if not hasattr(model, "objective_function_gradients"):
+        raise TypeError(f"model is of type {type(model).__name__}; expected a GPy or paramz model")
+    if backends is None:
+        backends = registry.available_backends()
+    names = [backends] if isinstance(backends, str) else list(backends)
+    for name in names:
+        registry.check_name(name)
+    suite = Suite(model, names)
+    grads: dict[str, dict[str, tuple[float, Array]]] = {space: {} for space in SPACES}
+    if run_once or save_grads:
+        for case in suite._cases:
+            grads[case.space][case.backend] = case.evaluate()[1]
+    return (suite, grads) if save_grads else suite

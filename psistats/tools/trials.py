@@ -1,0 +1,153 @@
+"""Times the alternatives for one kind of call, changing one thing at a time."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psistats import backends, execute
+from psistats.arrays import Array
+from psistats.backends.base import DEFAULT_MEMORY_LIMIT
+from psistats.call import Call
+from psistats.covariances.job import Statistics
+from psistats.errors import BackendError
+from psistats.plan import Options, choose
+from psistats.psicomp import relative_error
+from psistats.rows import Rows
+from psistats.tools.choices import TuningChoices
+from psistats.tracing import Trace
+
+Choice = dict[str, Any]
+
+_LEAST_GAIN = 0.1
+_TOLERANCE = 1e-9
+_CHECKED_PAIRS = 2**20  # rows × M² that the slow reference is asked for
+_HOPELESS = 5  # times slower, on those rows
+_ROUNDS, _LEAST_SECONDS, _MOST_ROUNDS = 3, 0.1, 50
+
+
+class Outcome(NamedTuple):
+    choice: Choice  # empty if nothing beat the default
+    gain: float  # the fraction of the time saved
+    tried: int
+    dropped: list[str]
+
+
+class _Trial:
+    """Fresh data in the shapes of a call, and the passes that were asked of it."""
+
+    def __init__(self, call: Call, options: Options, passes: Mapping[str, int]) -> None:
+        self.call, self.options, self.passes = call, options, passes
+        rng = np.random.default_rng(0)
+        self.upstream = Statistics(*(rng.normal(size=shape) for shape in call.shapes()))
+
+    def run(self, choice: Choice) -> tuple[float, list[Array]]:
+        """The time that all the passes would take, and the results of one of each."""
+        choices = TuningChoices({self.call.signature: choice} if choice else {})
+        strategy = choices.apply(choose)(self.call, self.options)
+        seconds, results = 0.0, list[Array]()
+        for stage, count in self.passes.items():
+            began = time.perf_counter()
+            if stage == "forward":
+                results += execute.forward(self.call, strategy)
+            else:
+                theta, Z, rows, _ = execute.backward(self.call, strategy, self.upstream)
+                results += [theta, Z, *(array for array in rows if array is not None)]
+            seconds += count * (time.perf_counter() - began)
+        return seconds, results
+
+    def gain(self, choice: Choice, over: Choice) -> float:
+        """Taking turns, and the best time of each, keep the machine's noise out."""
+        began, times = time.perf_counter(), list[tuple[float, float]]()
+        while len(times) < _ROUNDS or (
+            time.perf_counter() - began < _LEAST_SECONDS and len(times) < _MOST_ROUNDS
+        ):
+            times.append((self.run(choice)[0], self.run(over)[0]))
+        new, old = map(min, zip(*times, strict=True))
+        return 1 - new / old
+
+
+def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
+    """The fastest choice that agrees with the reference."""
+    options, call = example.options, _fresh(example.call)
+    head = slice(1 + _CHECKED_PAIRS // len(call.Z) ** 2)
+    sample = call._replace(
+        rows=call.rows.cut(head), first=call.first.cut(head), second=call.second.cut(head)
+    )
+    trial, check = _Trial(call, options, passes), _Trial(sample, options, passes)
+    numpy_seconds, expected = _Trial(sample, Options("numpy", rule=options.rule), passes).run({})
+    best = default = {"backend": example.strategy.job.backend.name}
+    default_results = trial.run(default)[1]
+    tried, dropped = 1, []
+
+    def consider(choice: Choice) -> Choice:
+        nonlocal tried
+        tried += 1
+        leaves_for_numpy = choice["backend"] == "numpy" != best["backend"]
+        if leaves_for_numpy and numpy_seconds > _HOPELESS * check.run(best)[0]:
+            return best
+        try:
+            if not (
+                _agree(check.run(choice)[1], expected)
+                and _agree(trial.run(choice)[1], default_results)
+            ):
+                dropped.append(f"{choice} disagrees with the reference")
+            elif trial.gain(choice, over=best) >= _LEAST_GAIN:
+                return choice
+        except (MemoryError, BackendError) as error:
+            dropped.append(f"{choice} failed: {error}")
+        return best
+
+    if options.backend == "auto":
+        for name in backends.available_backends():
+            if name != default["backend"] and call.rows.form in backends.load(name).forms:
+                best = consider({"backend": name})
+    for setting, values in backends.load(best["backend"]).alternatives().items():
+        if getattr(options.settings, setting) is None:
+            for value in values:
+                best = consider({**best, setting: value})
+    for subscripts, order in _other_orders(example):
+        best = consider({**best, "orders": {**best.get("orders", {}), subscripts: order}})
+
+    gain = 0.0 if best is default else trial.gain(best, over=default)  # a win by luck ends here
+    return (
+        Outcome(best, gain, tried, dropped)
+        if gain >= _LEAST_GAIN
+        else Outcome({}, 0.0, tried, dropped)
+    )
+
+
+def _agree(results: list[Array], expected: list[Array]) -> bool:
+    return all(error <= _TOLERANCE for error in map(relative_error, results, expected))
+
+
+def _fresh(call: Call) -> Call:
+    """Rows drawn anew from the call's own, since speed depends a little on the values."""
+    rng, count = np.random.default_rng(1), len(call.rows.mean)
+    picked = rng.integers(count, size=count)
+    rows = Rows(*(array[picked] for array in call.rows if array is not None))
+    rows.mean[:] += 0.01 * call.Z.std(axis=0) * rng.normal(size=rows.mean.shape)
+    return call._replace(rows=rows)
+
+
+def _other_orders(example: Trace) -> Iterator[tuple[str, list[list[int]]]]:
+    if not example.contractions:
+        return
+    try:
+        import opt_einsum
+    except ImportError:
+        raise ImportError(
+            "tuning linear kernels needs opt_einsum: pip install opt_einsum"
+        ) from None
+    limit = example.options.settings.memory_limit or DEFAULT_MEMORY_LIMIT
+    for subscripts, shapes in dict(sorted(example.contractions)).items():
+        seen = []
+        for method in ("optimal", "greedy", "dp", "branch-1"):
+            path, costs = opt_einsum.contract_path(
+                subscripts, *shapes, shapes=True, optimize=method
+            )
+            order = [sorted(step) for step in path]
+            if order not in seen and 8 * costs.largest_intermediate <= limit // 2:
+                seen.append(order)
+                yield subscripts, order

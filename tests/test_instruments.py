@@ -1,0 +1,213 @@
+"""The benchmark suite, the profiler and the tuner. A fake clock stands in for real speed."""
+
+import json
+import re
+import time
+import tracemalloc
+from pathlib import Path
+
+import GPy
+import numpy as np
+import pytest
+
+import psistats as ps
+from psistats import backends, plan, tracing
+from psistats.backends.reference import NumpyBackend
+from tests.cases import evaluate, random_case
+from tests.oracles import assert_all_close, assert_close
+
+FIXTURES = Path(__file__).parent / "fixtures"
+Y = np.random.default_rng(0).normal(size=(12, 4))
+
+
+def test_suite_gives_gpys_objective_and_gradient_in_both_spaces():
+    model = GPy.models.BayesianGPLVM(
+        Y, 2, num_inducing=4, kernel=GPy.kern.RBF(2) + GPy.kern.Bias(2)
+    )
+    model.kern.bias.fix()
+    suite, grads = ps.make_suite(model, save_grads=True)
+    assert not isinstance(model.kern.psicomp, ps.PSICOMP)
+    model.gradient[:] = 0
+    model.trigger_update()
+    expected = {"not_linked": (model.objective_function(), model.objective_function_gradients())}
+    expected["linked"] = model._objective_grads(model.optimizer_array)
+    for space, (objective, gradient) in expected.items():
+        assert list(grads[space]) == ps.available_backends()
+        for result in grads[space].values():
+            assert result[0] == pytest.approx(np.asarray(objective).item(), rel=1e-9)
+            assert_close(result[1], gradient, 1e-7)
+    results = suite.run(repeats=1)
+    assert len(str(results).splitlines()) == 2 + 2 * len(ps.available_backends())
+    assert all(timing.gradient_error < 1e-8 for timing in results.timings)
+
+
+def test_every_timed_call_computes_on_its_own_backend():
+    class Backends(tracing.Listener):
+        def call_ended(self, trace):
+            if trace.strategy:
+                seen.append(trace.strategy.job.backend.name)
+
+    model, seen = ps.accelerate(GPy.models.BayesianGPLVM(Y, 2, num_inducing=4)), []
+    name = ps.available_backends()[-1]
+    suite = ps.make_suite(model, [name])
+    tracing.listeners.append(Backends())
+    try:
+        suite.run(repeats=3)
+    finally:
+        tracing.listeners.clear()
+    assert seen == [name] * (2 * 2 * 3) + ["numpy"] * (2 * 2)
+
+
+def test_profile_reports_sites_stages_hits_and_memory():
+    psicomp, (Z, q, upstream) = ps.PSICOMP(), random_case(count=2000, points=50)
+    with ps.profile() as profile:
+        for _ in range(3):
+            psicomp.psicomputations(ps.RBF(), Z, q)
+        psicomp.psiDerivativecomputations(ps.RBF(), *upstream, Z, q)
+        with pytest.raises(ValueError, match="Z has shape"):
+            psicomp.psicomputations(ps.RBF(), Z[0], q)
+    assert (tracing.listeners, tracemalloc.is_tracing()) == ([], False)
+    lines = [re.split(r"\s{2,}", line) for line in profile.summary().splitlines()[2:-1]]
+    assert [line[1] for line in lines] == [
+        "check",
+        "cache",
+        "forward",
+        "check",
+        "cache",
+        "backward",
+    ]
+    assert len({line[0] for line in lines}) == 2
+    assert lines[0][0].startswith("test_instruments.py:")
+    assert (lines[1][2], lines[1][-1], lines[2][3]) == ("3", "2", "1")
+    peak, least, *device = list(profile._tallies.values())[2].memory
+    assert 8 * 2000 * 50 < least < peak < 1.2 * psicomp.plan(ps.RBF(), Z, q).peak_bytes.host
+    assert device == [0, 0]
+
+
+def test_profile_counts_native_memory():
+    Z, q, _ = random_case(count=1, points=1000, columns=1)
+    with ps.profile() as profile:
+        ps.psicomputations(ps.RBF(), Z, q)
+    outputs, triangle = 8 * 1000**2, 4 * 1000**2
+    assert list(profile._tallies.values())[-1].memory[0] > outputs + triangle
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Backends with known costs on a fake clock. "auto" starts on the one called ``slow``."""
+    clock, used = [0.0], []
+
+    def add(name, cost, fault=lambda settings: 0):
+        class Timed(NumpyBackend):
+            def forward(self, problem, settings):
+                used.append((name, settings.threads))
+                clock[0] += cost(settings) * len(problem.rows.mean)
+                return super().forward(problem, settings) + fault(settings)
+
+            def alternatives(self):
+                return {"threads": [1, 2, 3, 4]}
+
+        Timed.name = name
+        monkeypatch.setitem(backends._BUILT_IN, name, "")
+        monkeypatch.setitem(backends._started, name, Timed())
+        names.append(name)
+
+    names = []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(backends, "available_backends", lambda: names)
+    monkeypatch.setattr(plan, "_automatic", lambda *_: (backends.load("slow"), ""))
+    add("slow", lambda settings: 0.5 if settings.threads == 4 else 1.0)
+    return add, used
+
+
+def workload(psicomp):
+    psicomp.psicomputations(ps.RBF(), *random_case(count=1)[:2])
+    return psicomp.psicomputations(ps.RBF(), *random_case(count=50)[:2])
+
+
+def test_tuner_keeps_real_gains_and_drops_the_wrong_and_the_failing(machine, tmp_path):
+    def out_of_memory(settings):
+        raise MemoryError("no room")
+
+    add, used = machine
+    add("wrong", lambda settings: 0.01, fault=lambda settings: 1e-6)
+    add("greedy", out_of_memory)
+    add("fast", lambda settings: {2: 0.2, 3: 0.19}.get(settings.threads, 0.4))
+    psicomp = ps.PSICOMP(cache=False)
+    result = ps.tune(workload, psicomp)
+    assert result.choices == {"RBF, gaussian, N=50 M=4 Q=3": {"backend": "fast", "threads": 2}}
+    assert result.predicted_saving == pytest.approx(0.8 * 100)
+    for text in ("not tuned: under 10%", "disagrees with the reference", "no room", "(78%)"):
+        assert text in str(result)
+
+    result.choices.save(tmp_path / "tuning.json")
+    for function in (
+        result.function,
+        ps.TuningChoices.load(tmp_path / "tuning.json").apply(workload),
+    ):
+        used.clear()
+        assert_all_close(function(psicomp), workload(psicomp), 1e-15)
+        assert used == [("slow", None)] * 2 + [("fast", 2)] * 2 + [("slow", None)] * 4
+
+
+def test_tuner_overrides_nothing_that_was_named(machine):
+    add, used = machine
+    add("fast", lambda settings: 0.1)
+    choices = ps.tune(workload, ps.PSICOMP("slow")).choices
+    assert list(choices.values()) == [{"backend": "slow", "threads": 4}]
+    assert not ps.tune(workload, ps.PSICOMP("slow", threads=1)).choices
+    for psicomp, expected in (
+        (ps.PSICOMP("fast"), ("fast", None)),
+        (ps.PSICOMP(threads=2), ("slow", 2)),
+    ):
+        choices.apply(workload)(psicomp)
+        assert used[-1] == expected
+
+
+def test_tuner_tries_orders_of_contraction(monkeypatch):
+    case, orders, einsum = (ps.Linear(), *random_case(count=300, points=20)), set(), np.einsum
+
+    def recording(subscripts, *operands, optimize=False):
+        if subscripts == "iq,jr,nq,nr,nk->kij":
+            orders.add(str(optimize))
+        return einsum(subscripts, *operands, optimize=optimize)
+
+    monkeypatch.setattr(np, "einsum", recording)
+    result = ps.tune(lambda: ps.psicomputations(*case[:3], backend="numpy"))
+    assert len(orders) > 1
+    assert_all_close(result.function(), ps.psicomputations(*case[:3]), 1e-13)
+
+
+def test_version_1_tuning_file_opens_whole():
+    choices = ps.TuningChoices.load(FIXTURES / "tuning_v1.json")
+    assert choices == json.loads((FIXTURES / "tuning_v1.json").read_text())["choices"]
+    case = (ps.RBF() + ps.Linear(), *random_case())
+    chosen = choices.apply(ps.PSICOMP().plan)(*case[:3])
+    assert (chosen.backend, chosen.backend_block_rows) == ("numpy", 2)
+    assert_all_close(
+        choices.apply(evaluate)(ps.PSICOMP(), *case), evaluate(ps.PSICOMP(), *case), 1e-12
+    )
+
+
+def test_choice_of_a_missing_backend_is_ignored_with_a_warning():
+    choices = ps.TuningChoices({"RBF, gaussian, N=5 M=4 Q=3": {"backend": "elsewhere"}})
+    with pytest.warns(ps.FallbackWarning, match="'elsewhere'"):
+        choices.apply(ps.psicomputations)(ps.RBF(), *random_case()[:2])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "upgrade psistats"),
+        ("psistats tuning", "other", "not a psistats tuning file"),
+        ('"block_rows": 2', '"block_rows": 0', "block_rows for .* is 0"),
+        ('"block_rows"', '"blocks"', "unknown entry blocks"),
+        ("[0, 2]", "[0, 9]", "not an order"),
+        ("}\n", "", "Expecting"),
+    ],
+)
+def test_damaged_tuning_file_is_refused(tmp_path, old, new, message):
+    path = tmp_path / "tuning.json"
+    path.write_text((FIXTURES / "tuning_v1.json").read_text().replace(old, new))
+    with pytest.raises(ValueError, match=f"cannot load .*tuning.json: .*{message}"):
+        ps.TuningChoices.load(path)

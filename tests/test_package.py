@@ -1,0 +1,102 @@
+"""The package as a whole: its imports, its documents, its examples and what users have stored."""
+
+import ast
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from docutils import nodes
+from docutils.core import publish_doctree
+
+import psistats as ps
+
+ROOT = Path(__file__).parent.parent
+# A module may import from its own line and those below.
+LAYERS = [
+    "__main__ __init__",
+    "tools torch jax",
+    "gpy models bridge",
+    "prediction",
+    "psicomp",
+    "execute",
+    "cache plan",
+    "call",
+    "covariances results",
+    "inputs backends",
+    "rows",
+    "arrays machine tracing",
+    "errors",
+]
+
+
+def test_imports_point_down():
+    level = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
+    for path in (ROOT / "psistats").rglob("*.py"):
+        own = path.relative_to(ROOT / "psistats").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{path} has a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for package, *inner in ((prefix + alias.name).split(".") for alias in node.names):
+                    if package == "psistats":
+                        target = inner[0] if inner and inner[0] in level else "__init__"
+                        assert level[target] >= level[own], f"{path} imports {target}"
+
+
+def test_import_and_a_small_call_need_only_numpy_and_xxhash():
+    script = """
+import sys, numpy, xxhash
+before = set(sys.modules)
+import psistats as ps
+ps.PSICOMP().psicomputations(ps.RBF() + ps.Linear(), [[0.0]], ps.Gaussian([[0.0]], 1))
+print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert set(loaded) - {"numpy"} == {"psistats"}
+
+
+@pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))], ids=lambda p: p.name
+)
+def test_page_parses_links_resolve_and_examples_run(page, tmp_path, monkeypatch):
+    settings = {"halt_level": 2, "syntax_highlight": "none"}
+    tree = publish_doctree(page.read_text(encoding="utf-8"), str(page), settings_overrides=settings)
+    for node in tree.findall(lambda node: isinstance(node, nodes.reference | nodes.image)):
+        target = node.get("refuri") or node.get("uri") or ""
+        assert "://" in target or (page.parent / target).exists(), target
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for block in tree.findall(nodes.literal_block):
+        if "python" in block["classes"] and "no-test" not in block["classes"]:
+            for framework in re.findall(r"^import (torch|jax)$", block.astext(), re.MULTILINE):
+                pytest.importorskip(framework)
+            exec(compile(block.astext(), str(page), "exec"), namespace)
+
+
+def test_api_reference_lists_every_public_name():
+    reference = (ROOT / "docs/api.rst").read_text(encoding="utf-8")
+    assert [name for name in ps.__all__ if f"``{name}" not in reference] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "needs", "says"),
+    [
+        ("forecast.py", "matplotlib", r"fed back, the 95% band holds (9\d|100)%"),
+        ("digits.py --iterations 1", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy"),
+        ("gplvm_torch.py --steps 5", "torch", r"step +5 +bound \d+"),
+        ("gplvm_jax.py --steps 5", "jax", r"step +5 +bound \d+"),
+    ],
+)
+def test_example_runs(command, needs, says, tmp_path):
+    if not importlib.util.find_spec(needs):
+        pytest.skip(f"{needs} is not installed; .ci/run runs this example")
+    script, *arguments = command.split()
+    command = [sys.executable, ROOT / "examples" / script, *arguments]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert re.search(says, output), output
+    bounds = [int(bound) for bound in re.findall(r"bound (\d+)", output)]
+    assert bounds[-1] > bounds[0] if bounds else list(tmp_path.glob("*.png"))
