@@ -14,6 +14,7 @@ import pytest
 import psistats as ps
 from psistats.backends import Problem, Settings, native
 from psistats.backends.cpu import CpuBackend
+from psistats.backends.reference import NumpyBackend
 from psistats.machine import default_threads
 from psistats.rows import Form, Rows
 from tests.conformance import PAIRS, random_problem, run
@@ -52,6 +53,19 @@ def test_exponential_is_within_two_ulp_and_underflows_to_zero():
             pairs = zip(values, exact, strict=False)
             assert max(abs(a - b) / np.spacing(float(b)) for a, b in pairs) < 2
             assert values[-2:].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("pair", ["symmetric", "cross"])
+@pytest.mark.parametrize("shared", [0.0, 0.7])
+@pytest.mark.parametrize("scatter", [0, *np.logspace(-15, 0.5, 32)])
+def test_short_series_for_nearly_equal_variances_loses_no_accuracy(pair, shared, scatter):
+    problem = random_problem(Form.GAUSSIAN, pair, "rows", (40, 6, 2))
+    problem.rows.variance[:] = shared + scatter * problem.rows.variance
+    expected = run(NumpyBackend(), problem)
+    for variant in native.supported_variants():
+        results = run(CpuBackend(variant), problem, Settings(block_rows=32))
+        np.testing.assert_allclose(results[0], expected[0], rtol=1e-14)
+        assert_all_close(results, expected, 1e-13)
 
 
 def test_subnormal_mode_is_restored():

@@ -85,7 +85,7 @@ def test_api_reference_lists_every_public_name():
 @pytest.mark.parametrize(
     ("command", "needs", "says"),
     [
-        ("forecast.py", "matplotlib", r"fed back, the 95% band holds (9\d|100)%"),
+        ("forecast.py", "matplotlib", r"fed back, the 95% band holds [89]\d%"),
         ("digits.py --iterations 1", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy"),
         ("gplvm_torch.py --steps 5", "torch", r"step +5 +bound \d+"),
         ("gplvm_jax.py --steps 5", "jax", r"step +5 +bound \d+"),

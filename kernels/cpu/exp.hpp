@@ -32,4 +32,38 @@ PSI_INLINE void exp2(Vec (&x)[kCount]) {
   PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] *= whole_power[i];
 }
 
+// The Taylor series of 2^x, for exponents so near 0 that it beats the range reduction above.
+class ShortSeries {
+ public:
+  static constexpr int kLongest = 12;
+
+  // Shortens the series to what |x| <= bound needs at full precision. False if none is enough.
+  bool fit(double bound) {
+    double next_term = bound * kLn2;
+    for (degree_ = 0; !(next_term <= 0x1p-55); next_term *= bound * kLn2 / (degree_ + 1)) {
+      if (++degree_ > kLongest) return false;
+      coefficients_[degree_] = coefficients_[degree_ - 1] * kLn2 / degree_;
+    }
+    return true;
+  }
+
+  int degree() const { return degree_; }
+
+  template <int kCount>
+  PSI_INLINE void exp2(Vec (&x)[kCount]) const {
+    Vec sums[kCount];
+    PSI_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = splat(coefficients_[degree_]);
+    for (int term = degree_ - 1; term >= 0; --term) {
+      const Vec coefficient = splat(coefficients_[term]);
+      PSI_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = fma(sums[i], x[i], coefficient);
+    }
+    PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] = sums[i];
+  }
+
+ private:
+  static constexpr double kLn2 = 0.6931471805599453;
+  int degree_ = 0;
+  double coefficients_[kLongest + 1] = {1};
+};
+
 }  // namespace psi

@@ -22,6 +22,7 @@ class FullGaussian {
         scratch_(workspace.table(dims_ + 1, dims_)),
         white_(geometry, workspace, dims_, vectors) {
     if (!backward) return;
+    weights_ = workspace.table(Strip::kCapacity, vectors);
     total_ = workspace.table(1, vectors);
     moments_ = workspace.table(dims_ + 2, dims_);
     point_sums_ = SideTables(geometry, workspace, dims_, vectors);
@@ -74,17 +75,18 @@ class FullGaussian {
     point_sums_.clear();
   }
 
-  // Fills `values`, and uses `upstream` up.
-  PSI_NOINLINE void differentiate(const Strip& strip, const Table& upstream, const Table& values,
+  // upstream(j, i, value) is told each value and gives the gradient for it.
+  template <class Upstream>
+  PSI_NOINLINE void differentiate(const Strip& strip, const Upstream upstream,
                                   SharedGradients& shared) {
-    evaluate(strip, values);
+    evaluate(strip, weights_);
     const Index vectors = block_.vectors;
     for (Index j = 0; j < strip.count; ++j) {
       const Index left = strip.point[kLeft][j], right = strip.point[kRight][j];
-      Vec* weights = upstream[j];
+      Vec* weights = weights_[j];
       Vec pair_total{};
       for (Index i = 0; i < vectors; ++i) {
-        weights[i] *= values[j][i];
+        weights[i] *= upstream(j, i, weights[i]);
         total_[0][i] += weights[i];
         pair_total = fma(weights[i], height_[0][i], pair_total);
       }
@@ -236,7 +238,7 @@ class FullGaussian {
   Widths widths_;
   Table height_, whitener_, scratch_;
   SideTables white_;
-  Table total_, moments_;
+  Table weights_, total_, moments_;
   SideTables point_sums_;
 };
 

@@ -1,72 +1,21 @@
-// Independent Gaussian inputs: value = height[n] 2^(near[n,left] + near[n,right] + rate[n]·gap²).
+// Gradients under independent Gaussian inputs.
 #pragma once
 
 #include "diagonal.hpp"
-#include "exp.hpp"
-#include "strip.hpp"
+#include "gaussian_values.hpp"
 
 namespace psi {
 
-class Gaussian {
+class Gaussian : public GaussianValues {
  public:
-  static constexpr Index kBlockRows = 64;
-  static Index cost(Index dims) { return 2 * dims + 16; }
-
   Gaussian(const Geometry& geometry, Workspace& workspace, Index vectors, bool backward)
-      : geometry_(geometry),
-        widths_(geometry, workspace, vectors),
-        height_(workspace.table(1, vectors)),
-        rate_(workspace.table(geometry.dims, vectors)),
-        near_(geometry, workspace, 1, vectors) {
+      : GaussianValues(geometry, workspace, vectors) {
     if (!backward) return;
+    weights_ = workspace.table(Strip::kCapacity, vectors);
     gap_lever_ = workspace.table(geometry.dims, vectors);
     gap_sums_ = workspace.table(geometry.dims, vectors);
     total_ = workspace.table(1, vectors);
     point_sums_ = SideTables(geometry, workspace, 1, vectors);
-  }
-
-  void load(const Block& block) {
-    block_ = block;
-    widths_.load(geometry_, block);
-    std::fill_n(height_[0], block.vectors, splat(1));
-    for (Index q = 0; q < geometry_.dims; ++q) {
-      for (Index i = 0; i < block.vectors; ++i) {
-        height_[0][i] *= widths_.height[q][i];
-        rate_[q][i] = kHalfLog2e * widths_.blur[q][i];
-      }
-    }
-    geometry_.for_each_side([&](Side side) { measure_nearness(side); });
-  }
-
-  // The factor that `evaluate` leaves out, as it may be subnormal.
-  const Vec* height() const { return height_[0]; }
-
-  PSI_NOINLINE void evaluate(const Strip& strip, const Table& values) const {
-    const Index dims = geometry_.problem.left ? geometry_.dims : 0;  // the constant has no gaps
-    for (Index j = 0; j < strip.padded; j += 2) {
-      for (Index group = 0; group < block_.vectors; group += kGroup) {
-        Vec x[2 * kGroup];
-        PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
-          const Vec* left = near_[kLeft][strip.point[kLeft][j + pair]] + group;
-          const Vec* right = near_[kRight][strip.point[kRight][j + pair]] + group;
-          PSI_UNROLL for (int i = 0; i < kGroup; ++i) x[pair * kGroup + i] = left[i] + right[i];
-        }
-        for (Index q = 0; q < dims; ++q) {
-          const Vec* rate = rate_[q] + group;
-          PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
-            const Vec gap = splat(strip.squared_gaps(j + pair)[q]);
-            PSI_UNROLL for (int i = 0; i < kGroup; ++i) x[pair * kGroup + i] =
-                fma(rate[i], gap, x[pair * kGroup + i]);
-          }
-        }
-        exp2(x);
-        Vec *first = values[j] + group, *second = values[j + 1] + group;
-        PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
-          first[i] = x[i];
-          second[i] = x[kGroup + i];
-        }
-      }
-    }
   }
 
   void begin_backward() {
@@ -77,26 +26,29 @@ class Gaussian {
         gap_lever_[q][i] = height_[0][i] * geometry_.dimensions[q].gap_scale * widths_.blur[q][i];
   }
 
-  // Fills `values`, and uses `upstream` up.
-  PSI_NOINLINE void differentiate(const Strip& strip, const Table& upstream, const Table& values,
+  // upstream(j, i, value) is told each value and gives the gradient for it.
+  template <class Upstream>
+  PSI_NOINLINE void differentiate(const Strip& strip, const Upstream upstream,
                                   SharedGradients& shared) {
-    evaluate(strip, values);
-    const Index vectors = block_.vectors;
-    for (Index j = 0; j < strip.padded; ++j) {
-      Vec* left = point_sums_[kLeft][strip.point[kLeft][j]];
-      Vec* right = point_sums_[kRight][strip.point[kRight][j]];
-      Vec* weights = upstream[j];
-      const Vec* value = values[j];
-      for (Index i = 0; i < vectors; ++i) {
-        const Vec weight = weights[i] * value[i];
-        weights[i] = weight;
-        left[i] += weight;
-        right[i] += weight;
+    const Table weights = weights_, left_sums = point_sums_[kLeft],
+                right_sums = point_sums_[kRight];
+    for_each_tile(strip, [&](Index j, Index group, const Tile& tile) {
+      PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
+        Vec* left = left_sums[strip.point[kLeft][j + pair]] + group;
+        Vec* right = right_sums[strip.point[kRight][j + pair]] + group;
+        Vec weight[kGroup];
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+          const Vec value = tile[pair * kGroup + i];
+          weight[i] = value * upstream(j + pair, group + i, value);
+        }
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) weights[j + pair][group + i] = weight[i];
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) left[i] += weight[i];
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) right[i] += weight[i];
       }
-    }
-    if (!geometry_.problem.left) return;
-    sum_over_pairs(strip, upstream);
-    sum_over_rows(strip, upstream, shared);
+    });
+    if (!geometry_.problem.left) return;  // the constant has no gaps
+    sum_over_pairs(strip, weights);
+    sum_over_rows(strip, weights, shared);
   }
 
   void end_backward(SharedGradients& shared, const PsiGradients& rows) {
@@ -112,25 +64,6 @@ class Gaussian {
   }
 
  private:
-  void measure_nearness(Side side) const {
-    for (Index m = 0; m < geometry_.points[side]; ++m) {
-      const double* z = lanes(geometry_.point(side, m));
-      for (Index group = 0; group < block_.vectors; group += kGroup) {
-        Vec squares[kGroup] = {};
-        for (Index q = 0; q < geometry_.dims; ++q) {
-          const double root_share = geometry_.dimensions[q].root_share[side];
-          PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
-            const Vec residual =
-                (widths_.mean[q][group + i] - z[q]) * (widths_.inverse[q][group + i] * root_share);
-            squares[i] = fma(residual, residual, squares[i]);
-          }
-        }
-        PSI_UNROLL for (int i = 0; i < kGroup; ++i) near_[side][m][group + i] =
-            kHalfLog2e * squares[i];
-      }
-    }
-  }
-
   // gap_sums[q, row] += sum over j of weights[j, row] gap²[j, q]
   PSI_NOINLINE void sum_over_pairs(const Strip& strip, const Table& weights) const {
     for (Index group = 0; group < block_.vectors; group += kGroup) {
@@ -183,11 +116,7 @@ class Gaussian {
     }
   }
 
-  const Geometry& geometry_;
-  Block block_{};
-  Widths widths_;
-  Table height_, rate_;
-  SideTables near_;
+  Table weights_;  // value times upstream gradient, for the strip
   Table gap_lever_, gap_sums_, total_;
   SideTables point_sums_;
 };

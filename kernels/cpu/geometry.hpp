@@ -28,6 +28,8 @@ struct Dimension {
   double root_share[2];  // square root of each side's share of the joint precision
   double gap_scale;      // 1 / hypot(left length, right length)
 
+  double widest_gap = 0;  // between any two inducing points, times gap_scale
+
   Dimension(Index input_column, double left, double right) : column(input_column) {
     length[kLeft] = std::max(std::fabs(left), DBL_TRUE_MIN);
     length[kRight] = std::max(std::fabs(right), DBL_TRUE_MIN);
@@ -67,8 +69,14 @@ class Geometry {
     inducing_.clear();
     for (Index q = 0; q < dims; ++q) {
       lanes(gap_scales_[0])[q] = dimensions[q].gap_scale;
-      for (Index m = 0; m < problem.points; ++m)
-        lanes(inducing_[m])[q] = problem.inducing[m * problem.columns + dimensions[q].column];
+      double lowest = INFINITY, highest = -INFINITY;
+      for (Index m = 0; m < problem.points; ++m) {
+        const double z = problem.inducing[m * problem.columns + dimensions[q].column];
+        lanes(inducing_[m])[q] = z;
+        lowest = std::min(lowest, z);
+        highest = std::max(highest, z);
+      }
+      dimensions[q].widest_gap = std::min((highest - lowest) * dimensions[q].gap_scale, kFar);
     }
   }
 

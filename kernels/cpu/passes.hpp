@@ -155,14 +155,10 @@ class Backward : Pass<Form> {
     {
       [[maybe_unused]] const FlushSubnormals flush;
       while (Base::next_strip()) {
-        if (problem_.sums)
-          spread_sums(arrays.upstream);
+        if (problem_.sums == 1 && !gradients.weights)
+          differentiate_one_sum(arrays.upstream);
         else
-          read_rows(arrays.upstream);
-        for (Index j = strip_.count; j < strip_.padded; ++j)
-          std::fill_n(upstream_[j], block.vectors, Vec{});
-        form_.differentiate(strip_, upstream_, values_, shared_);
-        if (gradients.weights) pull_weights(arrays.upstream);
+          differentiate_by_table(arrays);
       }
     }
     form_.end_backward(shared_, gradients);
@@ -182,6 +178,32 @@ class Backward : Pass<Form> {
   // An asymmetric upstream gradient is folded onto the triangle.
   static double folded(const double* slice, Index place, Index mirror) {
     return place == mirror ? slice[place] : slice[place] + slice[mirror];
+  }
+
+  // The usual case, which needs neither the upstream gradients nor the values stored.
+  void differentiate_one_sum(const double* upstream) {
+    double by_pair[Strip::kCapacity] = {};
+    for (Index j = 0; j < strip_.count; ++j)
+      by_pair[j] = folded(upstream, Base::place(j), Base::mirror(j));
+    const Vec* weights = weights_[0];
+    form_.differentiate(
+        strip_, [&by_pair, weights](Index j, Index i, Vec) { return by_pair[j] * weights[i]; },
+        shared_);
+  }
+
+  void differentiate_by_table(const Arrays& arrays) {
+    if (problem_.sums)
+      spread_sums(arrays.upstream);
+    else
+      read_rows(arrays.upstream);
+    for (Index j = strip_.count; j < strip_.padded; ++j)
+      std::fill_n(upstream_[j], block_.vectors, Vec{});
+    const auto look_up = [values = values_, upstream = upstream_](Index j, Index i, Vec value) {
+      values[j][i] = value;
+      return upstream[j][i];
+    };
+    form_.differentiate(strip_, look_up, shared_);
+    if (arrays.gradients.weights) pull_weights(arrays.upstream);
   }
 
   PSI_NOINLINE void spread_sums(const double* upstream) const {

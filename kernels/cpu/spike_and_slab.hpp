@@ -72,16 +72,20 @@ class SpikeAndSlab {
             slab_weight_[q][i] * geometry_.dimensions[q].gap_scale * widths_.blur[q][i];
   }
 
-  // Fills `values`, and uses `upstream` up.
-  PSI_NOINLINE void differentiate(const Strip& strip, const Table& upstream, const Table& values,
+  // upstream(j, i, value) is told each value and gives the gradient for it.
+  template <class Upstream>
+  PSI_NOINLINE void differentiate(const Strip& strip, const Upstream upstream,
                                   SharedGradients& shared) {
     for (Index j = 0; j < strip.count; ++j) {
       for_each_chunk([&](auto width, Index first) {
         constexpr int kCount = decltype(width)::value;
-        multiply_factors<kCount, true>(strip, j, first, values[j] + first);
-        PSI_UNROLL for (int i = 0; i < kCount; ++i) shared.total =
-            fma(upstream[j][first + i], values[j][first + i], shared.total);
-        leave_each_out<kCount>(strip, j, first, upstream[j] + first, shared);
+        Vec values[kCount], gradients[kCount];
+        multiply_factors<kCount, true>(strip, j, first, values);
+        PSI_UNROLL for (int i = 0; i < kCount; ++i) {
+          gradients[i] = upstream(j, first + i, values[i]);
+          shared.total = fma(gradients[i], values[i], shared.total);
+        }
+        leave_each_out<kCount>(strip, j, first, gradients, shared);
       });
     }
   }

@@ -36,6 +36,8 @@ class Strip {
   const double* gaps(Index j) const { return lanes(gaps_[j]); }
   const double* squared_gaps(Index j) const { return lanes(squared_gaps_[j]); }
 
+  const Vec* squared_gap_vectors(Index j) const { return squared_gaps_[j]; }
+
   Index first = 0, count = 0, padded = 0;  // padding repeats the last pair
   Index point[2][kCapacity];
 
