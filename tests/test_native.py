@@ -64,7 +64,9 @@ def test_short_series_for_nearly_equal_variances_loses_no_accuracy(pair, shared,
     expected = run(NumpyBackend(), problem)
     for variant in native.supported_variants():
         results = run(CpuBackend(variant), problem, Settings(block_rows=32))
-        np.testing.assert_allclose(results[0], expected[0], rtol=1e-14)
+        # Rounding an exponent costs its size in ulps, here as in the reference.
+        allowed = 1.5e-15 * (1 + np.abs(np.log(expected[0] / problem.scale)))
+        assert (np.abs(results[0] / expected[0] - 1) < allowed).all()
         assert_all_close(results, expected, 1e-13)
 
 
