@@ -1,1 +1,13 @@
-"""Sparse Gaussian-process models on paramz."""
+"""Sparse Gaussian-process models on paramz, streamed over rows and shared among MPI ranks."""
+
+try:
+    import paramz  # noqa: F401
+except ImportError as error:
+    raise ImportError("psistats.models needs paramz: pip install 'psistats[models]'") from error
+
+from psistats.models.gplvm import SSGPLVM, BayesianGPLVM
+from psistats.models.loading import load
+from psistats.models.regression import SparseGPRegression
+from psistats.models.sparse_gp import JitterWarning
+
+__all__ = ["SSGPLVM", "BayesianGPLVM", "JitterWarning", "SparseGPRegression", "load"]

@@ -1,0 +1,72 @@
+"""Finds the latent points of new rows, while the fitted Gaussian process stays as it is."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from psistats.arrays import Array, Indices
+from psistats.models.bound import Bound
+from psistats.models.lbfgs import Lbfgs
+from psistats.models.observations import Observations
+from psistats.models.parameters import PROBABILITY, Positive, arrays_of
+from psistats.models.priors import divergence
+from psistats.models.streaming import Stream, Sums, kernel_blocks
+from psistats.rows import Rows
+
+_TRANSFORMATIONS = (Positive(), PROBABILITY)  # of a row's variance, then its probability
+
+
+def nearest(data: Observations, candidates: Array) -> Indices:
+    """(N,): for each row, the one of ``candidates`` (C, D) closest to it where it is observed."""
+    found = np.empty(len(data.Y), dtype=np.intp)
+    centre = candidates.mean(axis=0)
+    centred = (candidates - centre).T
+    for block in kernel_blocks(len(data.Y), len(candidates)):
+        observed = ~np.isnan(data.Y[block])
+        rows = np.where(observed, data.Y[block] - centre, 0)
+        found[block] = np.argmin(observed @ centred**2 - 2 * rows @ centred, axis=1)
+    return found
+
+
+def likelihood_slopes(bound: Bound, trained: Observations, new: Observations) -> Sums:
+    """The new rows' expected log likelihood is linear in their sums, with these coefficients."""
+    precision, weights = -2 * bound.dsums.psi0, bound.woodbury_vector
+    psi2 = np.empty((len(new.pattern_sizes), len(weights), len(weights)))
+    for pattern in range(len(psi2)):
+        columns = new.pattern == pattern
+        counts = np.bincount(trained.pattern[columns], minlength=len(bound.woodbury_inv))
+        outer = weights[:, columns] @ weights[:, columns].T
+        psi2[pattern] = precision / 2 * (np.tensordot(counts, bound.woodbury_inv, 1) - outer)
+    return bound.dsums._replace(psi2=psi2)
+
+
+def place(
+    first: Rows, stream_at: Callable[[Rows], Stream], slopes: Sums, pi: Array | None, max_iters: int
+) -> Rows:
+    """The rows that maximise the expected log likelihood less the KL term, from ``first``."""
+
+    def unpack(x: Array) -> Rows:
+        mean, variance, *logits = x.reshape(-1, *first.mean.shape)
+        return Rows(mean, Positive().f(variance), *map(PROBABILITY.f, logits))
+
+    def objective(x: Array) -> tuple[float, Array]:
+        rows, drows = unpack(x), first.zeros()
+        stream = stream_at(rows)
+        stream.pull(slopes, drows)
+        value = sum(map(np.vdot, stream.sums(), slopes)) - divergence(rows, pi, drows)
+        values, gradients = (map(np.ravel, arrays_of(each)[1:]) for each in (rows, drows))
+        chained = zip(_TRANSFORMATIONS, values, gradients, strict=False)
+        others = (transformation.gradfactor(*pair) for transformation, *pair in chained)
+        return -float(value), -np.concatenate([drows.mean.ravel(), *others])
+
+    def metric_at(x: Array) -> Array:
+        variance = unpack(x).variance
+        return np.concatenate([variance.ravel(), np.ones(len(x) - variance.size)])
+
+    constrained = zip(_TRANSFORMATIONS, arrays_of(first)[1:], strict=False)
+    start = [first.mean, *(transformation.finv(array) for transformation, array in constrained)]
+    # The value lacks a large constant, so its relative change says little about convergence.
+    optimizer = Lbfgs(max_iters, bfgs_factor=1e3)
+    with np.errstate(all="ignore"):
+        optimizer.run(np.ravel(start), f_fp=objective, metric_at=metric_at)
+    return unpack(optimizer.x_opt)

@@ -1,0 +1,110 @@
+"""paramz's building blocks, made fit for millions of entries and for data in any units."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paramz
+from numpy.typing import ArrayLike
+from paramz.transformations import Logexp, Logistic
+
+from psistats.arrays import Array, Indices
+from psistats.rows import Rows
+
+_LARGEST_LOG = 700.0
+PROBABILITY = Logistic(1e-10, 1 - 1e-10)
+
+
+class Positive(Logexp):
+    """Optimises the logarithm. Unlike paramz's softplus, that does not depend on the units."""
+
+    def f(self, x: Array) -> Array:
+        return np.exp(np.clip(x, -_LARGEST_LOG, _LARGEST_LOG))
+
+    def finv(self, f: Array) -> Array:
+        return np.log(np.maximum(f, math.exp(-_LARGEST_LOG)))
+
+    def gradfactor(self, f: Array, df: Array) -> Array:
+        return df * f
+
+    def log_jacobian(self, model_param: Array) -> Array:
+        return self.finv(model_param)
+
+    def log_jacobian_grad(self, model_param: Array) -> Array:
+        return 1 / model_param
+
+
+class Parameter(paramz.Param):
+    """An array that tells its model when it changes."""
+
+    def _raveled_index(self, slice_index: Any = None) -> Indices:
+        # paramz finds these with one Python call for each entry.
+        every = np.arange(self._realsize_).reshape(self._realshape_)
+        return every[self._current_slice_ if slice_index is None else slice_index].ravel()
+
+    def notify_observers(self, which: Any = None, min_priority: Any = None) -> None:
+        # paramz 0.10 would forget a value that is assigned while updates are off.
+        if not self._update_on and hasattr(self._parent_, "_sync_from_child"):
+            self._parent_._sync_from_child(self)
+        super().notify_observers(which, min_priority)
+
+    def unconstrain_positive(self) -> None:
+        self.unconstrain(Positive(), Logexp())
+
+    @property
+    def _description_str(self) -> list[str]:
+        return [f"{self.values.item():.6g}" if self.size == 1 else str(self.shape)]
+
+
+class Group(paramz.Parameterized):
+    """Named parameters. It takes over the arrays that it is given."""
+
+    def __init__(self, name: str, **arrays: ArrayLike) -> None:
+        super().__init__(name)
+        self.link_parameters(*(Parameter(key, array) for key, array in arrays.items()))
+
+
+class LatentSpace(Group):
+    """The posterior over latent points: ``mean``, ``variance`` and perhaps ``binary_prob``."""
+
+    def __init__(self, rows: Rows) -> None:
+        names = ("mean", "variance", "binary_prob")
+        super().__init__("X", **dict(zip(names, arrays_of(rows), strict=False)))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(N, Q)."""
+        return self.mean.shape
+
+    def _rows(self) -> Rows:
+        return Rows(*(parameter.values for parameter in self.parameters))
+
+    def _row_gradients(self) -> Rows:
+        return Rows(*(parameter.gradient for parameter in self.parameters))
+
+
+def arrays_of(rows: Rows) -> list[Array]:
+    """The two or three (N, Q) arrays that some rows have."""
+    return [array for array in rows if array is not None]
+
+
+def spans(model: Any) -> Iterator[tuple[str, Parameter, slice]]:
+    """Each parameter's path from the model, the parameter, and its place in the flat array."""
+    start = 0
+    for parameter in model.flattened_parameters:
+        path = parameter.hierarchy_name().partition(".")[2]
+        yield path, parameter, slice(start, start + parameter.size)
+        start += parameter.size
+
+
+def set_constraints(model: Any, masks: Mapping[Any, Any]) -> None:
+    """Replace all constraints, from a mask over the flat array for each.
+
+    paramz's own way sorts the indices several times over, and evaluates the model each time.
+    """
+    model.constraints.clear()
+    for constraint, mask in masks.items():
+        model.constraints._properties[constraint] = np.flatnonzero(mask)
+    model._fixes_, model._optimizer_copy_transformed = None, False
+    model._connect_fixes()

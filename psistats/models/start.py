@@ -1,0 +1,90 @@
+"""Starting values. For a given seed they do not depend on how the rows are shared among ranks."""
+
+import numpy as np
+
+from psistats.arrays import Array, Indices
+from psistats.models.ranks import Ranks
+
+_SPARE_DIRECTIONS, _POWER_STEPS = 30, 10  # of the subspace iteration for wide data
+_NEGLIGIBLE = 1e-10  # a component's variance, relative to the largest
+
+
+def shared_generator(seed: int | np.random.Generator | None, ranks: Ranks) -> np.random.Generator:
+    """A generator that gives the same numbers on every rank, from rank 0's seed."""
+    return np.random.default_rng(ranks.first(np.random.default_rng(seed).integers(2**63)))
+
+
+def row_range(count: int, ranks: Ranks) -> tuple[int, int]:
+    """Where this rank's ``count`` rows start among all rows, and how many those are."""
+    counts = ranks.collect(count)
+    return sum(counts[: ranks.rank]), sum(counts)
+
+
+def pick_rows(array: Array, chosen: Indices, ranks: Ranks) -> Array:
+    """The rows with the ``chosen`` overall numbers, whichever ranks hold them."""
+    local = chosen - row_range(len(array), ranks)[0]
+    is_here = (local >= 0) & (local < len(array))
+    picked = np.zeros((len(chosen), array.shape[1]))
+    picked[is_here] = array[local[is_here]]
+    return ranks.sum(picked)[0]
+
+
+def moments(X: Array, ranks: Ranks) -> tuple[Array, Array]:
+    """The mean (Q,) and standard deviation (Q,) of all rows; the latter is 1 where it is 0."""
+    count, total = ranks.sum(len(X), X.sum(axis=0))
+    residual = X - total / count
+    spread = np.sqrt(ranks.sum(np.einsum("nq,nq->q", residual, residual))[0] / count)
+    is_constant = spread <= 1e-14 * np.abs(total / count)
+    return total / count, np.where(is_constant, 1.0, spread)
+
+
+def principal_components(
+    centred: Array, columns: int, generator: np.random.Generator, ranks: Ranks
+) -> tuple[Array, Array]:
+    """Scores (N, Q) of unit variance, and each one's variance in the data (Q,), largest first.
+
+    Columns beyond the data's rank are random, and have no variance in the data.
+    """
+    first_row, count = row_range(len(centred), ranks)
+    variances, axes = _leading_axes(centred, columns, generator, ranks)
+    found = int(np.sum(variances > _NEGLIGIBLE * variances[0]))
+    scores, shares = np.empty((len(centred), columns)), np.zeros(columns)
+    shares[:found] = variances[:found] / count
+    scores[:, :found] = centred @ (axes[:, :found] / np.sqrt(shares[:found]))
+    # A uniform number takes one step of the generator, so a rank can skip to its own rows.
+    bits = np.random.PCG64(generator.integers(2**63)).advance(first_row * (columns - found))
+    reach = np.sqrt(3)
+    scores[:, found:] = np.random.Generator(bits).uniform(-reach, reach, scores[:, found:].shape)
+    return scores, shares
+
+
+def _leading_axes(
+    centred: Array, columns: int, generator: np.random.Generator, ranks: Ranks
+) -> tuple[Array, Array]:
+    def scatter_times(basis: Array) -> Array:
+        return ranks.sum(centred.T @ (centred @ basis))[0]
+
+    outputs, width = centred.shape[1], columns + _SPARE_DIRECTIONS
+    if outputs <= width * _POWER_STEPS:
+        variances, axes = np.linalg.eigh(ranks.sum(centred.T @ centred)[0])
+    else:
+        basis = generator.standard_normal((outputs, width))
+        for _ in range(_POWER_STEPS):
+            basis = np.linalg.qr(scatter_times(basis))[0]
+        variances, turn = np.linalg.eigh(basis.T @ scatter_times(basis))
+        axes = basis @ turn
+    # Rounding must not choose an axis's sign.
+    axes = axes * np.where(generator.standard_normal(outputs) @ axes < 0, -1, 1)
+    return ranks.first((variances[::-1][:columns], axes[:, ::-1][:, :columns]))
+
+
+def inducing_points(X: Array, points: int, generator: np.random.Generator, ranks: Ranks) -> Array:
+    """(M, Q): distinct rows of X. Where there are too few, random points about them."""
+    count = row_range(len(X), ranks)[1]
+    candidates = pick_rows(X, generator.choice(count, min(count, 4 * points), replace=False), ranks)
+    Z = candidates[np.sort(np.unique(candidates, axis=0, return_index=True)[1])[:points]]
+    if len(Z) == points:
+        return Z
+    centre, spread = moments(X, ranks)
+    extra = generator.standard_normal((points - len(Z), X.shape[1]))
+    return np.concatenate([Z, centre + spread * extra])

@@ -1,0 +1,125 @@
+"""Models whose rows are shared among real MPI ranks, all on this machine."""
+
+import importlib.util
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from psistats.models import load
+from tests.models.problems import assert_close, build
+
+SECONDS = 120
+
+
+def launch(job, size, folder):
+    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent)
+    if not mpiexec or not importlib.util.find_spec("mpi4py"):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("this Python has no mpi4py, or no mpiexec beside it: pip install mpi4py mpich")
+    command = [mpiexec, "-n", str(size), sys.executable, "-m", "tests.models.on_ranks", job, folder]
+    with subprocess.Popen(
+        command,
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "OMP_NUM_THREADS": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            output = process.communicate(timeout=SECONDS)[0]
+        finally:
+            process.terminate()  # which, unlike a kill, mpiexec passes on to its ranks
+    return process.returncode, output
+
+
+def results_of(job, size, folder):
+    status, output = launch(job, size, folder)
+    assert status == 0, output
+    return [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(size)]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """By number of ranks: the folder, then each rank's evaluations and its other results."""
+    found = {}
+    for size in (1, 2, 3):
+        folder = tmp_path_factory.mktemp("ranks")
+        build("spike_and_slab").save(folder / "serial.npz")
+        found[size] = folder, *zip(*results_of("agreement", size, folder), strict=True)
+    return found
+
+
+def assert_same_state(states, expected, tolerance=1e-10):
+    """Ranks have identical shared parameters and gradients, and together are one process."""
+    for state in states:
+        np.testing.assert_equal(state["shared"], states[0]["shared"])
+        assert state["bound"] == states[0]["bound"]
+    assert_close(states[0]["bound"], expected["bound"], tolerance)
+    shares = zip(*(state["own"] for state in states), strict=True)
+    actual = [np.concatenate(share, axis=1) for share in shares] + states[0]["shared"]
+    for pair, wanted in zip(actual, expected["own"] + expected["shared"], strict=True):
+        assert_close(pair[0], wanted[0], tolerance)
+        assert_close(pair[1], wanted[1], tolerance)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_agree_with_one_process(runs, size):
+    (alone,), evaluations = runs[1][1], runs[size][1]
+    assert len(alone) == 12
+    assert alone["complete", "gplvm"]["own"][0][0].shape == (41, 2)
+    for case, expected in alone.items():
+        assert_same_state([rank[case] for rank in evaluations], expected)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_distributed_fit_follows_the_path_of_one_process(runs, size):
+    (alone,), extras = runs[1][2], runs[size][2]
+    assert_same_state([rank["early"] for rank in extras], alone["early"], 1e-8)
+    for rank in extras:
+        assert rank["checkgrad"]
+        assert "kern.lengthscale" in rank["text"]
+        assert rank["late"]["bound"] > rank["early"]["bound"] > rank["first"]
+        assert_close(rank["placed"], alone["placed"], 1e-4)
+        for stage in ("late", "random"):
+            np.testing.assert_equal(rank[stage]["shared"], extras[0][stage]["shared"])
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_file_opens_on_any_number_of_ranks(runs, size):
+    folder, _, extras = runs[size]
+    for rank in extras:
+        np.testing.assert_equal(rank["reloaded"], rank["late"])
+    assert_same_state([rank["spread"] for rank in extras], runs[1][2][0]["spread"])
+    whole = load(folder / "fit.npz")
+    assert_close(whole.log_likelihood(), extras[0]["late"]["bound"], 1e-10)
+    assert whole.constraints["fixed"].size == 2
+
+
+def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
+    (raised, gain), other = results_of("errors", 2, tmp_path)
+    assert (raised, gain) == other
+    assert gain > 0  # the broken fits left their best
+    expected = {
+        "infinite": "ValueError: on rank 1: Y[0, 0] is inf",
+        "columns": "is 4 on rank 0 and 3 on rank 1",
+        "noise": "on rank 1: Z, the kernel or the noise differs",
+        "backend": "RuntimeError: on rank 1: the device fell over",
+        "interrupt": "KeyboardInterrupt: on rank 1",
+        "save": "FileNotFoundError: on rank 0: cannot save",
+        "optimizer": "only the optimizer 'lbfgsb' works across ranks",
+    }
+    for name, message in expected.items():
+        assert message in raised[name]
+
+
+def test_an_error_in_the_users_own_code_ends_the_job(tmp_path):
+    status, output = launch("crash", 2, tmp_path)
+    assert status != 0
+    assert "a slip in the user's script" in output

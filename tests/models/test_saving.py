@@ -1,0 +1,159 @@
+"""Saved files: what they keep, and what happens when they are damaged, newer or half written."""
+
+import json
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from paramz.transformations import Logexp
+
+import psistats as ps
+from psistats.models import SSGPLVM, archive, load
+from tests.models.dense import plain_bound
+from tests.models.problems import KINDS, arrays, assert_close, build
+
+# `elaborate("spike_and_slab")`, saved by two ranks in format 1. Never write it again.
+VERSION_1 = Path(__file__).parent / "data" / "version1.npz"
+
+
+def elaborate(kind, **options):
+    """A model that uses everything that the format holds."""
+    twice = ps.RBF(0.8, [1.2], active_dims=slice(1, None))
+    kernel = twice * ps.Linear(0.5, active_dims=0) + twice + ps.Bias(0.3) + ps.White(0.1)
+    if kind == "spike_and_slab":
+        options["pi"] = [0.3, 0.6]
+    given = arrays(rows=6, points=3, outputs=3, gaps=0.2)
+    model = build(kind, given, kernel=kernel, jitter=1e-7, **options)
+    model.Z[1].fix()
+    model.kern.bias.variance.constrain_bounded(0.1, 2.0, warning=False)
+    model.likelihood.variance.constrain_positive(warning=False)
+    model.kern.white.variance.unconstrain_positive()
+    if kind != "regression":
+        model.X.variance[:, 1].fix()
+    return model
+
+
+def constraints_of(model):
+    return {(type(key), str(key)): indices.tolist() for key, indices in model.constraints.items()}
+
+
+def rewrite(path, name, change):
+    with zipfile.ZipFile(path) as source:
+        members = {member: source.read(member) for member in source.namelist()}
+    members[name] = change(members[name])
+    with zipfile.ZipFile(path, "w") as target:
+        for member, content in members.items():
+            target.writestr(member, content)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    build("gplvm").save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_model_is_the_same_model(kind, tmp_path):
+    model = elaborate(kind, center=True)
+    model.optimize(max_iters=2)
+    model.save(str(tmp_path / "model.npz"))
+    loaded = load(tmp_path / "model.npz")
+    assert type(loaded) is type(model)
+    assert str(loaded) == str(model)
+    assert constraints_of(loaded) == constraints_of(model)
+    np.testing.assert_array_equal(loaded.Y, model.Y)
+    np.testing.assert_array_equal(loaded.predict(loaded.X), model.predict(model.X))
+    for each in (model, loaded):
+        each.optimize(max_iters=2)
+    np.testing.assert_array_equal(loaded.param_array, model.param_array)
+
+
+@pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
+def test_the_quadrature_rule_is_saved(tmp_path):
+    model = build("gplvm", kernel=ps.Matern32(), backend=ps.PSICOMP(nodes=9))
+    model.save(tmp_path / "model")
+    assert load(tmp_path / "model").log_likelihood() == model.log_likelihood()
+
+
+def test_a_file_of_version_1_opens_whole():
+    loaded, expected = load(VERSION_1), elaborate("spike_and_slab")
+    assert type(loaded) is SSGPLVM
+    assert loaded.jitter == 1e-7
+    assert repr(loaded.kern.to_kernel()) == repr(expected.kern.to_kernel()).replace(
+        "slice(1, None, None)", "[1]"
+    )
+    assert constraints_of(loaded) == constraints_of(expected)
+    np.testing.assert_allclose(loaded.Y, expected.Y, rtol=1e-13)
+    assert_close(loaded.param_array, expected.param_array, 1e-13)
+    assert_close(loaded.log_likelihood(), plain_bound(expected, np.array([0.3, 0.6])), 1e-10)
+
+
+def test_numpy_can_read_the_file(saved):
+    with np.load(saved, allow_pickle=False) as file:
+        assert json.loads(file["header.json"])["version"] == 1
+        np.testing.assert_array_equal(file["shard0/Y"], arrays()[0])
+
+
+def test_a_newer_file_asks_for_an_upgrade(saved):
+    rewrite(saved, "header.json", lambda text: json.dumps({**json.loads(text), "version": 2}))
+    with pytest.raises(ValueError, match=r"format 2 by a newer psistats.*Upgrade"):
+        load(saved)
+
+
+def test_damage_is_never_misread(saved):
+    intact, expected, refusals = saved.read_bytes(), load(saved), []
+    for place in range(0, len(intact), 37):
+        flipped = intact[:place] + bytes([intact[place] ^ 0x10]) + intact[place + 1 :]
+        for content in (intact[:place], flipped):
+            saved.write_bytes(content)
+            try:
+                loaded = load(saved)
+            except ValueError as error:
+                refusals.append(str(error))
+            else:  # a date, say, was hit
+                assert loaded.log_likelihood() == expected.log_likelihood()
+    assert len(refusals) > len(intact) // 37
+    assert all(f"{saved} is damaged" in message for message in refusals)
+
+
+def test_pickles_are_refused(saved, tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
+    rewrite(saved, "Z.npy", lambda _: (tmp_path / "objects.npy").read_bytes())
+    with pytest.raises(ValueError, match=r"is damaged.*allow_pickle"):
+        load(saved)
+    saved.write_bytes(pickle.dumps(build("gplvm")))
+    with pytest.raises(ValueError, match="is not a saved psistats model"):
+        load(saved)
+
+
+def test_a_missing_file_is_not_called_damaged(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        load(tmp_path / "absent")
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(saved, monkeypatch):
+    before, add = saved.read_bytes(), archive._add
+
+    def fill_the_disk(file, name, array):
+        if name.endswith("X_variance"):
+            raise OSError("No space left on device")
+        add(file, name, array)
+
+    monkeypatch.setattr(archive, "_add", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        build("regression").save(saved)
+    assert saved.read_bytes() == before
+    assert os.listdir(saved.parent) == [saved.name]
+
+
+def test_a_constraint_of_the_users_own_is_not_dropped(tmp_path):
+    class Mine(Logexp):
+        pass
+
+    model = build("gplvm")
+    model.kern.variance.constrain(Mine(), warning=False)
+    with pytest.raises(ValueError, match="type Mine cannot be saved"):
+        model.save(tmp_path / "model")
