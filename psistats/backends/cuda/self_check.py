@@ -1,0 +1,51 @@
+"""Compares a GPU with the reference on small problems, before anything is trusted to it."""
+
+import contextvars
+from collections.abc import Iterator
+
+import numpy as np
+
+from psistats.arrays import Array
+from psistats.backends.base import Backend, Problem, Sensitivities, Settings
+from psistats.backends.reference import NumpyBackend
+from psistats.rows import Rows
+
+_TOLERANCE = 1e-11  # of each result's largest entry
+
+
+def first_fault(backend: Backend, settings: Settings) -> str | None:
+    """What ``backend`` gets wrong, if anything."""
+    # In an empty context, so that a profile does not charge the check to the user's call.
+    return contextvars.Context().run(_first_fault, backend, settings)
+
+
+def _first_fault(backend: Backend, settings: Settings) -> str | None:
+    for problem in _problems():
+        found = _results(backend, problem, settings)
+        for name, expected in _results(NumpyBackend(), problem, Settings()).items():
+            error = np.abs(found[name] - expected).max() / np.abs(expected).max()
+            if not error <= _TOLERANCE:
+                return f"for {problem.rows.form.name.lower()} inputs {name} is off by {error:.1e}"
+    return None
+
+
+def _problems() -> Iterator[Problem]:
+    """Large enough to need several warps along both axes of the grid."""
+    rng = np.random.default_rng(0)
+    mean, (variance, probability) = rng.normal(size=(40, 2)), rng.uniform(0.1, 0.9, (2, 40, 2))
+    Z, lengths = rng.normal(size=(6, 2)), np.array([0.8, 1.5])
+    for rows in Rows(mean, variance), Rows(mean, variance, probability):
+        yield Problem(lengths, lengths, 1.3, Z, rows)
+        yield Problem(None, lengths, 1.3, Z, rows, per_row=True)
+
+
+def _results(backend: Backend, problem: Problem, settings: Settings) -> dict[str, Array]:
+    into = Sensitivities(problem.rows.zeros(), np.zeros(problem.Z.shape))
+    upstream = np.random.default_rng(1).normal(size=problem.shape)
+    parameters = backend.backward(problem, upstream, into, settings)
+    return {
+        "the value": backend.forward(problem, settings),
+        "dZ": into.Z,
+        "a row's gradient": np.array([array for array in into.rows if array is not None]),
+        "a parameter's gradient": np.append(parameters[:2] + parameters[2:4], parameters[-1]),
+    }

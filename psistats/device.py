@@ -1,0 +1,116 @@
+"""Views of arrays in a GPU's memory. Nothing here touches a GPU."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeviceArray:
+    """An array on a GPU. Wrap it with ``cupy.asarray`` or ``torch.as_tensor``, or call `get`."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    owner: Any  # keeps the memory alive
+    device: int | None  # None if the array's library does not say
+    dtype: np.dtype[Any] = np.dtype(np.float64)  # noqa: RUF009, for it is immutable
+    reader: Callable[["DeviceArray"], NDArray[np.float64]] | None = None
+
+    @classmethod
+    def of(cls, name: str, value: Any) -> "DeviceArray | None":
+        """A view of ``value``, or None if it has no ``__cuda_array_interface__``."""
+        if isinstance(value, cls):
+            return value
+        interface = getattr(value, "__cuda_array_interface__", None)
+        if interface is None:
+            return None
+        shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
+        if dtype not in (np.float32, np.float64):
+            raise TypeError(f"{name} is a device array of {dtype}; expected float64 or float32")
+        if interface.get("mask") is not None:
+            raise TypeError(f"{name} is a masked array; expected real numbers")
+        pointer = int(interface["data"][0] or 0)
+        strides = tuple(map(int, interface.get("strides") or c_strides(shape, dtype.itemsize)))
+        if any(offset % dtype.itemsize for offset in (pointer, *strides)):
+            raise ValueError(f"{name} is a misaligned device array; pass a copy of it")
+        device = getattr(value, "device", None)
+        number = getattr(device, "id", getattr(device, "index", None))  # CuPy's, PyTorch's
+        known = isinstance(number, int) and number >= 0
+        return cls(pointer, shape, strides, value, number if known else None, dtype)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        # No stream is named, because a call returns only once its results are complete.
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (self.pointer if self.size else 0, False),
+            "strides": None if self.is_packed else self.strides,
+        }
+
+    def get(self) -> NDArray[np.float64]:
+        """A copy on the host, of the same shape."""
+        if self.reader is None:
+            raise TypeError("this is a view of another library's array; copy it with that library")
+        return self.reader(self)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is C-ordered float64 with no gaps."""
+        axes = zip(self.shape, self.strides, c_strides(self.shape), strict=True)
+        in_order = self.size == 0 or all(size == 1 or a == b for size, a, b in axes)
+        return in_order and self.dtype == np.float64
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "DeviceArray":
+        """A view that repeats this one along new leading axes."""
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - self.ndim) + self.strides)
+
+    def reshape(self, *shape: int) -> "DeviceArray":
+        """A view of a packed array in another shape."""
+        if not self.is_packed or math.prod(shape) != self.size:
+            raise ValueError(f"cannot view this {self!r} in the shape {shape}")
+        return replace(self, shape=shape, strides=c_strides(shape))
+
+    def __getitem__(self, key: int | slice | tuple[int | slice | None, ...] | None) -> Any:
+        pointer, axes = self.pointer, iter(zip(self.shape, self.strides, strict=True))
+        kept = []
+        for index in key if isinstance(key, tuple) else (key,):
+            size, stride = (1, 0) if index is None else next(axes)
+            chosen = range(size) if index is None else range(size)[index]
+            if isinstance(chosen, range):
+                kept.append((len(chosen), stride * chosen.step))
+            pointer += stride * (chosen.start if isinstance(chosen, range) else chosen)
+        kept.extend(axes)
+        shape, strides = zip(*kept, strict=True) if kept else ((), ())
+        return replace(self, pointer=pointer, shape=shape, strides=strides)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"a {self!r} was given where a host array is needed; copy it with .get()")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a {self!r} cannot be copied or pickled, as it points into a GPU")
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
+
+
+def c_strides(shape: tuple[int, ...], itemsize: int = 8) -> tuple[int, ...]:
+    """The strides of a C-ordered array, in bytes."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
