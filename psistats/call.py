@@ -11,6 +11,7 @@ from psistats.covariances.foreign import ForeignNode, bind_gpy, gpy_kernels
 from psistats.covariances.job import PER_ROW, Gradients, Reduction, Statistics
 from psistats.covariances.kernels import RBF, Kernel, Linear
 from psistats.covariances.node import Node
+from psistats.device import devices_of
 from psistats.inputs import Inputs, read_inputs
 from psistats.results import GRADIENT_TUPLES
 from psistats.rows import Rows
@@ -25,6 +26,7 @@ class Call(NamedTuple):
     rows: Rows
     first: Reduction = PER_ROW  # of psi1
     second: Reduction = Reduction()  # of psi2
+    devices: tuple[int | None, ...] = ()  # of the arguments that are on a GPU, where known
 
     @property
     def signature(self) -> str:
@@ -69,32 +71,52 @@ def bind(kern: Any, columns: int, are_cut: bool = True) -> tuple[Node, int]:
 
 def read_call(kern: Any, Z: Any, q: Any, weights: Any = None, per_row: bool = False) -> Call:
     """Check the arguments. With a GPy object among them no value is refused, only shapes."""
-    rows = read_inputs(q)
+    rows = read_inputs(q, device_ok=True)
     count, columns = rows.mean.shape
-    points = as_points("Z", Z, "M", columns)
+    points = as_points("Z", Z, "M", columns, device_ok=True)
     if len(points) == 0:
         raise ValueError(f"Z has shape {points.shape}; expected (M, Q) with M >= 1")
     if weights is not None:
-        weights = as_shaped("weights", weights, N=(count,))
+        weights = as_shaped("weights", weights, True, N=(count,))
         require("weights", weights, "finite")
         weights = weights[:, None]
     if isinstance(kern, Kernel) and isinstance(q, Inputs):
         require("Z", points, "finite")
-    return Call(*bind(kern, columns), points, rows, PER_ROW, Reduction(weights, per_row))
+    devices = devices_of((points, *rows, weights))
+    return Call(*bind(kern, columns), points, rows, PER_ROW, Reduction(weights, per_row), devices)
 
 
 def read_upstream(call: Call, dpsi0: Any, dpsi1: Any, dpsi2: Any) -> tuple[Call, Statistics]:
     """Check the upstream gradients. The shape of the last says whether psi2 is per row."""
     count, points = len(call.rows.mean), len(call.Z)
-    first = as_shaped("dL_dpsi1", dpsi1, NM=(count, points))
-    second = as_shaped("dL_dpsi2", dpsi2, MM=(points, points), NMM=(count, points, points))
+    first = as_shaped("dL_dpsi1", dpsi1, True, NM=(count, points))
+    second = as_shaped("dL_dpsi2", dpsi2, True, MM=(points, points), NMM=(count, points, points))
     if second.ndim == 3:
         call = call._replace(second=Reduction(call.second.weights, per_row=True))
-    return call, Statistics(
-        as_shaped("dL_dpsi0", dpsi0, N=(count,)),
+    upstream = Statistics(
+        as_shaped("dL_dpsi0", dpsi0, True, N=(count,)),
         first[:, None],
-        second.reshape(-1, points, points),
+        second if second.ndim == 3 else second[None],
     )
+    return _with_devices(call, upstream), upstream
+
+
+def read_statistics(call: Call, given: Statistics) -> tuple[Call, Statistics]:
+    """Like `read_upstream`, for gradients that have ``call.shapes()`` already."""
+    if not call.devices and all(isinstance(array, np.ndarray) for array in given):
+        return call, given
+    upstream = Statistics._make(
+        as_shaped(f"dL_d{name}", array, True, **{axes: shape})
+        for name, array, axes, shape in zip(
+            Statistics._fields, given, ("N", "KIM", "KMM"), call.shapes(), strict=True
+        )
+    )
+    return _with_devices(call, upstream), upstream
+
+
+def _with_devices(call: Call, upstream: Statistics) -> Call:
+    devices = devices_of(upstream)
+    return call._replace(devices=call.devices + devices) if devices else call
 
 
 class Layout(NamedTuple):
@@ -116,7 +138,7 @@ class Layout(NamedTuple):
                 parts[index] = parts[index][0]
         if dgamma is None:
             return GRADIENT_TUPLES[self.kind][0](*parts, gradients.Z, dmean, dvariance)
-        if self.gamma_width:
+        if self.gamma_columns != tuple(range(self.gamma_width)):
             padded = np.zeros((len(dgamma), self.gamma_width))
             padded[:, self.gamma_columns] = dgamma
             dgamma = padded

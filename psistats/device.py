@@ -1,7 +1,7 @@
 """Views of arrays in a GPU's memory. Nothing here touches a GPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -109,6 +109,11 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
+
+
+def devices_of(arrays: Iterable[Any]) -> tuple[int | None, ...]:
+    """The device of each `DeviceArray` among ``arrays``."""
+    return tuple([array.device for array in arrays if type(array) is DeviceArray])
 
 
 def c_strides(shape: tuple[int, ...], itemsize: int = 8) -> tuple[int, ...]:

@@ -7,7 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array, as_points, as_shaped, require
+from psistats.device import DeviceArray, devices_of
 from psistats.rows import Rows, blocks
+
+# What each array of independent inputs must be, in the order of Rows.
+CONDITIONS = {
+    "mean": "finite",
+    "variance": "finite and non-negative",
+    "binary_prob": "between 0 and 1",
+}
 
 # Relative to a covariance's largest variance. Single-precision input is forgiven more.
 _ROUNDING = 1e-10
@@ -31,31 +39,29 @@ class Inputs:
 class Gaussian(Inputs):
     """Gaussian inputs with independent dimensions.
 
-    ``mean`` is (N, Q). ``variance`` is a scalar, (Q,) or (N, Q), and is kept as (N, Q).
+    ``mean`` is (N, Q). ``variance`` is a scalar, (Q,) or (N, Q), and is kept as (N, Q). If either
+    is on a GPU, both are kept as they are given, and values there are checked when they are used.
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike) -> None:
-        self.mean, self.variance = _mean_and_variance(mean, variance)
+        self.mean, self.variance = _to_keep(mean, variance)
 
     def _rows(self) -> Rows:
-        return Rows(*_mean_and_variance(self.mean, self.variance))
+        return _independent(self.mean, self.variance)
 
 
 class SpikeAndSlab(Inputs):
     """Inputs whose every entry is Gaussian with probability ``binary_prob``, and otherwise 0.
 
     ``mean`` is (N, Q). ``variance`` and ``binary_prob`` are scalars, (Q,) or (N, Q), and are kept
-    as (N, Q).
+    as (N, Q). Arrays on a GPU are treated as in `Gaussian`.
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike, binary_prob: ArrayLike) -> None:
-        self.mean, self.variance = _mean_and_variance(mean, variance)
-        self.binary_prob = _per_entry("binary_prob", binary_prob, self.mean, "between 0 and 1")
+        self.mean, self.variance, self.binary_prob = _to_keep(mean, variance, binary_prob)
 
     def _rows(self) -> Rows:
-        mean, variance = _mean_and_variance(self.mean, self.variance)
-        probability = _per_entry("binary_prob", self.binary_prob, mean, "between 0 and 1")
-        return Rows(mean, variance, probability)
+        return _independent(self.mean, self.variance, self.binary_prob)
 
 
 class FullGaussian(Inputs):
@@ -76,10 +82,13 @@ class FullGaussian(Inputs):
         return Rows(mean, _covariance(self.covariance, mean, self._rounding))
 
 
-def read_inputs(q: Any) -> Rows:
+def read_inputs(q: Any, device_ok: bool = False) -> Rows:
     """The arrays of ``q``. GPy's values are taken as they are, for a fit must survive them."""
     if isinstance(q, Inputs):
-        return q._rows()
+        rows = q._rows()
+        if not device_ok and devices_of(rows):
+            raise TypeError("q is on a GPU, and is needed on the host here; copy its arrays there")
+        return rows
     variational = sys.modules.get("GPy.core.parameterization.variational")
     if not variational or not isinstance(q, variational.VariationalPosterior):
         raise TypeError(
@@ -93,21 +102,33 @@ def read_inputs(q: Any) -> Rows:
     return Rows(mean, variance)
 
 
-def _mean(value: ArrayLike) -> Array:
-    mean = as_points("mean", value, "N")
-    require("mean", mean, "finite")
+def _mean(value: ArrayLike, device_ok: bool = False) -> Array:
+    mean = as_points("mean", value, "N", device_ok=device_ok)
+    require("mean", mean, CONDITIONS["mean"])
     return mean
 
 
-def _mean_and_variance(mean: ArrayLike, variance: ArrayLike) -> tuple[Array, Array]:
-    checked = _mean(mean)
-    return checked, _per_entry("variance", variance, checked, "finite and non-negative")
+def _independent(mean: ArrayLike, variance: ArrayLike, *binary_prob: ArrayLike) -> Rows:
+    checked = _mean(mean, device_ok=True)
+    probability = _per_entry("binary_prob", binary_prob[0], checked) if binary_prob else None
+    return Rows(checked, _per_entry("variance", variance, checked), probability)
 
 
-def _per_entry(name: str, value: ArrayLike, mean: Array, condition: str) -> Array:
-    array = as_shaped(name, value, scalar=(), Q=mean.shape[1:], NQ=mean.shape)
-    require(name, array, condition)
-    return array if array.ndim == 2 else np.broadcast_to(array, mean.shape).copy()
+def _to_keep(*given: Any) -> tuple[Any, ...]:
+    """A device array stays its library's own, so that it can still be edited in place."""
+    rows = _independent(*given)
+    return given if devices_of(rows) else rows[: len(given)]
+
+
+def _per_entry(name: str, value: ArrayLike, mean: Array) -> Any:
+    array = as_shaped(name, value, True, scalar=(), Q=mean.shape[1:], NQ=mean.shape)
+    require(name, array, CONDITIONS[name])
+    if array.ndim == 2:
+        return array
+    if isinstance(array, DeviceArray):
+        return array.broadcast_to(mean.shape)
+    repeated = np.broadcast_to(array, mean.shape)
+    return repeated if isinstance(mean, DeviceArray) else repeated.copy()
 
 
 def _covariance(value: ArrayLike, mean: Array, rounding: float) -> Array:

@@ -10,15 +10,17 @@ from psistats import backends
 from psistats.backends import Backend, Footprint, Settings
 from psistats.backends.base import DEFAULT_MEMORY_LIMIT
 from psistats.call import Call
-from psistats.covariances.closed_form import closed_form
+from psistats.covariances.closed_form import SumOfTerms, closed_form
 from psistats.covariances.job import Integrator, Job
 from psistats.covariances.quadrature import Quadrature
 from psistats.covariances.rules import RuleSize
 from psistats.covariances.terms import NoClosedFormError, expand
 from psistats.errors import BackendError, FallbackWarning, MemoryLimitError, warn
 from psistats.machine import format_bytes
+from psistats.rows import Form
 
 _SMALL_OBJECTS = 2**16  # bytes allowed for Python's own objects and NumPy's buffers
+_LEAST_GPU_WORK = 1e9  # N M² Q for which "auto" looks for a GPU, which takes seconds to start
 
 # The tuner's choices by call signature: "backend" and fields of Settings. Only `tune` sets this.
 tuned: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("psistats_tuned")
@@ -30,12 +32,14 @@ class Options(NamedTuple):
     backend: str = "auto"
     settings: Settings = Settings()
     rule: RuleSize = RuleSize()
+    direct: bool = False  # results stay on the GPU
 
 
 class Strategy(NamedTuple):
     integrator: Integrator
     job: Job
     reason: str  # for the backend
+    direct: bool = False
 
 
 class Blocking(NamedTuple):
@@ -55,29 +59,65 @@ def choose(call: Call, options: Options) -> Strategy:
         integrator = Quadrature(call.kernel, form, options.rule, str(error))
 
     name, reason = options.backend, "it was named"
+    needs_gpu = bool(call.devices) or options.direct
+    if call.devices:
+        settings = settings._replace(device=_common_device(call, settings.device))
     choices = tuned.get(None)
     choice = dict(choices.get(call.signature, {})) if choices else {}
+    if needs_gpu and choice.get("backend") not in backends.GPU_NAMES:
+        choice = {}
     if choice and name in ("auto", choice["backend"]):
         wanted = choice.pop("backend")
-        if obstacle := backends.why_not(wanted):
+        if obstacle := backends.why_not(wanted, settings.device):
             warn(f"a tuned choice is ignored: {obstacle}", FallbackWarning)
         else:
             name, reason = wanted, "the tuner chose it" if name == "auto" else reason
             unset = {key: value for key, value in choice.items() if getattr(settings, key) is None}
             settings = settings._replace(**unset)
-    backend, reason = _automatic(call) if name == "auto" else (backends.load(name), reason)
+    if name == "gpu" or (name == "auto" and needs_gpu):
+        backend, reason = (
+            backends.load_gpu(settings.device),
+            "it is the first GPU backend that works",
+        )
+    elif name == "auto":
+        backend, reason = _automatic(call, integrator, settings.device)
+    elif needs_gpu and name not in backends.GPU_NAMES:
+        raise BackendError(
+            f"backend {name!r} does not take arrays on a GPU; "
+            "use backend='auto', or copy them to the host"
+        )
+    else:
+        backend = backends.load(name)
     if form not in backend.forms:
         raise BackendError(
             f"backend {backend.name!r} does not take {form.name.lower()} inputs; "
             "use backend='cpu' or 'auto' for them"
         )
-    return Strategy(
-        integrator, Job(call.Z, call.rows, call.first, call.second, backend, settings), reason
-    )
+    job = Job(call.Z, call.rows, call.first, call.second, backend, settings)
+    return Strategy(integrator, job, reason, options.direct)
 
 
-def _automatic(call: Call) -> tuple[Backend, str]:
+def _common_device(call: Call, wanted: int | None) -> int | None:
+    devices = sorted(device for device in {*call.devices, wanted} if device is not None)
+    if len(devices) > 1:
+        raise ValueError(f"the arrays and `device` name the GPUs {devices}; expected only one")
+    return devices[0] if devices else None
+
+
+def _automatic(call: Call, integrator: Integrator, device: int | None) -> tuple[Backend, str]:
+    is_large = call.rows.mean.size * len(call.Z) ** 2 >= _LEAST_GPU_WORK
+    if is_large and _suits_gpu(call, integrator) and (gpu := backends.find_gpu(device)):
+        return gpu, "the problem is large enough for a GPU"
     return _host_backend()
+
+
+def _suits_gpu(call: Call, integrator: Integrator) -> bool:
+    """A per-row psi2 takes longer to copy back than to compute, and only RBFs need a backend."""
+    if call.rows.form == Form.FULL_GAUSSIAN or call.second.per_row:
+        return False
+    if isinstance(integrator, SumOfTerms):
+        return any(term.envelope for term in integrator.signals)
+    return integrator.primitive_only
 
 
 @functools.cache  # so that the warning comes once
@@ -94,7 +134,7 @@ def blocking(strategy: Strategy) -> Blocking:
 
     The default limit grows to what a problem needs at the least. One that the user set raises.
     """
-    integrator, job, _ = strategy
+    integrator, job = strategy.integrator, strategy.job
     count = len(job.rows.mean)
     if count == 0:
         return Blocking(1, None, Footprint(0, 1, 0, 0), 0, 0)

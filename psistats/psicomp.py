@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats import backends, execute, tracing
+from psistats import backends, execute, resident, tracing
 from psistats.arrays import as_count
 from psistats.backends import Settings
 from psistats.cache import Cache, CacheInfo, digest
-from psistats.call import Call, read_call, read_layout, read_upstream
-from psistats.covariances.job import Statistics
+from psistats.call import Call, read_call, read_layout, read_statistics, read_upstream
+from psistats.covariances.job import Gradients, Statistics
 from psistats.covariances.quadrature import Quadrature
 from psistats.covariances.rules import RuleSize
 from psistats.errors import ApproximationWarning, FallbackWarning, warn
@@ -37,17 +37,23 @@ class PSICOMP:
     Parameters
     ----------
     backend
-        "auto", or a name from `available_backends`. A named backend works or raises.
+        "auto", or a name from `available_backends`. A named backend works or raises. "gpu" names
+        the first GPU backend that works.
     threads
         For the ``cpu`` backend. The default is every core that the process may use.
     memory_limit
-        Bytes of working memory beyond inputs and outputs. The default is 256 MiB on the host.
+        Bytes of working memory beyond inputs and outputs. The default is 256 MiB on the host
+        and 512 MiB on a GPU.
     cache
-        Whether to remember recent results. Cached results are read-only.
+        Whether to remember recent results. Cached results are read-only. Calls that take or
+        return device arrays are never cached.
     device
         Which GPU a GPU backend uses.
     nodes
         Roughly how many quadrature nodes to use, for kernels with no closed form.
+    GPU_direct
+        Whether results stay on the GPU, as arrays with ``__cuda_array_interface__`` and ``get()``.
+        The gradients for the kernel's parameters are on the host in any case.
     """
 
     def __init__(
@@ -59,8 +65,13 @@ class PSICOMP:
         *,
         device: int | None = None,
         nodes: int | None = None,
+        GPU_direct: bool = False,
     ) -> None:
         backends.check_name(backend)
+        if GPU_direct and backend not in ("auto", "gpu", *backends.GPU_NAMES):
+            raise ValueError(
+                f"GPU_direct needs a GPU backend or 'auto', and backend is {backend!r}"
+            )
         if device is not None and (not isinstance(device, int | np.integer) or device < 0):
             raise ValueError(f"device is {device!r}; expected the number of a GPU, from 0")
         settings = Settings(
@@ -68,7 +79,8 @@ class PSICOMP:
             memory_limit=_optional_count("memory_limit", memory_limit),
             device=None if device is None else int(device),
         )
-        self._start(Options(backend, settings, RuleSize(_optional_count("nodes", nodes))), cache)
+        rule = RuleSize(_optional_count("nodes", nodes))
+        self._start(Options(backend, settings, rule, bool(GPU_direct)), cache)
 
     def _start(self, options: Options, cache: bool) -> None:
         self._options = options
@@ -127,6 +139,8 @@ class PSICOMP:
         All three are 0 for a kernel that has a closed form.
         """
         call = read_call(kern, Z, q)
+        if call.devices:
+            raise TypeError("quadrature_error needs Z and q on the host; copy them there")
         strategy = choose(call, self._options)
         if not isinstance(strategy.integrator, Quadrature) or len(call.rows.mean) == 0:
             return QuadratureError(0.0, 0.0, 0.0)
@@ -148,7 +162,7 @@ class PSICOMP:
         call = read_call(kern, Z, q, weights, per_row)
 
         def compute(strategy: Strategy) -> PsiStatistics:
-            psi0, psi1, psi2 = execute.forward(call, strategy)
+            psi0, psi1, psi2 = _run_forward(call, strategy)
             return PsiStatistics(psi0, psi1[:, 0], psi2 if per_row else psi2[0])
 
         return self._cached("forward", call, (), compute)
@@ -160,22 +174,23 @@ class PSICOMP:
             "backward",
             call,
             (layout, *upstream),
-            lambda strategy: layout.arrange(execute.backward(call, strategy, upstream)),
+            lambda strategy: layout.arrange(_run_backward(call, strategy, upstream)),
         )
 
     def _forward(self, call: Call) -> Statistics:
         """For the package's own models and bridges: any reductions, traced but never cached."""
         return tracing.traced(
-            self._compute, "forward", call, lambda strategy: execute.forward(call, strategy)
+            self._compute, "forward", call, lambda strategy: _run_forward(call, strategy)
         )
 
     def _backward(self, call: Call, upstream: Statistics, with_weights: bool = False) -> Any:
         """The `Gradients` that go with `_forward`."""
+        call, upstream = read_statistics(call, upstream)
         return tracing.traced(
             self._compute,
             "backward",
             call,
-            lambda strategy: execute.backward(call, strategy, upstream, with_weights),
+            lambda strategy: _run_backward(call, strategy, upstream, with_weights),
         )
 
     def _cached(
@@ -184,7 +199,8 @@ class PSICOMP:
         trace = tracing.current.get()
         if trace:
             trace.lap("check")
-        if self._cache is None:
+        # A device array could be hashed only by copying it, and may be changed without notice.
+        if self._cache is None or call.devices or self._options.direct:
             return self._compute(stage, call, compute)
         key = digest((stage, *call.fingerprint(), *extras))
         result = self._cache.get(stage, key)
@@ -223,7 +239,7 @@ class PSICOMP:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values only, so that internal classes can change without breaking old pickles.
-        backend, settings, rule = self._options
+        backend, settings, rule, direct = self._options
         return {
             "format": _PICKLE_FORMAT,
             "backend": backend,
@@ -232,6 +248,7 @@ class PSICOMP:
             },
             "rule": rule._asdict(),
             "cache": self._cache is not None,
+            "direct": direct,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -240,12 +257,17 @@ class PSICOMP:
                 f"this PSICOMP was pickled in format {state['format']} by a newer psistats, and "
                 f"this version reads up to format {_PICKLE_FORMAT}. Upgrade psistats"
             )
-        backend = state["backend"]
-        if backend != "auto" and (obstacle := backends.why_not(backend)):
-            warn(f"a pickled PSICOMP will use backend 'auto', because {obstacle}", FallbackWarning)
-            backend = "auto"
-        options = Options(backend, Settings(**state["settings"]), RuleSize(**state["rule"]))
-        self._start(options, state["cache"])
+        backend, direct = state["backend"], state["direct"]
+        settings = Settings(**state["settings"])
+        needed = "gpu" if direct and backend == "auto" else backend
+        if needed != "auto" and (obstacle := backends.why_not(needed, settings.device)):
+            loss = " without GPU_direct" if direct else ""
+            warn(
+                f"a pickled PSICOMP will use backend 'auto'{loss}, because {obstacle}",
+                FallbackWarning,
+            )
+            backend, direct = "auto", False
+        self._start(Options(backend, settings, RuleSize(**state["rule"]), direct), state["cache"])
 
 
 def psicomputations(
@@ -282,6 +304,18 @@ def relative_error(value: ArrayLike, reference: ArrayLike) -> float:
     """The largest difference, as a fraction of the reference's largest entry. NaN stays NaN."""
     difference = np.max(np.abs(np.subtract(value, reference)), initial=0.0)
     return float(difference / (np.max(np.abs(reference), initial=0.0) or 1.0))
+
+
+def _run_forward(call: Call, strategy: Strategy) -> Statistics:
+    run = resident.forward if call.devices or strategy.direct else execute.forward
+    return run(call, strategy)
+
+
+def _run_backward(
+    call: Call, strategy: Strategy, upstream: Statistics, with_weights: bool = False
+) -> Gradients:
+    run = resident.backward if call.devices or strategy.direct else execute.backward
+    return run(call, strategy, upstream, with_weights)
 
 
 def _optional_count(name: str, value: Any) -> int | None:

@@ -7,6 +7,12 @@
 
 namespace psi {
 
+constexpr double kLargest = 1.7976931348623157e308;
+// A scaled distance this large already gives 0. Capping it keeps 0 * distance finite.
+constexpr double kFar = 1e8;
+// Exponents are kept in base two: exp(-x² / 2) = 2^(kHalfLog2e x²).
+constexpr double kHalfLog2e = -0.7213475204444817;
+
 // How the variance of this lane's row widens the joint kernel in each dimension.
 struct Widths {
   PSI_INLINE explicit Widths(Warp& warp)

@@ -6,16 +6,21 @@ A third party adds one through an entry point in the group ``psistats.backends``
 import functools
 import importlib
 import importlib.metadata
+import os
 
-from psistats.backends.base import Backend, Footprint, Problem, Sensitivities, Settings
-from psistats.errors import BackendError
+from psistats.backends.base import Backend, Footprint, NoGpuError, Problem, Sensitivities, Settings
+from psistats.errors import BackendError, FallbackWarning, warn
 
 __all__ = ["Backend", "Footprint", "Problem", "Sensitivities", "Settings"]
 
 _BUILT_IN = {
     "numpy": "psistats.backends.reference:NumpyBackend",
     "cpu": "psistats.backends.cpu:CpuBackend",
+    "cupy": "psistats.backends.cuda.backend:CupyBackend",
+    "pycuda": "psistats.backends.cuda.backend:PycudaBackend",
 }
+GPU_NAMES = ("cupy", "pycuda")  # in order of preference
+_CHOOSERS = ("auto", "gpu")
 _started: dict[str, Backend] = {}
 
 
@@ -31,10 +36,10 @@ def names() -> list[str]:
 
 
 def check_name(name: str) -> None:
-    """Raise unless ``name`` is "auto" or a registered backend."""
-    known = isinstance(name, str) and (name == "auto" or name in _BUILT_IN or name in _plugins())
+    """Raise unless ``name`` is "auto", "gpu" or a registered backend."""
+    known = isinstance(name, str) and (name in _CHOOSERS or name in _BUILT_IN or name in _plugins())
     if not known:
-        raise ValueError(f"backend is {name!r}; expected one of {['auto', *names()]}")
+        raise ValueError(f"backend is {name!r}; expected one of {[*_CHOOSERS, *names()]}")
 
 
 def load(name: str) -> Backend:
@@ -52,10 +57,37 @@ def load(name: str) -> Backend:
     return _started[name]
 
 
-def why_not(name: str) -> str | None:
+def load_gpu(device: int | None) -> Backend:
+    """The first GPU backend that works on that device. Raises `BackendError` if none does."""
+    backend, obstacles = _search_gpus(device, os.getpid())
+    if backend is None:
+        raise BackendError("no GPU backend works here:\n" + "\n".join(obstacles))
+    return backend
+
+
+def find_gpu(device: int | None) -> Backend | None:
+    """Like `load_gpu`, but gives None."""
+    return _search_gpus(device, os.getpid())[0]
+
+
+@functools.cache  # so that a warning comes once; by process, since a fork loses the GPU
+def _search_gpus(device: int | None, process: int) -> tuple[Backend | None, list[str]]:
+    obstacles = []
+    for name in GPU_NAMES:
+        try:
+            load(name).verify(device)
+            return load(name), []
+        except BackendError as error:
+            obstacles.append(str(error))
+            if not isinstance(error, NoGpuError):
+                warn(f"a GPU backend is passed over, because {error}", FallbackWarning)
+    return None, obstacles
+
+
+def why_not(name: str, device: int | None = None) -> str | None:
     """The reason that a backend does not work here, or None if it does."""
     try:
-        load(name)
+        (load_gpu(device) if name == "gpu" else load(name)).verify(device)
     except BackendError as error:
         return str(error)
     return None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from psistats.arrays import Array
+from psistats.errors import BackendError
 from psistats.rows import Form, Rows
 
 DEFAULT_MEMORY_LIMIT = 256 * 2**20
@@ -57,8 +58,7 @@ class Settings(NamedTuple):
     memory_limit: int | None = None  # bytes of working memory
     block_rows: int | None = None
     device: int | None = None
-    launch_threads: int | None = None  # CUDA threads a block
-    launch_blocks: int | None = None
+    launch_blocks: int | None = None  # the most in a CUDA grid; each is one warp
     orders: Mapping[str, Order] | None = None  # by einsum subscripts
 
 
@@ -73,10 +73,16 @@ class Footprint(NamedTuple):
     least_device_bytes: int = 0
 
 
+class NoGpuError(BackendError):
+    """A GPU backend's library, driver or device is absent, as on most machines."""
+
+
 class Backend(abc.ABC):
     """Computes `Problem`. It keeps no state between calls, and any thread may call it.
 
     The constructor takes no arguments, and raises `BackendError` if the backend cannot work here.
+    Only the built-in GPU backends are ever given device arrays: packed ones, for all that has N
+    rows and for the upstream gradient. Their result is then a device array too.
     """
 
     name: str
@@ -99,6 +105,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
         """The memory that a pass would use, found without computing or raising for the limit."""
+
+    def verify(self, device: int | None = None) -> None:  # noqa: B027, for most have none
+        """Do any starting up that the constructor put off. Raises `BackendError` if it fails."""
 
     def describe(self) -> str:
         """One line on what the backend runs on."""

@@ -45,8 +45,10 @@ class LoneRbf(Integrator):
         self.first, self.second = RbfRbf(None, term.envelope), RbfRbf(term.envelope, term.envelope)
 
     def forward(self, job: Job) -> Statistics:
-        return Statistics(
-            np.full(len(job.rows.mean), self.scale),
+        return Statistics(np.full(len(job.rows.mean), self.scale), *self.psi1_and_psi2(job))
+
+    def psi1_and_psi2(self, job: Job) -> tuple[Array, Array]:
+        return (
             self.first.value(job, job.first, self.scale),
             self.second.value(job, job.second, self.scale * self.scale),
         )

@@ -27,6 +27,32 @@ class PSICOMP_Linear(PSICOMP_RBF):
     """Stands in for GPy's class of this name, with the arguments of `PSICOMP_RBF`."""
 
 
+class PSICOMP_RBF_GPU(PSICOMP):
+    """Stands in for GPy's class of this name, on the first GPU backend that works.
+
+    The grid is sized to the device and the problem, so ``threadnum`` and ``blocknum`` have no
+    effect. With ``GPU_direct`` the results stay on the device. The GPU starts on the first call.
+    """
+
+    def __init__(
+        self,
+        threadnum: int | None = None,
+        blocknum: int | None = None,
+        GPU_direct: bool = False,
+        *,
+        backend: str = "gpu",
+        device: int | None = None,
+    ) -> None:
+        for name, value in ("threadnum", threadnum), ("blocknum", blocknum):
+            if value is not None:
+                as_count(name, value)
+        super().__init__(backend, device=device, GPU_direct=GPU_direct)
+
+
+class PSICOMP_SSRBF_GPU(PSICOMP_RBF_GPU):
+    """Stands in for GPy's class of this name. Either class takes either form of input."""
+
+
 class PSICOMP_GH(PSICOMP):
     """Stands in for GPy's class of this name. Kernels that have a closed form still get it.
 

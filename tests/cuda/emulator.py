@@ -30,7 +30,7 @@ _one_launch = threading.Lock()
 
 
 @functools.cache
-def _store():
+def store():
     """Where builds are kept. Processes of one run share them through the variable."""
     if "PSISTATS_EMULATOR_STORE" in os.environ:
         return Path(os.environ["PSISTATS_EMULATOR_STORE"])
@@ -45,7 +45,7 @@ def build(source):
     exports = [f"EMULATE({name}, psi::{job})" for name, job in signatures.items() if name in source]
     text = "\n".join([(EQUIPMENT / "emulator.h").read_text(encoding="utf-8"), source, *exports])
     flags = shlex.split(os.environ.get("PSISTATS_EMULATOR_FLAGS", "-O1"))
-    library = _store() / f"{hashlib.sha256(repr((text, flags)).encode()).hexdigest()}.so"
+    library = store() / f"{hashlib.sha256(repr((text, flags)).encode()).hexdigest()}.so"
     if not library.exists():
         unfinished = library.with_suffix(f".{os.getpid()}")
         # Fortified long jumps refuse to change stacks, and unique symbols would join libraries.

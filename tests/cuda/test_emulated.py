@@ -1,7 +1,82 @@
+"""The unmodified kernels, driven by the real launch logic, on the CPU emulator."""
+
+import numpy as np
 import pytest
-from tests.conformance import Conformance
-from tests.cuda.emulator import *
-B=EmulatedBackend()
-class TestE(Conformance):
+
+from psistats.backends import Sensitivities, Settings
+from psistats.backends.cuda import programs
+from psistats.backends.reference import NumpyBackend
+from psistats.errors import BackendError
+from psistats.rows import Form
+from tests.conformance import PAIRS, REDUCTIONS, random_problem, run, upstream_for
+from tests.cuda.emulator import ORDERS, EmulatedBackend
+from tests.cuda.suites import ALL_CHECKS, FORMS, Primitive
+from tests.oracles import assert_all_close
+
+
+class TestShuffled(Primitive):
     @pytest.fixture
-    def backend(self): return B
+    def backend(self, emulated):
+        return emulated
+
+
+if ALL_CHECKS:
+
+    class TestReordered(Primitive):
+        @pytest.fixture(params=["forward", "reverse"])
+        def backend(self, request, emulated, monkeypatch):
+            monkeypatch.setattr(emulated.gpu(None).driver, "order", ORDERS[request.param])
+            return emulated
+
+    @pytest.mark.parametrize("form", FORMS)
+    @pytest.mark.parametrize("beyond", [0, 1])
+    def test_either_side_of_the_move_to_scratch_memory(emulated, form, beyond):
+        dims = programs._MOST_DIMS_IN_REGISTERS[form] + beyond
+        problem = random_problem(form, "cross", "weighted sums", (35, 34, dims + 1))
+        assert_all_close(run(emulated, problem), run(NumpyBackend(), problem), 1e-12)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("limit", [None, 40_000])
+def test_allocations_stay_within_the_footprint(emulated, pair, reduction, limit):
+    problem = random_problem(Form.SPIKE_AND_SLAB, pair, reduction, (200, 6, 2))
+    settings, driver = Settings(memory_limit=limit), emulated.gpu(None).driver
+    dweights = np.zeros((200, problem.weight_columns))
+    into = Sensitivities(problem.rows.zeros(), np.zeros(problem.Z.shape), dweights)
+    for backward in (False, True):
+        driver.peak = before = driver.used
+        if backward:
+            emulated.backward(problem, upstream_for(problem), into, settings)
+        else:
+            emulated.forward(problem, settings)
+        planned = emulated.footprint(problem, backward, settings).device_bytes
+        assert 0.8 * planned <= driver.peak - before <= planned <= (limit or planned)
+        assert driver.used == before
+
+
+def test_too_little_scratch_memory_traps(emulated, monkeypatch):
+    emulated.verify()
+    monkeypatch.setattr("psistats.backends.cuda.schedule.scratch_lines", lambda *_: 7)
+    with pytest.raises(BackendError, match="'emulator' failed on GPU 0: trap"):
+        emulated.forward(random_problem(Form.GAUSSIAN, "psi1", "sum", (3, 2, 2)), Settings())
+
+
+BARRIERS = ["the pairs are staged, and the last values", "the values are in", "the lines are in"]
+BARRIERS += ["the pairs are staged, and the last lines", "the last point's lines"]
+
+
+@pytest.mark.parametrize("barrier", BARRIERS if ALL_CHECKS else BARRIERS[:1])
+@pytest.mark.usefixtures("emulated")
+def test_a_missing_barrier_is_noticed(barrier, monkeypatch):
+    problem = random_problem(Form.GAUSSIAN, "symmetric", "sum", (67, 13, 2))
+    expected, source = run(NumpyBackend(), problem), programs.Program.source
+    monkeypatch.setattr("psistats.backends.cuda.backend.first_fault", lambda *_: None)
+    monkeypatch.setattr(
+        programs.Program,
+        "source",
+        lambda program: source(program).replace(f"__syncwarp();  // {barrier}", "//"),
+    )
+    found = run(EmulatedBackend(), problem)
+    with pytest.raises(AssertionError):
+        assert_all_close(found, expected, 1e-12)

@@ -6,7 +6,7 @@ import threading
 
 from psistats import tracing
 from psistats.arrays import Array
-from psistats.backends.base import Backend, Footprint, Problem, Sensitivities, Settings
+from psistats.backends.base import Backend, Footprint, NoGpuError, Problem, Sensitivities, Settings
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.passes import Pass
@@ -14,10 +14,6 @@ from psistats.backends.cuda.schedule import WARPS_PER_PROCESSOR, Schedule, Sched
 from psistats.backends.cuda.self_check import first_fault
 from psistats.errors import BackendError, MemoryLimitError
 from psistats.rows import Form
-
-
-class NoGpuError(BackendError):
-    """The library, the driver or the device is absent, as on most machines."""
 
 
 class CudaBackend(Backend):

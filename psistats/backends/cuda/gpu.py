@@ -91,14 +91,15 @@ class Gpu:
             return array
         target = self.empty(*array.shape)
         if isinstance(array, DeviceArray):
-            padding = KEPT_AXES - array.ndim
+            axes = [axis for axis in zip(array.shape, array.strides, strict=True) if axis[0] != 1]
+            sizes, strides = zip(*[(1, 0)] * (KEPT_AXES - len(axes)), *axes, strict=True)
             self._launch_over(
                 array.size,
                 "psi_convert",
                 target=target,
                 source=array,
-                strides=(0,) * padding + array.strides,
-                sizes=(1,) * padding + array.shape,
+                strides=strides,
+                sizes=sizes,
                 is_single=array.dtype == np.float32,
             )
         elif array.size:
@@ -140,11 +141,13 @@ class Gpu:
             sizes.update(zip(axes, operand.shape, strict=True))
         if 0 in sizes.values():
             return
-        summed = sorted(sizes.keys() - set(kept), key=lambda axis: (-sizes[axis], axis))
+        summed = [axis for axis, size in sizes.items() if axis not in kept and size > 1]
+        summed.sort(key=sizes.__getitem__, reverse=True)
         order = kept.rjust(KEPT_AXES) + "".join(summed).ljust(SUMMED_AXES)
         strides = np.zeros((OPERANDS, len(order)), np.int64)
         for line, axes, operand in zip(strides, labels, operands, strict=False):
-            line[[order.index(axis) for axis in axes]] = np.array(operand.strides) // 8
+            steps = dict(zip(axes, operand.strides, strict=True))
+            line[:] = [steps.get(axis, 0) // 8 for axis in order]
         longest = sizes[summed[0]] if summed and in_slices else 1
         slices = max(1, min(longest // _LEAST_TERMS, SUM_BYTES // (8 * into.size)))
         target = into if slices == 1 else self.zeros(slices, into.size)

@@ -1,6 +1,7 @@
 """The adapter for PyCUDA, which compiles with nvcc."""
 
 import contextlib
+import ctypes
 import os
 import weakref
 from collections.abc import Iterator
@@ -18,13 +19,19 @@ class _Lease:
     """Its end frees an allocation."""
 
 
+def _immortal(handle: Any) -> Any:
+    """PyCUDA's destructors detach even a context that others share, and need the right thread."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+    return handle
+
+
 class PycudaDriver(Driver):
     failures = (cuda.Error, OSError)  # the second is a missing nvcc
     out_of_memory = cuda.MemoryError
 
     def __init__(self, device: int) -> None:
         handle = cuda.Device(device)
-        self._context, self._process = handle.retain_primary_context(), os.getpid()
+        self._context, self._process = _immortal(handle.retain_primary_context()), os.getpid()
         self.description = f"{handle.name()}, PyCUDA {pycuda.VERSION_TEXT}"
         self.processors = handle.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
 
@@ -42,7 +49,7 @@ class PycudaDriver(Driver):
             cuda.Context.pop()
 
     def compile(self, source: str, names: list[str]) -> list[Any]:
-        module = SourceModule(source, options=list(COMPILER_OPTIONS), no_extern_c=True)
+        module = _immortal(SourceModule(source, options=list(COMPILER_OPTIONS), no_extern_c=True))
         return [module.get_function(name) for name in names]
 
     def launch(self, kernel: Any, grid: tuple[int, int], threads: int, job: NDArray[Any]) -> None:
@@ -55,9 +62,12 @@ class PycudaDriver(Driver):
 
     def _free(self, allocation: Any) -> None:
         # Left to itself PyCUDA leaks memory that another thread drops.
-        if os.getpid() == self._process:
-            with self.activate():
-                allocation.free()
+        if os.getpid() != self._process:
+            _immortal(allocation)  # it is the parent's
+            return
+        with self.activate():
+            self.synchronize()  # a queued kernel may still be using it
+            allocation.free()
 
     def clear(self, pointer: int, size: int) -> None:
         cuda.memset_d8(pointer, 0, size)

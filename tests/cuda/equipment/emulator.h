@@ -112,9 +112,9 @@ static Status launch(const unsigned* shape, const void* argument, size_t bytes) 
 
 }  // namespace emulator
 
-#define EMULATE(kernel, Job)                                                               \
+#define EMULATE(kernel, Job)                                                              \
   extern "C" int emulate_##kernel(const unsigned* shape, const void* job, size_t bytes) { \
-    return emulator::launch<Job, kernel>(shape, job, bytes);                               \
+    return emulator::launch<Job, kernel>(shape, job, bytes);                              \
   }
 
 // Our only blocks that use it are one warp.

@@ -1,0 +1,48 @@
+"""``PSISTATS_CUDA_CHECKS=all`` adds the slow checks, and turns every skip into a failure."""
+
+import functools
+import shutil
+
+import pytest
+
+from psistats import backends
+from tests.cuda.emulator import EmulatedBackend
+from tests.cuda.suites import ALL_CHECKS
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbid_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skip((yield))
+
+
+def _forbid_skip(report):
+    if ALL_CHECKS and report.skipped:
+        report.outcome, report.longrepr = "failed", f"may not be skipped: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def emulated():
+    if not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
+    return EmulatedBackend()
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Makes the given backends, in that order, the only GPU backends for one test."""
+
+    def register(*gpus):
+        monkeypatch.setattr(backends, "GPU_NAMES", tuple(gpu.name for gpu in gpus))
+        fresh = functools.cache(backends._search_gpus.__wrapped__)
+        monkeypatch.setattr(backends, "_search_gpus", fresh)
+        for gpu in gpus:
+            monkeypatch.setitem(backends._started, gpu.name, gpu)
+            monkeypatch.setitem(backends._BUILT_IN, gpu.name, "started already")
+
+    return register

@@ -1,0 +1,103 @@
+"""The sources compile to machine code with both of NVIDIA's compilers, which needs no GPU."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from psistats.backends.cuda import programs
+from psistats.backends.cuda.driver import COMPILER_OPTIONS
+from psistats.backends.cuda.programs import ARRAYS, KERNELS, STRUCTS, primitive
+from psistats.rows import Form
+from tests.cuda.suites import ALL_CHECKS, FORMS
+
+USUAL = [ARRAYS, *(primitive(form, 10) for form in FORMS)]
+CASES = [(program, 90) for program in USUAL]
+if ALL_CHECKS:
+    CASES += [(program, architecture) for program in USUAL for architecture in (75, 80, 120)]
+    # No dimensions, the most that fit in shared memory, and many.
+    for form, most in programs._MOST_DIMS_IN_REGISTERS.items():
+        CASES += [(primitive(form, dims), 90) for dims in (0, most, 300)]
+
+each_case = pytest.mark.parametrize(
+    ("program", "architecture"),
+    CASES,
+    ids=lambda value: (
+        f"sm_{value}" if isinstance(value, int) else f"{value.file}{[v for _, v in value.macros]}"
+    ),
+)
+
+
+@pytest.fixture
+def nvcc(tmp_path):
+    if not shutil.which("nvcc"):
+        pytest.skip("nvcc is not on the PATH")
+
+    def compile_to_cubin(source, architecture=90):
+        if isinstance(source, str):
+            (tmp_path / "source.cu").write_text(source)
+            source = tmp_path / "source.cu"
+        command = ["nvcc", *COMPILER_OPTIONS, "--cubin", f"-arch=sm_{architecture}", "-Xptxas=-v"]
+        command += [source, "-o", tmp_path / "out.cubin"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return (tmp_path / "out.cubin").read_bytes(), done.stderr
+
+    return compile_to_cubin
+
+
+def check(program, architecture, cubin, log):
+    assert cubin.startswith(b"\x7fELF")
+    assert all(f".text.{name}".encode() in cubin for name in KERNELS[program.file])
+    if program in USUAL and architecture == 90:
+        local = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes", log)
+        assert len(local) >= len(KERNELS[program.file])
+        assert set(local) == {("0", "0", "0")}, log
+        assert "warning" not in log
+
+
+@each_case
+def test_nvcc(nvcc, program, architecture):
+    check(program, architecture, *nvcc(program.source(), architecture))
+
+
+@each_case
+def test_nvrtc_as_cupy_calls_it(program, architecture):
+    cupy = pytest.importorskip("cupy", minversion="14", reason="CuPy is not installed")
+    pytest.importorskip("nvidia.cu13", reason="NVRTC's wheel is not installed")
+    options = cupy._core.core.assemble_cupy_compiler_options(COMPILER_OPTIONS)
+    options += ("-ftz=true", f"-arch=sm_{architecture}", "--device-as-default-execution-space")
+    compiler = cupy.cuda.compiler._NVRTCProgram(program.source(), program.file, method="cubin")
+    cubin, _ = compiler.compile((*options, "--ptxas-options=-v"))
+    check(program, architecture, cubin, cupy.cuda.nvrtc.getProgramLog(compiler.ptr))
+
+
+def test_each_file_compiles_on_its_own(nvcc):
+    files = sorted(programs.source_directory().glob("*.cu"))
+    assert [file.name for file in files] == sorted(KERNELS)
+    for file in files:
+        cubin, _ = nvcc(file)
+        assert set(re.findall(rb"\.text\.(psi_\w+)", cubin)) == set(
+            map(str.encode, KERNELS[file.name])
+        )
+
+
+def test_the_signature_table_matches_the_sources(nvcc):
+    lines = ["#include <cstddef>", "#include <type_traits>", '#include "sweep.cuh"']
+    lines += ['#include "arrays.cu"']
+    kinds = {"u": "is_pointer_v", "i": "is_integral_v", "f": "is_floating_point_v"}
+    for name, layout in STRUCTS.items():
+        lines.append(f"static_assert(sizeof(psi::{name}) == {layout.itemsize});")
+        for field, (kind, offset) in layout.fields.items():
+            entry = f"std::remove_all_extents_t<decltype(psi::{name}::{field})>"
+            lines.append(f"static_assert(offsetof(psi::{name}, {field}) == {offset});")
+            lines.append(f"static_assert(std::{kinds[kind.base.kind]}<{entry}>);")
+    source = "\n".join(lines).replace('#include "', f'#include "{programs.source_directory()}/')
+    assert nvcc(source)[0].startswith(b"\x7fELF")
+
+
+def test_forms_and_sizes_get_their_own_programs():
+    sources = {primitive(form, dims).source() for form in FORMS for dims in (1, 2)}
+    assert len(sources) == 4
+    assert not re.search(r"#include", primitive(Form.GAUSSIAN, 1).source())

@@ -1,0 +1,92 @@
+"""The real PyCUDA against the driver double."""
+
+import ctypes
+import gc
+import importlib.util
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import psistats as ps
+from psistats.backends.cuda.backend import PycudaBackend
+from tests.cases import evaluate, random_case
+from tests.cuda.suites import REFERENCE, Interface, Primitive
+from tests.oracles import assert_all_close
+
+if not importlib.util.find_spec("pycuda"):
+    pytest.skip("PyCUDA is not installed", allow_module_level=True)
+if "PSISTATS_DOUBLE" not in os.environ:
+    pytest.skip("run it with `python -m tests.cuda.double pytest ...`", allow_module_level=True)
+
+DOUBLE = ctypes.CDLL(os.environ["PSISTATS_DOUBLE"])
+PYCUDA = PycudaBackend()
+CASE = random_case(columns=2)
+
+
+@pytest.fixture
+def backend(register):
+    register(PYCUDA)
+    yield PYCUDA
+    assert DOUBLE.double_context_depth() == 0
+
+
+class TestPrimitive(Primitive):
+    pass
+
+
+class TestInterface(Interface):
+    pass
+
+
+@pytest.mark.usefixtures("backend")
+def test_memory_dropped_on_another_thread_is_freed():
+    gc.collect()
+    before = DOUBLE.double_used_bytes()
+    results = [evaluate(ps.PSICOMP("pycuda", GPU_direct=True), ps.RBF(), *CASE)]
+    assert DOUBLE.double_used_bytes() > before
+    thread = threading.Thread(target=results.clear)
+    thread.start()
+    thread.join()
+    assert DOUBLE.double_used_bytes() == before
+
+
+@pytest.mark.usefixtures("backend")
+def test_running_out_of_memory_leaves_the_object_usable(monkeypatch):
+    psicomp = ps.PSICOMP("pycuda")
+    with monkeypatch.context() as patch:
+        patch.setenv("PSISTATS_DOUBLE_BYTES", "1000")
+        with pytest.raises(MemoryError, match="'pycuda' could not allocate"):
+            evaluate(psicomp, ps.RBF(), *CASE)
+    assert_all_close(
+        evaluate(psicomp, ps.RBF(), *CASE), evaluate(REFERENCE, ps.RBF(), *CASE), 1e-12
+    )
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "works: driver double (not a GPU), PyCUDA"),
+        ({"PSISTATS_DOUBLE_BYTES": "0"}, "unavailable: backend 'pycuda' finds no GPU"),
+        ({"PATH": ""}, "nvcc on the PATH"),
+    ],
+    ids=["working", "no device", "no nvcc"],
+)
+def test_the_command_reports_and_exits_cleanly(variables, expected):
+    command = [sys.executable, "-m", "psistats"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert expected in done.stdout.partition("\npycuda ")[2]
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_thread_may_start_it_and_results_may_outlive_the_program():
+    script = """import threading, psistats as ps
+kept, psicomp = [], ps.PSICOMP("pycuda", GPU_direct=True)
+run = lambda: kept.extend(psicomp.psicomputations(ps.RBF(), [[0, 0]], ps.Gaussian([[0, 0]], 0)))
+thread = threading.Thread(target=run)
+thread.start(), thread.join()
+print(kept[2].get())"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[[1.]]\n", "")

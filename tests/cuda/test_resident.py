@@ -1,0 +1,88 @@
+"""PSICOMP on the emulator, with arrays on the host and on the "device"."""
+
+import pickle
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import psistats as ps
+from psistats.device import DeviceArray
+from psistats.rows import Form
+from tests.cases import random_case
+from tests.cuda.suites import LONE_KERNELS, Foreign, Interface, evaluate_on, put_case
+
+
+@pytest.fixture
+def backend(emulated, register):
+    register(emulated)
+    return emulated
+
+
+class TestEmulated(Interface):
+    pass
+
+
+@pytest.mark.parametrize("kern", LONE_KERNELS.values(), ids=LONE_KERNELS)
+def test_results_are_complete_when_the_call_returns(backend, kern):
+    evaluate_on(ps.PSICOMP(GPU_direct=True), kern, *put_case(backend, *random_case()))
+    assert backend.gpu(None).driver.queued == 0
+
+
+@pytest.mark.parametrize("per_row", [False, True])
+def test_linear_obeys_the_memory_limit(backend, per_row):
+    count, limit, driver = 9000, 2**20 + 50_000, backend.gpu(None).driver
+    case = put_case(backend, *random_case(Form.SPIKE_AND_SLAB, count, 2, 3, per_row=per_row))
+    driver.peak = before = driver.used
+    psicomp = ps.PSICOMP(memory_limit=limit, GPU_direct=True)
+    results = evaluate_on(psicomp, LONE_KERNELS["linear"], *case)
+    outputs = sum(8 * each.size for each in results if isinstance(each, DeviceArray))
+    assert 0 < driver.peak - before - outputs <= limit - 2**20  # no sum here is long
+
+
+def test_the_arrays_choose_the_device(backend):
+    Z, q, _ = put_case(backend, *random_case(columns=2))
+    q.mean.device = SimpleNamespace(id=1)
+    assert ps.PSICOMP(GPU_direct=True).psicomputations(ps.RBF(), Z, q).psi1.device == 1
+    with pytest.raises(ValueError, match=r"name the GPUs \[0, 1\]"):
+        ps.PSICOMP(device=0).psicomputations(ps.RBF(), Z, q)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"typestr": "<i8"}, TypeError, "mean is a device array of int64"),
+        ({"mask": object()}, TypeError, "mean is a masked array"),
+        ({"strides": (12, 4)}, ValueError, "mean is a misaligned device array"),
+        ({"shape": (6,)}, ValueError, r"mean has shape \(6,\)"),
+    ],
+)
+def test_unusable_device_arrays_are_refused(backend, change, error, message):
+    mean = Foreign(backend, np.ones((3, 2)))
+    mean.__cuda_array_interface__ |= change
+    with pytest.raises(error, match=message):
+        ps.Gaussian(mean, 1.0)
+
+
+def test_what_needs_the_host_says_so(backend):
+    Z, q, _ = put_case(backend, *random_case(columns=2))
+    with pytest.raises(ps.BackendError, match="'numpy' does not take arrays on a GPU"):
+        ps.psicomputations(ps.RBF(), Z, q, "numpy")
+    with pytest.raises(ValueError, match="GPU_direct needs a GPU backend"):
+        ps.PSICOMP("cpu", GPU_direct=True)
+    with pytest.raises(TypeError, match="mean is on a GPU, and is needed on the host"):
+        ps.FullGaussian(q.mean, np.eye(2))
+    with pytest.raises(TypeError, match="lengthscale is on a GPU"):
+        ps.RBF(1.0, Foreign(backend, np.ones(2)))
+    psi1 = ps.PSICOMP(GPU_direct=True).psicomputations(ps.RBF(), Z, q).psi1
+    with pytest.raises(TypeError, match=r"copy it with \.get\(\)"):
+        np.asarray(psi1)
+    with pytest.raises(TypeError, match="cannot be copied or pickled"):
+        pickle.dumps(psi1)
+
+
+@pytest.mark.parametrize("key", [1, -1, np.s_[1:], np.s_[::-2, 1], np.s_[:, None, 1:], np.s_[3:3]])
+def test_views_index_as_numpy_does(backend, key):
+    array = np.arange(24.0).reshape(4, 3, 2)
+    with (gpu := backend.gpu(None)).session():
+        np.testing.assert_array_equal(gpu.packed(array)[key].get(), array[key], strict=True)
