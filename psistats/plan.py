@@ -33,6 +33,7 @@ class Options(NamedTuple):
     settings: Settings = Settings()
     rule: RuleSize = RuleSize()
     direct: bool = False  # results stay on the GPU
+    gpu_only: bool = False  # "auto" may not choose the host
 
 
 class Strategy(NamedTuple):
@@ -59,7 +60,7 @@ def choose(call: Call, options: Options) -> Strategy:
         integrator = Quadrature(call.kernel, form, options.rule, str(error))
 
     name, reason = options.backend, "it was named"
-    needs_gpu = bool(call.devices) or options.direct
+    needs_gpu = bool(call.devices) or options.direct or options.gpu_only
     if call.devices:
         settings = settings._replace(device=_common_device(call, settings.device))
     choices = tuned.get(None)
@@ -74,7 +75,7 @@ def choose(call: Call, options: Options) -> Strategy:
             name, reason = wanted, "the tuner chose it" if name == "auto" else reason
             unset = {key: value for key, value in choice.items() if getattr(settings, key) is None}
             settings = settings._replace(**unset)
-    if name == "gpu" or (name == "auto" and needs_gpu):
+    if name == "auto" and needs_gpu:
         backend, reason = (
             backends.load_gpu(settings.device),
             "it is the first GPU backend that works",

@@ -15,7 +15,7 @@ from psistats.call import Call, read_call, read_layout, read_statistics, read_up
 from psistats.covariances.job import Gradients, Statistics
 from psistats.covariances.quadrature import Quadrature
 from psistats.covariances.rules import RuleSize
-from psistats.errors import ApproximationWarning, FallbackWarning, warn
+from psistats.errors import ApproximationWarning, BackendError, FallbackWarning, warn
 from psistats.plan import Options, Plan, Strategy, choose, make_plan
 from psistats.results import PsiStatistics
 
@@ -37,8 +37,7 @@ class PSICOMP:
     Parameters
     ----------
     backend
-        "auto", or a name from `available_backends`. A named backend works or raises. "gpu" names
-        the first GPU backend that works.
+        "auto", or a name from `available_backends`. A named backend works or raises.
     threads
         For the ``cpu`` backend. The default is every core that the process may use.
     memory_limit
@@ -68,7 +67,7 @@ class PSICOMP:
         GPU_direct: bool = False,
     ) -> None:
         backends.check_name(backend)
-        if GPU_direct and backend not in ("auto", "gpu", *backends.GPU_NAMES):
+        if GPU_direct and backend not in ("auto", *backends.GPU_NAMES):
             raise ValueError(
                 f"GPU_direct needs a GPU backend or 'auto', and backend is {backend!r}"
             )
@@ -239,7 +238,7 @@ class PSICOMP:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values only, so that internal classes can change without breaking old pickles.
-        backend, settings, rule, direct = self._options
+        backend, settings, rule, direct, gpu_only = self._options
         return {
             "format": _PICKLE_FORMAT,
             "backend": backend,
@@ -249,6 +248,7 @@ class PSICOMP:
             "rule": rule._asdict(),
             "cache": self._cache is not None,
             "direct": direct,
+            "gpu_only": gpu_only,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -257,17 +257,17 @@ class PSICOMP:
                 f"this PSICOMP was pickled in format {state['format']} by a newer psistats, and "
                 f"this version reads up to format {_PICKLE_FORMAT}. Upgrade psistats"
             )
-        backend, direct = state["backend"], state["direct"]
-        settings = Settings(**state["settings"])
-        needed = "gpu" if direct and backend == "auto" else backend
-        if needed != "auto" and (obstacle := backends.why_not(needed, settings.device)):
-            loss = " without GPU_direct" if direct else ""
+        settings, rule = Settings(**state["settings"]), RuleSize(**state["rule"])
+        gpu_choices = state.get("direct", False), state.get("gpu_only", False)
+        options = Options(state["backend"], settings, rule, *gpu_choices)
+        if obstacle := _obstacle(options):
+            loss = " without GPU_direct" if options.direct else ""
             warn(
                 f"a pickled PSICOMP will use backend 'auto'{loss}, because {obstacle}",
                 FallbackWarning,
             )
-            backend, direct = "auto", False
-        self._start(Options(backend, settings, RuleSize(**state["rule"]), direct), state["cache"])
+            options = Options("auto", settings, rule)
+        self._start(options, state["cache"])
 
 
 def psicomputations(
@@ -304,6 +304,18 @@ def relative_error(value: ArrayLike, reference: ArrayLike) -> float:
     """The largest difference, as a fraction of the reference's largest entry. NaN stays NaN."""
     difference = np.max(np.abs(np.subtract(value, reference)), initial=0.0)
     return float(difference / (np.max(np.abs(reference), initial=0.0) or 1.0))
+
+
+def _obstacle(options: Options) -> str | None:
+    """Why the backend that was asked for does not work here, if it does not."""
+    if options.backend != "auto":
+        return backends.why_not(options.backend, options.settings.device)
+    if options.direct or options.gpu_only:
+        try:
+            backends.load_gpu(options.settings.device)
+        except BackendError as error:
+            return str(error)
+    return None
 
 
 def _run_forward(call: Call, strategy: Strategy) -> Statistics:

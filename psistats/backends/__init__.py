@@ -20,7 +20,6 @@ _BUILT_IN = {
     "pycuda": "psistats.backends.cuda.backend:PycudaBackend",
 }
 GPU_NAMES = ("cupy", "pycuda")  # in order of preference
-_CHOOSERS = ("auto", "gpu")
 _started: dict[str, Backend] = {}
 
 
@@ -36,10 +35,10 @@ def names() -> list[str]:
 
 
 def check_name(name: str) -> None:
-    """Raise unless ``name`` is "auto", "gpu" or a registered backend."""
-    known = isinstance(name, str) and (name in _CHOOSERS or name in _BUILT_IN or name in _plugins())
+    """Raise unless ``name`` is "auto" or a registered backend."""
+    known = isinstance(name, str) and (name == "auto" or name in _BUILT_IN or name in _plugins())
     if not known:
-        raise ValueError(f"backend is {name!r}; expected one of {[*_CHOOSERS, *names()]}")
+        raise ValueError(f"backend is {name!r}; expected one of {['auto', *names()]}")
 
 
 def load(name: str) -> Backend:
@@ -87,7 +86,7 @@ def _search_gpus(device: int | None, process: int) -> tuple[Backend | None, list
 def why_not(name: str, device: int | None = None) -> str | None:
     """The reason that a backend does not work here, or None if it does."""
     try:
-        (load_gpu(device) if name == "gpu" else load(name)).verify(device)
+        load(name).verify(device)
     except BackendError as error:
         return str(error)
     return None

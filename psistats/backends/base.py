@@ -58,7 +58,8 @@ class Settings(NamedTuple):
     memory_limit: int | None = None  # bytes of working memory
     block_rows: int | None = None
     device: int | None = None
-    launch_blocks: int | None = None  # the most in a CUDA grid; each is one warp
+    launch_threads: int | None = None  # CUDA threads a block; the built-in kernels use one warp
+    launch_blocks: int | None = None  # the most in a grid
     orders: Mapping[str, Order] | None = None  # by einsum subscripts
 
 

@@ -28,7 +28,7 @@ class PSICOMP_Linear(PSICOMP_RBF):
 
 
 class PSICOMP_RBF_GPU(PSICOMP):
-    """Stands in for GPy's class of this name, on the first GPU backend that works.
+    """Stands in for GPy's class of this name. Here "auto" is the first GPU backend that works.
 
     The grid is sized to the device and the problem, so ``threadnum`` and ``blocknum`` have no
     effect. With ``GPU_direct`` the results stay on the device. The GPU starts on the first call.
@@ -40,13 +40,14 @@ class PSICOMP_RBF_GPU(PSICOMP):
         blocknum: int | None = None,
         GPU_direct: bool = False,
         *,
-        backend: str = "gpu",
+        backend: str = "auto",
         device: int | None = None,
     ) -> None:
         for name, value in ("threadnum", threadnum), ("blocknum", blocknum):
             if value is not None:
                 as_count(name, value)
         super().__init__(backend, device=device, GPU_direct=GPU_direct)
+        self._options = self._options._replace(gpu_only=backend == "auto")
 
 
 class PSICOMP_SSRBF_GPU(PSICOMP_RBF_GPU):
