@@ -100,3 +100,20 @@ def test_example_runs(command, needs, says, tmp_path):
     assert re.search(says, output), output
     bounds = [int(bound) for bound in re.findall(r"bound (\d+)", output)]
     assert bounds[-1] > bounds[0] if bounds else list(tmp_path.glob("*.png"))
+
+
+def test_a_third_party_backend_registers_through_an_entry_point(tmp_path):
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
+        "[psistats.backends]\nmine = mine:Mine\n"
+    )
+    (tmp_path / "mine.py").write_text(
+        "from psistats.backends.reference import NumpyBackend\n"
+        "class Mine(NumpyBackend): name = 'mine'\n"
+    )
+    script = """
+import psistats as ps
+print(ps.available_backends()[-1], ps.checkgrad(ps.RBF(), [[0]], ps.Gaussian([[1]], 1), "mine").backend)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"mine mine\n"
