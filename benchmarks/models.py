@@ -1,6 +1,6 @@
 """The models: quality and speed on oil flow, recovered dimensions, and a million rows.
 
-    python -m benchmarks.models --oil-flow oil_flow_train.csv --output models.json
+    python -m benchmarks.models --oil oil_flow_train.csv --output models.json
     python -m benchmarks.models --parts million ranks --rows 200000
 
 The oil flow file has a header, then rows of a class label and twelve readings.
@@ -47,7 +47,7 @@ def oil(options):
     """A default fit, and the time of one evaluation inside `optimize`, next to GPy's."""
     import GPy
 
-    table = np.loadtxt(options.oil_flow, delimiter=",", skiprows=1)
+    table = np.loadtxt(options.oil, delimiter=",", skiprows=1)
     labels, Y = table[:, 0], table[:, 1:]
     model = BayesianGPLVM(Y, 10, num_inducing=50, seed=options.seed)
     seconds, run = timed(model.optimize)
@@ -232,7 +232,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--oil-flow", type=Path, help="the CSV file that the part 'oil' needs")
+    parser.add_argument("--oil", type=Path, help="the CSV file that the part 'oil' needs")
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the large problem")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, help="where to write the figures as JSON")
@@ -242,8 +242,8 @@ def main():
         if figures := {"million": million_worker, "ranks": ranks_worker}[options.worker](options):
             print(json.dumps(figures))
         return
-    if "oil" in options.parts and options.oil_flow is None:
-        parser.error("the part 'oil' needs --oil-flow; give it, or choose other --parts")
+    if "oil" in options.parts and options.oil is None:
+        parser.error("the part 'oil' needs --oil; give it, or choose other --parts")
 
     results = {}
     for part in (oil, spike, million, ranks):

@@ -21,6 +21,10 @@ def choose_optimizer(choice: Any, max_iters: int, options: dict[str, Any]) -> Op
     if isinstance(choice, Optimizer):
         return choice
     if choice.lower() in _LBFGS_NAMES:
+        if unknown := options.keys() - {"gtol", "bfgs_factor"}:
+            raise TypeError(
+                f"{choice!r} takes the options gtol and bfgs_factor, not {min(unknown)}"
+            )
         return Lbfgs(max_iters, **options)
     try:
         return get_optimizer(choice)(max_iters=max_iters, **options)
@@ -59,7 +63,7 @@ class Fit:
         self._last_message = -math.inf
         self._evaluations, self._failures, self._last_failure = 0, 0, ""
 
-    def run(self, optimizer: Optimizer, start: Array | None) -> Optimizer:
+    def run(self, optimizer: Optimizer) -> Optimizer:
         """However this ends, the model is left at the best parameters seen."""
         model = self._model
         extras = {}
@@ -67,8 +71,6 @@ class Fit:
             extras = {"dot": Coordinates(model).dot, "metric_at": lambda _: self._best_metric}
         elif self._ranks.size > 1:
             raise ValueError("only the optimizer 'lbfgsb' works across ranks")
-        if start is not None:
-            model.optimizer_array = start
         self._keep(model.optimizer_array)
         self._save()  # a path that cannot be written should not wait to say so
         self._say(f"{optimizer.opt_name}\n{'seconds':>9} {'evaluations':>12} {'bound':>17}")

@@ -75,7 +75,7 @@ def name_leaves(kernel: Kernel) -> dict[str, Leaf]:
 
 
 def relevance(kernel: Kernel, columns: int) -> Array:
-    """(Q,): variance / lengthscale², or a linear kernel's variances, added over a sum's terms.
+    """(Q,): the root of variance / lengthscale², or of linear variances, added over the terms.
 
     In a product, each factor's share is scaled by the others' variance at x = (1, ..., 1).
     """
@@ -88,7 +88,7 @@ def relevance(kernel: Kernel, columns: int) -> Array:
                 total[factor.dims] += others * factor.variance * factor.lengthscale**-2.0
             elif isinstance(factor, LinearNode):
                 total[factor.dims] += others * factor.variances
-    return total
+    return np.sqrt(total)
 
 
 def _arrays(leaf: Leaf) -> dict[str, Array]:

@@ -33,7 +33,7 @@ class Ranks:
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
         self._comm: Any = comm if self.size > 1 else None
-        self._interrupted = False
+        self._interrupted = self._is_stopping = False
         if self._comm is not None:
             _abort_on_uncaught_errors()
 
@@ -98,17 +98,19 @@ class Ranks:
             self._roll_call()
 
     def _roll_call(self, error: BaseException | None = None) -> None:
-        if error is None and self._interrupted:
+        if error is None and self._interrupted and not self._is_stopping:
             error = KeyboardInterrupt()
         failed = np.zeros(self.size, dtype=np.int32)
         failed[self.rank] = error is not None
         self._comm.Allreduce(failed.copy(), failed)
         if not failed.any():
             return
-        self._interrupted, culprit = False, int(failed.argmax())
+        culprit = int(failed.argmax())
         kind = next((kind for kind in _ERROR_KINDS if isinstance(error, kind)), RuntimeError)
         name = "" if type(error) is kind else f"{type(error).__name__}: "
         kind, message = self._comm.bcast((kind, f"on rank {culprit}: {name}{error}"), culprit)
+        # The same Ctrl-C may reach other ranks later, and must not cut short their tidying up.
+        self._is_stopping |= kind is KeyboardInterrupt
         shared = kind(message)
         vars(shared)["_known_to_all_ranks"] = True
         raise shared from error
@@ -125,6 +127,8 @@ class Ranks:
             yield
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+            self._interrupted &= not self._is_stopping
+            self._is_stopping = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self

@@ -9,7 +9,7 @@ import paramz
 from numpy.typing import ArrayLike
 
 from psistats import prediction
-from psistats.arrays import Array, as_array, as_count, require
+from psistats.arrays import Array, as_count, as_shaped, require
 from psistats.call import bind
 from psistats.covariances.kernels import Kernel
 from psistats.errors import warn
@@ -153,8 +153,9 @@ class SparseGP(paramz.Model):
             )
             if not self.update_model():
                 self.update_model(True)
-            first = None if start is None else as_array("start", start)
-            self.optimization_runs.append(Fit(self, messages, checkpoint, every).run(run, first))
+            if start is not None:
+                self.optimizer_array = as_shaped("start", start, P=(self._size_transformed(),))
+            self.optimization_runs.append(Fit(self, messages, checkpoint, every).run(run))
         return run
 
     def predict(
@@ -178,7 +179,7 @@ class SparseGP(paramz.Model):
         return mean + self._data.offset, variance + noise
 
     def relevance(self) -> Array:
-        """(Q,): how much each input dimension matters. For an RBF, variance / lengthscale²."""
+        """(Q,): how much each input dimension matters. For an RBF, √variance / lengthscale."""
         return relevance(self.kern.to_kernel(), self.Z.shape[1])
 
     def plot_relevance(self, ax: Any = None) -> Any:
@@ -223,14 +224,18 @@ class SparseGP(paramz.Model):
         self.update_model(updates)
 
     def _checkgrad(
-        self, target: Any = None, verbose: bool = False, step: float = 1e-6, *args: Any, **kw: Any
+        self,
+        target: Any = None,
+        verbose: bool = False,
+        step: float = 1e-6,
+        tolerance: float = 1e-3,
+        df_tolerance: float = 1e-12,
     ) -> bool:
         if self._ranks.size == 1:
-            return bool(super()._checkgrad(target, verbose, step, *args, **kw))
+            return bool(super()._checkgrad(target, verbose, step, tolerance, df_tolerance))
         with self._ranks.together():
             if verbose:
                 raise ValueError("checkgrad(verbose=True) does not work across ranks")
-            tolerance = kw.get("tolerance", args[0] if args else 1e-3)
             return check_gradient(self, self if target is None else target, step, tolerance)
 
     def _rows(self) -> Rows:

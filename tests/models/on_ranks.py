@@ -50,6 +50,10 @@ def agreement(folder):
     extras["spread"] = state(load(folder / "serial.npz", comm=COMM))
     model.randomize()
     extras["random"] = state(model)
+
+    tiny = build("spike_and_slab", DATA["two rows"], mine(2), comm=COMM)
+    tiny.optimize(max_iters=2, checkpoint=folder / "tiny.npz")
+    extras["tiny"] = state(load(folder / "tiny.npz", comm=COMM))
     return results, extras
 
 

@@ -98,6 +98,10 @@ def test_bad_arguments_to_methods_are_named():
         model.predict(np.zeros((2, 3)))
     with pytest.raises(ValueError, match="optimizer is 'newton'"):
         model.optimize("newton")
+    with pytest.raises(TypeError, match="gtol and bfgs_factor, not max_f_eval"):
+        model.optimize(max_f_eval=10)
+    with pytest.raises(ValueError, match=r"start has shape \(3,\)"):
+        model.optimize(start=[1, 2, 3])
     with pytest.raises(ValueError, match=r"labels has shape \(2,\)"):
         model.plot_latent([1, 2])
     with pytest.raises(ValueError, match="dims is"):
@@ -191,11 +195,11 @@ def test_a_duplicate_is_the_same_model_with_a_life_of_its_own(kind, duplicate):
     np.testing.assert_array_equal(twin.param_array, model.param_array)
 
 
-def test_relevance_is_the_mean_square_slope_of_the_prior():
+def test_relevance_is_the_root_mean_square_slope_of_the_prior():
     kernel = ps.RBF(2.0, [1.0, 4.0]) * ps.Bias(3.0) + ps.Linear(0.5, active_dims=[1])
     ends = [np.array([-step, step]) for step in 1e-4 * np.eye(2)]
     slopes = [[-1, 1] @ kernel.K(pair) @ [-1, 1] / 2e-4**2 for pair in ends]
-    assert_close(build("gplvm", kernel=kernel).relevance(), slopes, 1e-6)
+    assert_close(build("gplvm", kernel=kernel).relevance(), np.sqrt(slopes), 1e-6)
 
 
 def test_plots_show_the_strongest_dimensions():
@@ -205,7 +209,7 @@ def test_plots_show_the_strongest_dimensions():
     assert model.plot_latent(labels, ax=left) is left
     assert_close(left.collections[1].get_offsets(), model.X.mean.values[1::2, [2, 0]], 0)
     assert [text.get_text() for text in left.get_legend().get_texts()] == ["a", "b"]
-    assert [bar.get_height() for bar in model.plot_relevance(right).patches] == [1 / 4, 1 / 16, 1]
+    assert [bar.get_height() for bar in model.plot_relevance(right).patches] == [1 / 2, 1 / 4, 1]
 
 
 def test_one_latent_dimension_is_plotted_against_the_row():

@@ -14,18 +14,18 @@ import pytest
 from psistats.models import load
 from tests.models.problems import assert_close, build
 
-SECONDS = 120
+ROOT, SECONDS = Path(__file__).parents[2], 120
 
 
-def launch(job, size, folder):
+def launch(size, *arguments, folder=ROOT):
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent)
     if not mpiexec or not importlib.util.find_spec("mpi4py"):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("this Python has no mpi4py, or no mpiexec beside it: pip install mpi4py mpich")
-    command = [mpiexec, "-n", str(size), sys.executable, "-m", "tests.models.on_ranks", job, folder]
+    command = [mpiexec, "-n", str(size), sys.executable, *arguments]
     with subprocess.Popen(
         command,
-        cwd=Path(__file__).parents[2],
+        cwd=folder,
         env={**os.environ, "OMP_NUM_THREADS": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -40,7 +40,7 @@ def launch(job, size, folder):
 
 
 def results_of(job, size, folder):
-    status, output = launch(job, size, folder)
+    status, output = launch(size, "-m", "tests.models.on_ranks", job, folder)
     assert status == 0, output
     return [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(size)]
 
@@ -82,6 +82,7 @@ def test_ranks_agree_with_one_process(runs, size):
 def test_a_distributed_fit_follows_the_path_of_one_process(runs, size):
     (alone,), extras = runs[1][2], runs[size][2]
     assert_same_state([rank["early"] for rank in extras], alone["early"], 1e-8)
+    assert_same_state([rank["tiny"] for rank in extras], alone["tiny"], 1e-8)
     for rank in extras:
         assert rank["checkgrad"]
         assert "kern.lengthscale" in rank["text"]
@@ -120,6 +121,17 @@ def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
 
 
 def test_an_error_in_the_users_own_code_ends_the_job(tmp_path):
-    status, output = launch("crash", 2, tmp_path)
+    status, output = launch(2, "-m", "tests.models.on_ranks", "crash", tmp_path)
     assert status != 0
     assert "a slip in the user's script" in output
+
+
+def test_the_example_resumes_from_its_checkpoint(tmp_path):
+    bounds = []
+    for _ in range(2):
+        status, output = launch(
+            2, ROOT / "examples/mpi_gplvm.py", "--iterations=2", folder=tmp_path
+        )
+        assert status == 0, output
+        bounds.append(load(tmp_path / "mpi_gplvm.npz").log_likelihood())
+    assert bounds[1] > bounds[0]
