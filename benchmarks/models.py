@@ -156,7 +156,7 @@ class Counting:
 
     def __getattr__(self, name):
         def call(*arguments):
-            self.sizes += [np.asarray(first).nbytes for first in arguments[:1]]
+            self.sizes += [getattr(first, "nbytes", 0) for first in arguments[:1]]
             return getattr(self.comm, name)(*arguments)
 
         return call

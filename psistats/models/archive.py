@@ -75,8 +75,6 @@ def blame(path: str | os.PathLike[str]) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        if hasattr(error, "_known_to_all_ranks"):
-            raise
         raise ValueError(
             f"{path} is damaged, or is not a saved psistats model ({type(error).__name__}: {error})"
         ) from error
