@@ -7,10 +7,20 @@ import numpy as np
 import pytest
 
 import psistats as ps
+from psistats import bridge
 from psistats.device import DeviceArray
 from psistats.rows import Form
 from tests.cases import random_case
-from tests.cuda.suites import LONE_KERNELS, Foreign, Interface, evaluate_on, put_case
+from tests.cuda.suites import (
+    LONE_KERNELS,
+    REFERENCE,
+    Foreign,
+    Interface,
+    evaluate_on,
+    on_host,
+    put_case,
+)
+from tests.oracles import assert_all_close
 
 
 @pytest.fixture
@@ -86,3 +96,16 @@ def test_views_index_as_numpy_does(backend, key):
     array = np.arange(24.0).reshape(4, 3, 2)
     with (gpu := backend.gpu(None)).session():
         np.testing.assert_array_equal(gpu.packed(array)[key].get(), array[key], strict=True)
+
+
+def test_the_framework_bridge_on_device_arrays(backend):
+    Z, q, upstream = random_case(Form.SPIKE_AND_SLAB, columns=2)
+    parameters, arrays = [np.array([1.3]), np.array([0.9, 1.4])], [Z, *q._rows(), np.arange(5.0)]
+
+    def results(psicomp, put):
+        given = parameters + [put(array) for array in arrays]
+        gradients = bridge.gradients(psicomp, given, [put(array) for array in upstream])
+        return bridge.values(psicomp, given) + gradients
+
+    found = results(ps.PSICOMP(GPU_direct=True), lambda array: Foreign(backend, array))
+    assert_all_close(on_host(found), results(REFERENCE, np.asarray), 1e-12)
