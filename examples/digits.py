@@ -31,9 +31,8 @@ def seconds_per_evaluation(model, iterations, messages=False):
 print(f"{len(Y)} digits. Timing a few evaluations of stock GPy...", flush=True)
 stock = seconds_per_evaluation(model.copy(), min(10, arguments.iterations))
 fast = seconds_per_evaluation(psistats.accelerate(model), arguments.iterations, messages=True)
-print(
-    f"Per evaluation: psistats {fast * 1e3:.0f} ms, stock GPy {stock * 1e3:.0f} ms ({stock / fast:.1f}x)"
-)
+times = f"psistats {fast * 1e3:.0f} ms, stock GPy {stock * 1e3:.0f} ms"
+print(f"Per evaluation: {times} ({stock / fast:.1f}x)")
 
 first, second = np.argsort(model.kern.lengthscale.values)[:2]
 figure = Figure(figsize=(7, 6), layout="constrained")

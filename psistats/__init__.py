@@ -8,7 +8,13 @@ from psistats.backends import available_backends
 from psistats.covariances.kernels import RBF, Bias, Linear, Matern32, Matern52, White
 from psistats.errors import ApproximationWarning, BackendError, FallbackWarning
 from psistats.gpy.accelerate import accelerate
-from psistats.gpy.constructors import PSICOMP_GH, PSICOMP_RBF, PSICOMP_Linear
+from psistats.gpy.constructors import (
+    PSICOMP_GH,
+    PSICOMP_RBF,
+    PSICOMP_RBF_GPU,
+    PSICOMP_SSRBF_GPU,
+    PSICOMP_Linear,
+)
 from psistats.inputs import FullGaussian, Gaussian, SpikeAndSlab
 from psistats.prediction import Posterior, predict
 from psistats.psicomp import PSICOMP, psicomputations, psiDerivativecomputations
@@ -24,6 +30,8 @@ __all__ = [
     "PSICOMP",
     "PSICOMP_GH",
     "PSICOMP_RBF",
+    "PSICOMP_RBF_GPU",
+    "PSICOMP_SSRBF_GPU",
     "RBF",
     "ApproximationWarning",
     "BackendError",

@@ -13,6 +13,7 @@ import pytest
 import psistats as ps
 from psistats import backends, plan, tracing
 from psistats.backends.reference import NumpyBackend
+from psistats.models import BayesianGPLVM
 from tests.cases import evaluate, random_case
 from tests.oracles import assert_all_close, assert_close
 
@@ -39,6 +40,15 @@ def test_suite_gives_gpys_objective_and_gradient_in_both_spaces():
     results = suite.run(repeats=1)
     assert len(str(results).splitlines()) == 2 + 2 * len(ps.available_backends())
     assert all(timing.gradient_error < 1e-8 for timing in results.timings)
+
+
+def test_suite_takes_our_own_models():
+    model = BayesianGPLVM(Y, 2, num_inducing=4, seed=0)
+    suite, grads = ps.make_suite(model, ["numpy", "auto"], save_grads=True)
+    assert_close(grads["not_linked"]["numpy"][1], -model.gradient, 1e-8)
+    assert_close(grads["linked"]["auto"][1], model._grads(model.optimizer_array), 1e-8)
+    assert [case.model._psicomp.backend for case in suite._cases] == ["numpy", "auto"] * 2
+    assert model._psicomp.backend == "auto"
 
 
 def test_every_timed_call_computes_on_its_own_backend():

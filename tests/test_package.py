@@ -21,6 +21,7 @@ LAYERS = [
     "gpy models bridge",
     "prediction",
     "psicomp",
+    "resident",
     "execute",
     "cache plan",
     "call",
@@ -28,6 +29,7 @@ LAYERS = [
     "inputs backends",
     "rows",
     "arrays machine tracing",
+    "device",
     "errors",
 ]
 
@@ -114,6 +116,7 @@ def test_a_third_party_backend_registers_through_an_entry_point(tmp_path):
     )
     script = """
 import psistats as ps
-print(ps.available_backends()[-1], ps.checkgrad(ps.RBF(), [[0]], ps.Gaussian([[1]], 1), "mine").backend)
+report = ps.checkgrad(ps.RBF(), [[0]], ps.Gaussian([[1]], 1), "mine")
+print(ps.available_backends()[-1], report.backend)
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"mine mine\n"
