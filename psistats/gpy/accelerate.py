@@ -11,26 +11,29 @@ from psistats.psicomp import PSICOMP
 _Target = TypeVar("_Target")
 
 
-class OptimizeOnOneBlasThread:
-    """Stands in for a model's ``optimize``, so that BLAS leaves the cores to us during a fit.
+class FitMethod:
+    """Stands in for a model's method, holding BLAS and OpenMP to one thread while it runs.
 
-    It is an object and not a closure so that it follows the model through copies and pickles,
-    which name this class and its one attribute.
+    Their idle threads would spin on the cores that we need, and the OpenMP in GPy 1.13 hangs in the
+    children of ``optimize_restarts``. This is an object and not a closure so that it follows the
+    model through copies and pickles, which name this class and its attributes.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, name: str) -> None:
+        self.model, self.name = model, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with one_blas_thread():
-            return type(self.model).optimize(self.model, *args, **kwargs)
+        from threadpoolctl import threadpool_limits
+
+        with one_blas_thread(), threadpool_limits(1, "openmp"):
+            return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
 
 
 def accelerate(gpy_model_or_kernel: _Target, backend: str = "auto") -> _Target:
     """Make a GPy model or kernel compute its psi-statistics with psistats. Returns it.
 
     Sums and products are taken over whole. A later ``+`` or ``*`` builds a new kernel, which needs
-    accelerating in turn. While the model's ``optimize`` runs, BLAS is held to one thread.
+    accelerating in turn. While the model is optimised, BLAS and OpenMP are held to one thread.
     """
     target: Any = gpy_model_or_kernel
     kernels = kernels_of(target)
@@ -46,7 +49,8 @@ def accelerate(gpy_model_or_kernel: _Target, backend: str = "auto") -> _Target:
         install(kernel, PSICOMP(backend))
     root = target._highest_parent_
     if hasattr(root, "optimize") and _has_uncertain_inputs(root):
-        root.optimize = OptimizeOnOneBlasThread(root)
+        for name in ("optimize", "optimize_restarts"):
+            setattr(root, name, FitMethod(root, name))
     root.trigger_update()
     return gpy_model_or_kernel
 
