@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -97,7 +98,10 @@ def main() -> None:
     def check(title: str, command: list[str] | str) -> Outcome:
         if isinstance(command, str):
             return Outcome(title, f"not run: {command}")
-        return _run(title, command, deadline)
+        outcome = _run(title, command, deadline)
+        if outcome.verdict == "passed" and not re.search(r"\d+ passed", outcome.output):
+            return outcome._replace(verdict="not run: every test was skipped")
+        return outcome
 
     if names:
         checks = _checks(names)
