@@ -1,5 +1,6 @@
 """Turns what users pass into clean float64 arrays, or says what is wrong with it."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from psistats.device import DeviceArray
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
+FLOAT64 = np.dtype(np.float64)
 _KINDS = {"c": "complex numbers", "U": "text", "S": "text", "T": "text", "M": "dates"}
 
 
@@ -20,7 +22,7 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
 
     With ``device_ok`` an array on a GPU comes back as a `DeviceArray`, in whatever layout it has.
     """
-    if type(value) is np.ndarray and value.dtype == np.float64 and value.flags.carray:
+    if type(value) is np.ndarray and value.dtype is FLOAT64 and value.flags.carray:
         return value
     if (view := DeviceArray.of(name, value)) is not None:
         if not device_ok:
@@ -75,7 +77,7 @@ def as_count(name: str, value: Any) -> int:
     whole = isinstance(value, numbers.Real) and float(value).is_integer()
     if not whole or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name} is {value!r}; expected a positive integer")
-    return int(value)
+    return min(int(value), 2**62)  # which native code can hold, and no machine can reach
 
 
 _LARGEST = float(np.finfo(np.float64).max)
@@ -96,9 +98,12 @@ def require(name: str, array: Array, condition: str) -> None:
         return
     low, high = RANGES[condition]
     if array.size <= 64:  # here plain Python is several times faster than two reductions
-        if all(low <= item <= high for item in array.ravel().tolist()):
+        items = array.ravel().tolist()
+        if math.isfinite(sum(items)) and (
+            condition == "finite" or not items or low <= min(items) <= max(items) <= high
+        ):
             return
-    elif low <= array.min() and array.max() <= high:
+    if low <= array.min() and array.max() <= high:
         return
     index = np.unravel_index(np.argmin((array >= low) & (array <= high)), array.shape)
     refuse_entry(name, index, array[index], condition)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +20,8 @@ class CacheInfo(NamedTuple):
     max_bytes: int
 
 
-def digest(parts: Iterable[Any]) -> bytes:
-    """128 bits from C-ordered arrays, by shape and bytes, and from other values, by ``repr``."""
+def make_key(parts: Iterable[Any]) -> Hashable:
+    """128 bits for the bytes of all C-ordered arrays, beside their shapes and the other values."""
     state, outline = xxhash.xxh3_128(), []
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -29,8 +29,7 @@ def digest(parts: Iterable[Any]) -> bytes:
             outline.append(part.shape)
         else:
             outline.append(part)
-    state.update(repr(outline).encode())
-    return state.digest()
+    return state.intdigest(), *outline
 
 
 class Cache:
@@ -43,8 +42,8 @@ class Cache:
 
     def clear(self) -> None:
         with self._lock:
-            self._entries: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()
-            self._latest: dict[str, bytes] = {}
+            self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+            self._latest: dict[str, Hashable] = {}
             self._hits = self._misses = self._bytes = 0
 
     def info(self) -> CacheInfo:
@@ -53,7 +52,7 @@ class Cache:
                 self._hits, self._misses, len(self._entries), self._bytes, self._max_bytes
             )
 
-    def get(self, kind: str, key: bytes) -> Any:
+    def get(self, kind: str, key: Hashable) -> Any:
         """The stored result, or None."""
         with self._lock:
             if key not in self._entries:
@@ -64,7 +63,7 @@ class Cache:
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
-    def put(self, kind: str, key: bytes, result: tuple[Any, ...]) -> None:
+    def put(self, kind: str, key: Hashable, result: tuple[Any, ...]) -> None:
         """Store a tuple of arrays, and make them read-only: every caller gets the same ones."""
         size = _ENTRY_OVERHEAD
         for array in result:

@@ -1,7 +1,6 @@
 """One call's arguments, checked and brought into the form that integrators take."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,6 @@ from psistats.device import devices_of
 from psistats.inputs import Inputs, read_inputs
 from psistats.results import GRADIENT_TUPLES
 from psistats.rows import Rows
-
-_PROBE_POINTS = 8
 
 
 class Call(NamedTuple):
@@ -44,16 +41,16 @@ class Call(NamedTuple):
         return (count,), (first, 1, points), (second, points, points)
 
     def value_bytes(self) -> int:
-        return 8 * sum(map(math.prod, self.shapes()))
+        (count,), first, second = self.shapes()
+        return 8 * (count + math.prod(first) + math.prod(second))
 
     def gradient_bytes(self) -> int:
         rows = sum(array.size for array in self.rows if array is not None)
         return 8 * (self.parameter_count + self.Z.size + rows)
 
-    def fingerprint(self) -> Iterator[Any]:
-        probe = np.concatenate([self.Z[:_PROBE_POINTS], self.rows.mean[:_PROBE_POINTS]])
-        yield from self.kernel.fingerprint(probe)
-        yield from (self.Z, *self.rows, *self.first, *self.second)
+    def fingerprint(self) -> tuple[Any, ...]:
+        kernel = self.kernel.fingerprint((self.Z, self.rows.mean))
+        return (*kernel, self.Z, *self.rows, *self.first, *self.second)
 
 
 def bind(kern: Any, columns: int, are_cut: bool = True) -> tuple[Node, int]:

@@ -1,7 +1,6 @@
 """Runs a strategy over the rows, block by block."""
 
 import contextlib
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -24,7 +23,7 @@ def forward(call: Call, strategy: Strategy) -> Statistics:
             f"the results, of shapes {shapes}, would take {format_bytes(call.value_bytes())}, and "
             f"this machine has {format_bytes(total_memory())}. {remedy} fewer rows at a time"
         )
-    with _conditions(strategy):
+    with np.errstate(all="ignore"), _blas_limit(strategy):
         jobs = _jobs(strategy)
         if len(jobs) == 1:
             return strategy.integrator.forward(jobs[0][1])
@@ -49,7 +48,7 @@ def backward(
     total = Gradients(
         np.zeros(call.parameter_count), np.zeros(call.Z.shape), call.rows.zeros(), dweights
     )
-    with _conditions(strategy):
+    with np.errstate(all="ignore"), _blas_limit(strategy):
         jobs = _jobs(strategy)
         if len(jobs) == 1:
             strategy.integrator.backward(jobs[0][1], upstream, total)
@@ -79,12 +78,9 @@ def _cut(call: Call, statistics: Statistics, block: slice) -> Statistics:
     )
 
 
-@contextlib.contextmanager
-def _conditions(strategy: Strategy) -> Iterator[None]:
-    """Overflow and NaN pass quietly, and BLAS leaves the cores to the backend."""
+def _blas_limit(strategy: Strategy) -> contextlib.AbstractContextManager[None]:
+    """Makes BLAS leave the cores to the backend."""
     job = strategy.job
-    uses_blas = not strategy.integrator.primitive_only
-    is_large = job.rows.mean.size * len(job.Z) > _FEW_PRODUCTS
-    limit = one_blas_thread() if uses_blas and is_large else contextlib.nullcontext()
-    with np.errstate(all="ignore"), limit:
-        yield
+    if strategy.integrator.primitive_only or job.rows.mean.size * len(job.Z) <= _FEW_PRODUCTS:
+        return contextlib.nullcontext()
+    return one_blas_thread()

@@ -70,8 +70,9 @@ class _BlasLimit:
         except ImportError:  # installed without its requirements; only speed is at stake
             return None
         if self._modules_seen != len(sys.modules):  # an import may have loaded another BLAS
-            self._controller, self._modules_seen = ThreadpoolController(), len(sys.modules)
-        return self._controller.limit(limits=1, user_api="blas")
+            self._controller = ThreadpoolController().select(user_api="blas")
+            self._modules_seen = len(sys.modules)
+        return self._controller.limit(limits=1)
 
 
 # After a matrix product BLAS's workers spin for up to 100 ms, on the cores that ours need.

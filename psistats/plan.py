@@ -19,6 +19,7 @@ from psistats.errors import BackendError, FallbackWarning, MemoryLimitError, war
 from psistats.machine import format_bytes
 from psistats.rows import Form
 
+_NO_FOOTPRINT = Footprint(0, 1, 0, 0)
 _SMALL_OBJECTS = 2**16  # bytes allowed for Python's own objects and NumPy's buffers
 _LEAST_GPU_WORK = 1e9  # N M² Q for which "auto" looks for a GPU, which takes seconds to start
 
@@ -59,27 +60,17 @@ def choose(call: Call, options: Options) -> Strategy:
     except NoClosedFormError as error:
         integrator = Quadrature(call.kernel, form, options.rule, str(error))
 
-    name, reason = options.backend, "it was named"
-    needs_gpu = bool(call.devices) or options.direct or options.gpu_only
     if call.devices:
         settings = settings._replace(device=_common_device(call, settings.device))
-    choices = tuned.get(None)
-    choice = dict(choices.get(call.signature, {})) if choices else {}
-    if needs_gpu and choice.get("backend") not in backends.GPU_NAMES:
-        choice = {}
-    if choice and name in ("auto", choice["backend"]):
-        wanted = choice.pop("backend")
-        if obstacle := backends.why_not(wanted, settings.device):
-            warn(f"a tuned choice is ignored: {obstacle}", FallbackWarning)
-        else:
-            name, reason = wanted, "the tuner chose it" if name == "auto" else reason
-            unset = {key: value for key, value in choice.items() if getattr(settings, key) is None}
-            settings = settings._replace(**unset)
+    needs_gpu = bool(call.devices) or options.direct or options.gpu_only
+    name, reason = options.backend, "it was named"
+    if choice := _tuned_choice(call, name, needs_gpu, settings.device):
+        name, reason = choice.pop("backend"), "the tuner chose it" if name == "auto" else reason
+        unset = {key: value for key, value in choice.items() if getattr(settings, key) is None}
+        settings = settings._replace(**unset)
+
     if name == "auto" and needs_gpu:
-        backend, reason = (
-            backends.load_gpu(settings.device),
-            "it is the first GPU backend that works",
-        )
+        backend, reason = backends.load_gpu(settings.device), "it is the first that works on a GPU"
     elif name == "auto":
         backend, reason = _automatic(call, integrator, settings.device)
     elif needs_gpu and name not in backends.GPU_NAMES:
@@ -96,6 +87,22 @@ def choose(call: Call, options: Options) -> Strategy:
         )
     job = Job(call.Z, call.rows, call.first, call.second, backend, settings)
     return Strategy(integrator, job, reason, options.direct)
+
+
+def _tuned_choice(
+    call: Call, asked: str, needs_gpu: bool, device: int | None
+) -> dict[str, Any] | None:
+    """The tuner's choice for this call, unless it goes against what the user asked for."""
+    choices = tuned.get(None)
+    choice = choices.get(call.signature) if choices else None
+    if not choice or asked not in ("auto", choice["backend"]):
+        return None
+    if needs_gpu and choice["backend"] not in backends.GPU_NAMES:
+        return None
+    if obstacle := backends.why_not(choice["backend"], device):
+        warn(f"a tuned choice is ignored: {obstacle}", FallbackWarning)
+        return None
+    return dict(choice)
 
 
 def _common_device(call: Call, wanted: int | None) -> int | None:
@@ -138,7 +145,7 @@ def blocking(strategy: Strategy) -> Blocking:
     integrator, job = strategy.integrator, strategy.job
     count = len(job.rows.mean)
     if count == 0:
-        return Blocking(1, None, Footprint(0, 1, 0, 0), 0, 0)
+        return Blocking(1, None, _NO_FOOTPRINT, 0, 0)
     memory = integrator.memory(job)
     fixed, per_row = 8 * memory.fixed + _SMALL_OBJECTS, 8 * memory.per_row
     smallest = _footprint(integrator, job.cut(slice(1)))
@@ -164,11 +171,7 @@ def _footprint(integrator: Integrator, job: Job) -> Footprint:
         for problem in integrator.problems(job)
         for backward in (False, True)
     ]
-    return (
-        Footprint(*map(max, zip(Footprint(0, 1, 0, 0), *passes, strict=True)))
-        if passes
-        else Footprint(0, 1, 0, 0)
-    )
+    return Footprint(*map(max, zip(_NO_FOOTPRINT, *passes, strict=True)))
 
 
 class Bytes(NamedTuple):

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from psistats import backends, execute, resident, tracing
 from psistats.arrays import as_count
 from psistats.backends import Settings
-from psistats.cache import Cache, CacheInfo, digest
+from psistats.cache import Cache, CacheInfo, make_key
 from psistats.call import Call, read_call, read_layout, read_statistics, read_upstream
 from psistats.covariances.job import Gradients, Statistics
 from psistats.covariances.quadrature import Quadrature
@@ -201,7 +201,7 @@ class PSICOMP:
         # A device array could be hashed only by copying it, and may be changed without notice.
         if self._cache is None or call.devices or self._options.direct:
             return self._compute(stage, call, compute)
-        key = digest((stage, *call.fingerprint(), *extras))
+        key = make_key((stage, *call.fingerprint(), *extras))
         result = self._cache.get(stage, key)
         if trace:
             trace.call, trace.hit = call, result is not None

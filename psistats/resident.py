@@ -57,6 +57,29 @@ def backward(
         return Gradients(total.theta, deliver(total.Z), rows, deliver(total.weights))
 
 
+def to_host(call: Call, strategy: Strategy) -> Call:
+    """The same call, with copies of its arrays on the host."""
+    backend = strategy.job.backend
+    assert isinstance(backend, CudaBackend)
+    gpu = backend.gpu(strategy.job.settings.device)
+
+    def fetch(array: Any) -> Any:
+        return _to_host(gpu, array)
+
+    with gpu.session():
+        first, second = (
+            each._replace(weights=fetch(each.weights)) for each in (call.first, call.second)
+        )
+        rows = Rows(*map(fetch, call.rows))
+        return call._replace(Z=fetch(call.Z), rows=rows, first=first, second=second, devices=())
+
+
+def _to_host(gpu: Gpu, array: Any) -> Any:
+    if isinstance(array, DeviceArray):
+        return gpu.download(array)
+    return None if array is None else np.ascontiguousarray(array)
+
+
 class _Residence:
     """Moves arrays to where the integrator works, and results to where the caller wants them."""
 
@@ -111,6 +134,4 @@ class _Residence:
         return None if array is None else self.gpu.packed(array)
 
     def _to_host(self, array: Any) -> Any:
-        if isinstance(array, DeviceArray):
-            return self.gpu.download(array)
-        return None if array is None else np.ascontiguousarray(array)
+        return _to_host(self.gpu, array)

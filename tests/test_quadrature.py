@@ -33,6 +33,14 @@ def monte_carlo(kern, Z, q, count, seed=0):
     return psi0, psi1, psi2n.sum(axis=0)
 
 
+def matern32_as_rbfs(length):
+    """Matérn-3/2 is a gamma mixture of RBFs, whose closed forms need no nodes in the inputs."""
+    scales = np.exp(np.arange(-8, 3.2, 0.4))
+    weights = 0.4 * scales * stats.gamma.pdf(scales, 1.5)
+    parts = [ps.RBF(w, length * np.sqrt(u / 1.5)) for w, u in zip(weights, scales, strict=True)]
+    return sum(parts[1:], parts[0])
+
+
 @pytest.mark.parametrize("name", ["Matern32", "Matern52"])
 def test_kernel_values_match_gpy(name):
     Z, q, _ = random_case()
@@ -60,7 +68,7 @@ def test_default_accuracy_and_convergence(columns, length):
     psi1 = scipy_integrate.quad_vec(integrand, 0, 400, epsrel=1e-8)[0]
     values = ps.psicomputations(kern, Z, q)
     assert_close(values.psi1, psi1, 5e-3)
-    psi2 = monte_carlo(kern, Z, q, 600_000)[2]
+    psi2 = ps.psicomputations(matern32_as_rbfs(length), Z, q).psi2
     if (columns, length) == (10, 1):
         # Every z is far out in the kernel's tail, where the default falls short and must say so.
         assert ps.PSICOMP().quadrature_error(kern, Z, q).psi2 > 5e-3

@@ -21,12 +21,10 @@ from psistats.backends.base import (
 from psistats.backends.native import address
 from psistats.errors import BackendError, MemoryLimitError
 from psistats.machine import default_threads, format_bytes
-from psistats.rows import Rows
 
 # In units of rows × pairs × columns.
 _ONE_THREAD_WORK = 2e4  # too little to ask how many cores there are
 _LONG_WORK = 4e7  # may take long enough for someone to press Ctrl-C
-_LARGEST_SETTING = 2**62
 
 
 class CpuBackend(Backend):
@@ -53,47 +51,52 @@ class CpuBackend(Backend):
 
     def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
         plan = native.PLAN()
-        self._library.psi_plan(_pack(problem, settings), backward, plan)
+        self._library.psi_plan(_pack(problem, settings, _work(problem)), backward, plan)
         block_rows, threads, _, planned, least = plan
         return Footprint(block_rows, threads, planned, least)
 
     def forward(self, problem: Problem, settings: Settings) -> Array:
         out = np.empty(problem.shape)
-
-        def run(packed: bytes) -> int:
-            return self._library.psi_forward(packed, address(out, out.shape))
-
-        self._call(run, problem, False, settings)
+        self._call(problem, settings, False, (address(out, out.shape),), out)
         return out
 
     def backward(
         self, problem: Problem, upstream: Array, into: Sensitivities, settings: Settings
     ) -> Array:
-        rows = problem.rows
-        if into.rows.form != rows.form:
-            raise ValueError(f"gradients for {into.rows.form.name} given with {rows.form.name}")
+        (mean, variance, probability), (dmean, dvariance, dprobability) = problem.rows, into.rows
+        if (probability is None) != (dprobability is None):
+            raise ValueError(f"gradients for {into.rows.form.name} given with other inputs")
         parameters = np.zeros(2 * problem.Z.shape[1] + 1)
         upstream = np.ascontiguousarray(upstream)
-
-        def run(packed: bytes) -> int:
-            gradients = native.GRADIENTS.pack(
-                *_addresses(into.rows, *rows.mean.shape),
-                address(into.weights, (len(rows.mean), problem.weight_columns)),
-                address(into.Z, problem.Z.shape),
-                address(parameters, parameters.shape),
-            )
-            return self._library.psi_backward(packed, address(upstream, problem.shape), gradients)
-
-        self._call(run, problem, True, settings)
+        gradients = native.GRADIENTS.pack(
+            address(dmean, mean.shape),
+            address(dvariance, variance.shape),
+            address(dprobability, mean.shape),
+            address(into.weights, (len(mean), problem.weight_columns)),
+            address(into.Z, problem.Z.shape),
+            address(parameters, parameters.shape),
+        )
+        arguments = address(upstream, problem.shape), gradients
+        self._call(problem, settings, True, arguments, (upstream, into, parameters))
         return parameters
 
     def _call(
-        self, run: Callable[[bytes], int], problem: Problem, backward: bool, settings: Settings
+        self,
+        problem: Problem,
+        settings: Settings,
+        backward: bool,
+        arguments: tuple[int | bytes, ...],
+        arrays: object,
     ) -> None:
-        if _work(problem) > _LONG_WORK and threading.current_thread() is threading.main_thread():
-            status = _interruptibly(lambda flag: run(_pack(problem, settings, flag)))
+        """``arguments`` point into ``arrays``, which must outlive the native call."""
+        function = self._library.psi_backward if backward else self._library.psi_forward
+        work = _work(problem)
+        if work > _LONG_WORK and threading.current_thread() is threading.main_thread():
+            status = _interruptibly(
+                lambda flag: function(_pack(problem, settings, work, flag), *arguments), arrays
+            )
         else:
-            status = run(_pack(problem, settings))
+            status = function(_pack(problem, settings, work), *arguments)
         trace = tracing.current.get()
         if status == native.OK and trace is None:
             return
@@ -116,52 +119,45 @@ def _work(problem: Problem) -> int:
     return len(problem.rows.mean) * pairs * (columns + problem.weight_columns)
 
 
-def _addresses(rows: Rows, count: int, columns: int) -> tuple[int, int, int]:
-    shape = (count, columns)
-    variance_shape = shape if rows.variance.ndim == 2 else (count, columns, columns)
-    return (
-        address(rows.mean, shape),
-        address(rows.variance, variance_shape),
-        address(rows.probability, shape),
-    )
-
-
-def _pack(problem: Problem, settings: Settings, cancel_flag: int = 0) -> bytes:
-    count, (points, columns) = len(problem.rows.mean), problem.Z.shape
-    weight_columns = 1 if problem.per_row else problem.weight_columns
-    threads = settings.threads or (1 if _work(problem) < _ONE_THREAD_WORK else default_threads())
+def _pack(problem: Problem, settings: Settings, work: int, cancel_flag: int = 0) -> bytes:
+    left, right, scale, Z, rows, weights, per_row = problem
+    (points, columns), count = Z.shape, len(rows.mean)
+    sums, shape = 1 if per_row or weights is None else weights.shape[1], (count, columns)
+    threads = settings.threads or (1 if work < _ONE_THREAD_WORK else default_threads())
     return native.PROBLEM.pack(
-        problem.rows.form,
+        rows.form,
         count,
         points,
         columns,
-        0 if problem.per_row else weight_columns,
-        *_addresses(problem.rows, count, columns),
-        address(problem.weights, (count, weight_columns)),
-        address(problem.Z, (points, columns)),
-        address(problem.left, (columns,)),
-        address(problem.right, (columns,)),
-        problem.scale,
-        min(threads, _LARGEST_SETTING),
-        min(settings.block_rows or 0, _LARGEST_SETTING),
-        min(settings.memory_limit or DEFAULT_MEMORY_LIMIT, _LARGEST_SETTING),
+        0 if per_row else sums,
+        address(rows.mean, shape),
+        address(rows.variance, shape if rows.variance.ndim == 2 else (*shape, columns)),
+        address(rows.probability, shape),
+        address(weights, (count, sums)),
+        address(Z, Z.shape),
+        address(left, shape[1:]),
+        address(right, shape[1:]),
+        scale,
+        threads,
+        settings.block_rows or 0,
+        settings.memory_limit or DEFAULT_MEMORY_LIMIT,
         cancel_flag,
     )
 
 
-def _interruptibly(run: Callable[[int], int]) -> int:
+def _interruptibly(run: Callable[[int], int], arrays: object) -> int:
     """Run on another thread, since Python handles signals only while its main thread is free."""
     cancelled, finished = ctypes.c_int64(0), threading.Event()
     outcome: list[int | Exception] = []
 
-    def work() -> None:
+    def work(kept_alive: object) -> None:
         try:
             outcome.append(run(ctypes.addressof(cancelled)))
         except Exception as error:
             outcome.append(error)
         finished.set()
 
-    worker = threading.Thread(target=work, name="psistats")
+    worker = threading.Thread(target=work, args=(arrays,), name="psistats")
     try:
         worker.start()
         while not finished.wait(0.1):  # wakes even if the signal went to a native thread

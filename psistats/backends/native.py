@@ -6,9 +6,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from psistats.arrays import Array
+from psistats.arrays import FLOAT64, Array
 from psistats.errors import BackendError
 
 PROBLEM = struct.Struct("5q7Pd3qP")
@@ -18,7 +16,6 @@ OK, OVER_LIMIT, NO_MEMORY = range(3)
 
 _FEATURE_BITS = {"baseline": 0, "avx2": 1, "avx512": 2}  # slowest first
 _FOLDER = Path(__file__).parent
-_FLOAT64 = np.dtype(np.float64)
 _view_bytes: Any = ctypes.c_char.from_buffer
 
 
@@ -60,11 +57,11 @@ def address(array: Array | None, shape: tuple[int, ...]) -> int:
     """Where the array lies, or 0 for None. Every pointer given to native code passes here."""
     if array is None:
         return 0
-    if array.shape == shape and array.dtype == _FLOAT64 and array.flags.carray and array.size:
+    if array.shape == shape and array.dtype is FLOAT64 and array.flags.carray and array.size:
         return ctypes.addressof(_view_bytes(array))  # three times faster, but only if writable
     flags = array.flags
     if not (
-        array.shape == shape and array.dtype == _FLOAT64 and flags.c_contiguous and flags.aligned
+        array.shape == shape and array.dtype == FLOAT64 and flags.c_contiguous and flags.aligned
     ):
         raise ValueError(
             f"the native code needs a C-ordered float64 array of shape {shape}, "

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.backends import Problem
+from psistats.backends import Problem, Sensitivities
 from psistats.covariances.combination import product_of_others
-from psistats.covariances.factors import Factor, Independent, RbfRbf
+from psistats.covariances.factors import Factor, Independent
 from psistats.covariances.job import (
     PER_ROW,
     Gradients,
@@ -41,30 +41,37 @@ class LoneRbf(Integrator):
 
     def __init__(self, term: Term) -> None:
         assert term.envelope
-        self.term, self.scale = term, term.scale
-        self.first, self.second = RbfRbf(None, term.envelope), RbfRbf(term.envelope, term.envelope)
+        self.term, self.scale, self.envelope = term, term.scale, term.envelope
 
     def forward(self, job: Job) -> Statistics:
         return Statistics(np.full(len(job.rows.mean), self.scale), *self.psi1_and_psi2(job))
 
     def psi1_and_psi2(self, job: Job) -> tuple[Array, Array]:
-        return (
-            self.first.value(job, job.first, self.scale),
-            self.second.value(job, job.second, self.scale * self.scale),
-        )
+        first, second = self.problems(job)
+        return job.backend.forward(first, job.settings), job.backend.forward(second, job.settings)
 
     def backward(self, job: Job, upstream: Statistics, into: Gradients) -> None:
-        scale, unweighted = self.scale, Gradients(into.theta, into.Z, into.rows)
-        dscale = upstream.psi0.sum()
-        dscale += self.first.pull(job, job.first, scale, upstream.psi1, unweighted)
-        dscale += 2 * scale * self.second.pull(job, job.second, scale * scale, upstream.psi2, into)
+        backend, settings, columns = job.backend, job.settings, job.Z.shape[1]
+        first, second = self.problems(job)
+        of_first = backend.backward(
+            first, upstream.psi1, Sensitivities(into.rows, into.Z), settings
+        )
+        targets = Sensitivities(into.rows, into.Z, into.weights)
+        of_second = backend.backward(second, upstream.psi2, targets, settings)
+        dlog_lengths = of_first[columns:-1] + of_second[:columns] + of_second[columns:-1]
+        self.envelope.pull(dlog_lengths, into.theta)
+        dscale = upstream.psi0.sum() + of_first[-1] + 2 * self.scale * of_second[-1]
         self.term.pull_scale(dscale, into.theta)
 
     def memory(self, job: Job) -> Memory:
         return Memory(0, 0)
 
     def problems(self, job: Job) -> list[Problem]:
-        return [self.first.problem(job, job.first, 1.0), self.second.problem(job, job.second, 1.0)]
+        lengths, scale = self.envelope.lengths, self.scale
+        return [
+            Problem(None, lengths, scale, job.Z, job.rows, *job.first),
+            Problem(lengths, lengths, scale * scale, job.Z, job.rows, *job.second),
+        ]
 
 
 class _Pair(NamedTuple):

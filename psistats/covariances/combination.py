@@ -13,7 +13,7 @@ from psistats.covariances.node import Node
 
 def product_of_others(values: Sequence[Any], index: int) -> Any:
     """The product of all values but one, without dividing by it."""
-    return math.prod(value for place, value in enumerate(values) if place != index)
+    return math.prod([*values[:index], *values[index + 1 :]])
 
 
 class CombinationNode(Node):
@@ -26,10 +26,10 @@ class CombinationNode(Node):
             f"({part.label})" if isinstance(part, CombinationNode) else part.label for part in parts
         )
 
-    def fingerprint(self, probe: Array) -> Iterator[Any]:
+    def fingerprint(self, points: tuple[Array, ...]) -> Iterator[Any]:
         yield self.sign, len(self.parts)
         for part in self.parts:
-            yield from part.fingerprint(probe)
+            yield from part.fingerprint(points)
 
 
 class SumNode(CombinationNode):

@@ -15,6 +15,7 @@ from psistats.covariances.node import Node
 from psistats.covariances.static import BiasNode, WhiteNode
 from psistats.covariances.stationary import Matern32Node, Matern52Node, RbfNode
 
+_PROBE_POINTS = 8
 _COMBINATIONS = {"Add": SumNode, "Prod": ProductNode}
 _STATIC = {"Bias": BiasNode, "White": WhiteNode}
 _STATIONARY = {
@@ -89,6 +90,7 @@ def _bind(kern: Any, dims: Indices, offset: int, is_root: bool = False) -> Node:
             # A lone RBF converts the gradient to `inv_l` itself.
             by_precision = names[1] == "inv_lengthscale" and not is_root
             variance, length = _values(kern.variance).item(), _values(kern.lengthscale)
+            length[length == 0] = 5e-324  # gradients are divided by it
             return _STATIONARY[family](label, variance, length, dims, offset, by_precision)
     return ForeignNode(kern, dims, offset)
 
@@ -133,9 +135,10 @@ class ForeignNode(Node):
                 self.kern.update_gradients_full(np.diag(upstream), points, None)
                 self._add_columns(dX, self.kern.gradients_X(np.diag(upstream), points, None))
 
-    def fingerprint(self, probe: Array) -> Iterator[Any]:
-        yield from (self.label, id(type(self.kern)), self.dims, _values(self.kern.param_array))
+    def fingerprint(self, points: tuple[Array, ...]) -> Iterator[Any]:
+        yield from (self.label, type(self.kern), self.dims, _values(self.kern.param_array))
         # Settings that are not parameters, such as a polynomial's order, show only in the values.
+        probe = np.concatenate([each[:_PROBE_POINTS] for each in points])
         yield from (self.covariance(probe, probe), self.diagonal(probe))
 
     def _add_columns(self, target: Array, gradient: Array) -> None:

@@ -224,9 +224,10 @@ def _active_dims(value: ActiveDims) -> ActiveDims:
 
 
 def _resolve(value: ActiveDims, columns: int) -> Indices:
-    every, chosen = np.arange(columns), _active_dims(value)
-    if chosen is None:
+    every = np.arange(columns)
+    if value is None:
         return every
+    chosen: Any = _active_dims(value)
     try:
         dims = np.atleast_1d(every[chosen])
     except IndexError:

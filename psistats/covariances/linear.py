@@ -56,5 +56,5 @@ class LinearNode(Node):
         dX[:, self.dims] += 2 * upstream[:, None] * self.coefficients(X)
         self.pull_variances(upstream @ X[:, self.dims] ** 2, dtheta)
 
-    def fingerprint(self, probe: Array) -> Iterator[Any]:
+    def fingerprint(self, points: tuple[Array, ...]) -> Iterator[Any]:
         yield from ("Linear", self.variances, self.dims, self.slots)

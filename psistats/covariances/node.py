@@ -34,8 +34,8 @@ class Node(abc.ABC):
         """Add the gradients of ``sum(upstream * diagonal(X))``."""
 
     @abc.abstractmethod
-    def fingerprint(self, probe: Array) -> Iterator[Any]:
-        """Values that together identify the function. ``probe`` holds points to try it on."""
+    def fingerprint(self, points: tuple[Array, ...]) -> Iterator[Any]:
+        """Values that together identify the function. It may be tried on some of ``points``."""
 
     def monomials(self) -> list[tuple["Node", ...]]:
         """The kernel multiplied out: a sum of products of leaves."""
@@ -54,5 +54,5 @@ class Scaled(Node):
     def pull_diagonal(self, upstream: Array, X: Array, dtheta: Array, dX: Array) -> None:
         dtheta[self.offset] += upstream.sum()
 
-    def fingerprint(self, probe: Array) -> Iterator[Any]:
+    def fingerprint(self, points: tuple[Array, ...]) -> Iterator[Any]:
         yield type(self).__name__, self.variance

@@ -39,6 +39,13 @@ class StationaryNode(Scaled):
         """-2 d(profile) / d(r²)."""
         raise NotImplementedError
 
+    def lengths(self, columns: int) -> Array:
+        """(Q,): the lengthscale in each column, infinite in those that it ignores."""
+        lengths = np.empty(columns)
+        lengths.fill(np.inf)
+        lengths[self.dims] = self.lengthscale
+        return lengths
+
     def pull_log_lengths(self, gradient: Array, dtheta: Array) -> None:
         """Add the gradient for the logarithm of the lengthscale in each of ``dims``."""
         length = self.lengthscale
@@ -48,7 +55,7 @@ class StationaryNode(Scaled):
         if self.by_precision:
             target -= gradient * length * length / 2
         else:
-            target += gradient / np.where(length, length, 5e-324)
+            target += gradient / length
 
     def covariance(self, X: Array, Z: Array | None) -> Array:
         return self.variance * self.profile(self._squared_distances(X, Z))
@@ -67,7 +74,7 @@ class StationaryNode(Scaled):
             stretch.append(np.vdot(pull, residual))
         self.pull_log_lengths(np.array(stretch), dtheta)
 
-    def fingerprint(self, probe: Array) -> Iterator[Any]:
+    def fingerprint(self, points: tuple[Array, ...]) -> Iterator[Any]:
         yield type(self).__name__, self.variance, self.by_precision
         yield self.lengthscale
         yield self.dims

@@ -27,12 +27,9 @@ class Envelope:
 
     @classmethod
     def of(cls, rbfs: Sequence[RbfNode], columns: int) -> "Envelope":
-        lengths = np.full((len(rbfs), columns), np.inf)
-        for line, rbf in zip(lengths, rbfs, strict=True):
-            line[rbf.dims] = rbf.lengthscale
         if len(rbfs) == 1:
-            return cls(rbfs, lengths[0])
-        lengths = np.maximum(np.abs(lengths), 5e-324)
+            return cls(rbfs, rbfs[0].lengths(columns))
+        lengths = np.abs([rbf.lengths(columns) for rbf in rbfs])
         joint = lengths.min(axis=0)
         seen = ~np.isinf(joint)
         joint[seen] /= np.linalg.norm(joint[seen] / lengths[:, seen], axis=0)
@@ -88,11 +85,19 @@ def expand(kernel: Node, columns: int, form: Form) -> list[Term]:
 
 
 def _term(leaves: Sequence[Node], columns: int, form: Form) -> Term:
+    rbfs: list[RbfNode] = []
+    linears: list[LinearNode] = []
+    scalars: list[Scaled] = []
     for leaf in leaves:
-        if not isinstance(leaf, RbfNode | LinearNode | StaticNode):
+        if type(leaf) is RbfNode:
+            rbfs.append(leaf)
+            scalars.append(leaf)
+        elif type(leaf) is LinearNode:
+            linears.append(leaf)
+        elif isinstance(leaf, StaticNode):
+            scalars.append(leaf)
+        else:
             raise NoClosedFormError(leaf.label)
-    rbfs = [leaf for leaf in leaves if isinstance(leaf, RbfNode)]
-    linears = [leaf for leaf in leaves if isinstance(leaf, LinearNode)]
     if linears and len(rbfs) + len(linears) > 1:
         label = " * ".join(leaf.label for leaf in leaves)
         if form == Form.FULL_GAUSSIAN:
@@ -100,5 +105,4 @@ def _term(leaves: Sequence[Node], columns: int, form: Form) -> Term:
         used = [*{q for rbf in rbfs for q in rbf.dims}, *(q for leaf in linears for q in leaf.dims)]
         if len(set(used)) < len(used):
             raise NoClosedFormError(f"{label} on shared dimensions")
-    scalars = [leaf for leaf in leaves if isinstance(leaf, Scaled)]
     return Term(scalars, Envelope.of(rbfs, columns) if rbfs else None, linears)

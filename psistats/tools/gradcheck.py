@@ -82,6 +82,8 @@ def checkgrad(kern: Any, Z: ArrayLike, q: Any, backend: str = "auto") -> Gradien
     tested, reference = PSICOMP(backend, cache=False), PSICOMP("numpy", cache=False)
     reference._warnings_given = tested._warnings_given
     call = read_call(kern, Z, q)
+    if call.devices:
+        raise TypeError("checkgrad needs Z and q on the host; copy them there")
     call = call._replace(kernel=_bind_with(kern, None, call))
     rng = np.random.default_rng(0)
     upstream = Statistics(*(rng.normal(size=shape) for shape in call.shapes()))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psistats import backends, execute
+from psistats import backends, execute, resident
 from psistats.arrays import Array
 from psistats.backends.base import DEFAULT_MEMORY_LIMIT
 from psistats.call import Call
@@ -70,7 +70,12 @@ class _Trial:
 
 def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
     """The fastest choice that agrees with the reference."""
-    options, call = example.options, _fresh(example.call)
+    options, call = example.options, example.call
+    if call.devices or options.direct:  # trials take host arrays, but must stay on that GPU
+        settings = options.settings._replace(device=example.strategy.job.settings.device)
+        options = options._replace(settings=settings, direct=False, gpu_only=True)
+        call = resident.to_host(call, example.strategy)
+    call = _fresh(call)
     head = slice(1 + _CHECKED_PAIRS // len(call.Z) ** 2)
     sample = call._replace(
         rows=call.rows.cut(head), first=call.first.cut(head), second=call.second.cut(head)
@@ -101,7 +106,12 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
 
     if options.backend == "auto":
         for name in backends.available_backends():
-            if name != default["backend"] and call.rows.form in backends.load(name).forms:
+            is_allowed = name in backends.GPU_NAMES or not options.gpu_only
+            if (
+                is_allowed
+                and name != default["backend"]
+                and call.rows.form in backends.load(name).forms
+            ):
                 best = consider({"backend": name})
     for setting, values in backends.load(best["backend"]).alternatives().items():
         if getattr(options.settings, setting) is None:

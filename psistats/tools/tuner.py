@@ -27,10 +27,6 @@ class _Workload:
     outcome: Outcome | None = None
 
     @property
-    def is_resident(self) -> bool:
-        return bool(self.example.call.devices or self.example.options.direct)
-
-    @property
     def saving(self) -> float:
         return self.seconds * self.outcome.gain if self.outcome else 0.0
 
@@ -65,9 +61,7 @@ class Tuning:
         rows, notes = [], []
         for workload in self._workloads:
             outcome, signature = workload.outcome, workload.example.call.signature
-            if workload.is_resident:
-                verdict = "not tuned: its arrays are on a GPU"
-            elif outcome is None:
+            if outcome is None:
                 verdict = f"not tuned: under {_LEAST_SHARE:.0%}"
             else:
                 chosen = ", ".join(f"{name}={value}" for name, value in outcome.choice.items())
@@ -106,8 +100,7 @@ def tune(function: Callable[..., Any], *args: Any) -> Tuning:
     workloads = sorted(recorder.workloads.values(), key=lambda workload: -workload.seconds)
     for workload in workloads:
         signature = workload.example.call.signature
-        matters = workload.seconds > _LEAST_SHARE * seconds
-        if matters and signature not in choices and not workload.is_resident:
+        if workload.seconds > _LEAST_SHARE * seconds and signature not in choices:
             workload.outcome = search(workload.example, workload.passes)
             if workload.outcome.choice:
                 choices[signature] = workload.outcome.choice

@@ -109,3 +109,13 @@ def test_the_framework_bridge_on_device_arrays(backend):
 
     found = results(ps.PSICOMP(GPU_direct=True), lambda array: Foreign(backend, array))
     assert_all_close(on_host(found), results(REFERENCE, np.asarray), 1e-12)
+
+
+def test_tuner_keeps_device_calls_on_a_gpu(backend):
+    Z, q, _ = put_case(backend, *random_case(count=40))
+    result = ps.tune(ps.PSICOMP(GPU_direct=True).psicomputations, ps.RBF(), Z, q)
+    (workload,) = result._workloads
+    assert workload.outcome.tried > 1
+    assert workload.outcome.dropped == []
+    assert all(choice["backend"] == backend.name for choice in result.choices.values())
+    assert isinstance(result.function(ps.RBF(), Z, q).psi1, DeviceArray)
