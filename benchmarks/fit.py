@@ -44,7 +44,7 @@ def _fit(model: Any, iterations: int) -> dict[str, float]:
     }
 
 
-def oil_flow(path: Path, iterations: int = 500) -> dict[str, Any]:
+def oil_flow(path: Path, iterations: int = 300) -> dict[str, Any]:
     """``path`` is a CSV file with a header, a label and then the readings."""
     import GPy
 

@@ -23,7 +23,7 @@ def _fastest(candidates: list[Side], workload: Workload) -> Side:
 
 
 def _handwritten(workload: Workload) -> dict[str, Side]:
-    sizes = (10, 40, 100, 250)
+    sizes = (40, 100, 250, 500)
     torch_sides: list[Side] = [partial(in_torch, block_rows=size) for size in sizes[1:]]
     torch_sides.append(partial(in_torch, block_rows=250, compiled=True))
     return {

@@ -16,8 +16,8 @@ AXES = {
 }
 
 
-def _sweep(workloads: dict[str, Workload]) -> dict[str, Any]:
-    times = race({name: (sides.ours, each) for name, each in workloads.items()}, 3, 0.2)
+def _sweep(workloads: dict[str, Workload], rounds: int = 3) -> dict[str, Any]:
+    times = race({name: (sides.ours, each) for name, each in workloads.items()}, rounds, 0.2)
     return {
         name: {**times[name], "floor slots per ns": each.floor / times[name]["best"] / 1e9}
         for name, each in workloads.items()
@@ -26,7 +26,9 @@ def _sweep(workloads: dict[str, Workload]) -> dict[str, Any]:
 
 def scaling() -> dict[str, Any]:
     results = {
-        axis: _sweep({str(size): BASE._replace(**{axis: size}) for size in sizes})
+        axis: _sweep(
+            {str(size): BASE._replace(**{axis: size}) for size in sizes}, 2 if axis == "N" else 3
+        )
         for axis, sizes in AXES.items()
     }
     lengths = {
@@ -37,16 +39,20 @@ def scaling() -> dict[str, Any]:
     results["input variance"] = _sweep(
         {str(s): BASE._replace(input_variance=s) for s in (1, 1e-2, 1e-3, 0)}
     )
+    return results | threads()
+
+
+def threads() -> dict[str, Any]:
+    """Beside the gain of pure multiply-adds, which shows how independent the cores are."""
     large, counts = BASE._replace(N=10_000), range(1, default_threads() + 1)
+    field = {"threads": sides.ours, "threads of the FMA floor": multiply_adds}
     entries = {
-        f"{label}{count}": (partial(side, threads=count), large)
+        f"{name} {count}": (partial(side, threads=count), large)
         for count in counts
-        for label, side in (("", sides.ours), ("floor ", multiply_adds))
+        for name, side in field.items()
     }
     times = race(entries, 6, 1)
-    for name, label in (("threads", ""), ("threads of the FMA floor", "floor ")):
-        results[name] = {str(count): times[f"{label}{count}"] for count in counts}
-    return results
+    return {name: {str(count): times[f"{name} {count}"] for count in counts} for name in field}
 
 
 def plot(results: dict[str, Any], path: Path) -> None:

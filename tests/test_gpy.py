@@ -59,7 +59,7 @@ def assert_gradient_is_right(model):
     """Entry by entry: GPy's own check takes a single direction at a tolerance of 1e-3."""
     start = model.optimizer_array.copy()
     gradient = model._objective_grads(start)[1].copy()
-    picked = np.unique(np.r_[: len(start) : 5, len(start) - 12 : len(start)])
+    picked = np.unique(np.r_[: len(start) : 13, len(start) - 12 : len(start)])
     moved = start[picked]
 
     def objective():

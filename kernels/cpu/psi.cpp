@@ -34,7 +34,8 @@ PsiPlan make_plan(Geometry& geometry) {
   while (groups > 1 && pass_bytes(groups) + slot_bytes > budget) groups /= 2;
 
   const Index thread_bytes = pass_bytes(groups);
-  const double work = double(problem.rows) * double(geometry.pairs) *
+  // A point costs about as much as two pairs, which is most of psi1's work.
+  const double work = double(problem.rows) * double(geometry.pairs + 2 * problem.points) *
                       double(Form::cost(geometry.dims) + problem.sums);
   PsiPlan plan{};
   plan.block_rows = groups * kGroupRows;
