@@ -65,6 +65,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
         axes.set(xlabel=name, ylabel="seconds")
         if name in ("N", "M"):
             axes.set(xscale="log", yscale="log")
+            axes.tick_params(which="minor", labelbottom=False)
+            if name == "M":
+                axes.set_xticks([16, 32, 64, 100, 200, 400], [16, 32, 64, 100, 200, 400])
         else:
             axes.set(ylim=(0, None), xticks=sizes if name == "threads" else [1, 8, 16, 24, 32])
         axes.grid(alpha=0.3)
