@@ -96,7 +96,9 @@ def test_clones_keep_the_settings_and_not_the_cache(clone):
     size = len(pickle.dumps(psicomp))
     evaluate(psicomp, ps.RBF(), *random_case())
     twin = clone(psicomp)
-    assert twin._options == psicomp._options
+    case = (ps.Matern32(), *random_case(count=3000, columns=1)[:2])
+    assert twin.plan(*case) == psicomp.plan(*case) != ps.PSICOMP("numpy").plan(*case)
+    assert pickle.dumps(twin) == pickle.dumps(psicomp)
     assert (twin.cache_info().entries, psicomp.cache_info().entries) == (0, 2)
     assert len(pickle.dumps(psicomp)) == size
 

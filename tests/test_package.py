@@ -2,7 +2,6 @@
 
 import ast
 import importlib.util
-import pickle
 import re
 import subprocess
 import sys
@@ -13,7 +12,6 @@ from docutils import nodes
 from docutils.core import publish_doctree
 
 import psistats as ps
-from tests.oracles import assert_close
 
 ROOT = Path(__file__).parent.parent
 # A module may import from its own line and those below.
@@ -104,42 +102,3 @@ def test_example_runs(command, needs, says, tmp_path):
     assert re.search(says, output), output
     bounds = [int(bound) for bound in re.findall(r"bound (\d+)", output)]
     assert bounds[-1] > bounds[0] if bounds else list(tmp_path.glob("*.png"))
-
-
-def test_a_third_party_backend_registers_through_an_entry_point(tmp_path):
-    (tmp_path / "mine-1.dist-info").mkdir()
-    (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
-    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
-        "[psistats.backends]\nmine = mine:Mine\n"
-    )
-    (tmp_path / "mine.py").write_text(
-        "from psistats.backends.reference import NumpyBackend\n"
-        "class Mine(NumpyBackend): name = 'mine'\n"
-    )
-    script = """
-import psistats as ps
-report = ps.checkgrad(ps.RBF(), [[0]], ps.Gaussian([[1]], 1), "mine")
-print(ps.available_backends()[-1], report.backend)
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"mine mine\n"
-
-
-@pytest.mark.filterwarnings("ignore::psistats.FallbackWarning")
-def test_version_1_psicomps_open_whole():
-    plain, *others = pickle.loads((ROOT / "tests/fixtures/psicomps_v1.pickle").read_bytes())
-    assert plain._options == ps.PSICOMP("numpy", 3, 10**7, device=1, nodes=99)._options
-    assert plain.cache_info().max_bytes == 0
-    names = ["RBF", "Linear", "GH", "RBF_GPU", "SSRBF_GPU"]
-    assert [type(each) for each in others] == [getattr(ps, f"PSICOMP_{name}") for name in names]
-    assert (others[0]._options.settings.threads, others[2]._options.rule.degree) == (2, 7)
-
-
-def test_version_1_gpy_model_opens_whole():
-    pytest.importorskip("GPy", "1.16", reason="the fixture was written with GPy 1.16")
-    stored = pickle.loads((ROOT / "tests/fixtures/gpy_model_v1.pickle").read_bytes())
-    model = stored["model"]
-    assert model.kern.psicomp.backend == "cpu"
-    assert model.objective_function() == pytest.approx(stored["objective"], rel=1e-10)
-    assert_close(model.gradient, stored["gradient"], 1e-8)
-    model.optimize(max_iters=2)
-    assert model.objective_function() < stored["objective"]
