@@ -1,8 +1,10 @@
 """Turns what users pass into clean float64 arrays, or says what is wrong with it."""
 
+import contextlib
+import itertools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +17,15 @@ Indices = NDArray[np.intp]
 
 FLOAT64 = np.dtype(np.float64)
 _KINDS = {"c": "complex numbers", "U": "text", "S": "text", "T": "text", "M": "dates"}
+_SCALARS = (numbers.Number, np.generic, str, bytes, type(None))
+_MOST_AXES = 4
+_FILL = "expected real numbers. Fill or drop the gaps"
+# By an attribute that gives the kind of object away.
+_REMEDIES = {
+    "obsm": ". Pass its .X, or one of its layers",
+    "toarray": ". Pass its .toarray()",
+    "__next__": ". Pass a list of its items",
+}
 
 
 def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
@@ -24,16 +35,20 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
     """
     if type(value) is np.ndarray and value.dtype is FLOAT64 and value.flags.carray:
         return value
+    if type(value) in (float, int):
+        return np.array(value, dtype=np.float64)
     if (view := DeviceArray.of(name, value)) is not None:
         if not device_ok:
             raise TypeError(f"{name} is on a GPU, and is needed on the host here; copy it there")
         return view  # type: ignore[return-value]
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array; expected real numbers. Fill or drop the gaps")
+    if any(map(_has_mask, pieces_of(name, value))):
+        raise TypeError(f"{name} is a masked array, or holds one; {_FILL}")
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is ragged; expected a rectangular array ({error})") from None
+    if _has_mask(array):  # a file's variable, say, that reads as a masked array
+        raise TypeError(f"{name} is a masked array; {_FILL}")
     if array.dtype.kind == "O":
         for item in array.flat:
             if not isinstance(item, numbers.Real):
@@ -44,6 +59,49 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
         raise TypeError(f"{name} holds {came} (dtype {array.dtype}); expected real numbers")
     array = np.asarray(array, dtype=np.float64, order="C")
     return array if array.flags.aligned else array.copy()
+
+
+def pieces_of(name: str, value: Any) -> Iterator[Any]:
+    """The arrays in ``value``, which is one or nests them in lists. Refuses other containers.
+
+    NumPy would index those without end, as it does an AnnData, whose every row is an AnnData.
+    """
+    level = [value]
+    for _ in range(_MOST_AXES + 1):
+        kinds = set(map(type, level))
+        arrays = {kind for kind in kinds if _is_array(kind)}
+        yield from (item for item in level if type(item) in arrays) if arrays else ()
+        lists = {kind for kind in kinds - arrays if not issubclass(kind, _SCALARS)}
+        level = [item for item in level if type(item) in lists] if lists else []
+        for example in dict(zip(map(type, level), level, strict=True)).values():
+            _require_numbers_inside(name, example)
+        level = list(itertools.chain.from_iterable(level))
+
+
+def _is_array(kind: type) -> bool:
+    protocols = "__array__", "__array_interface__", "__array_struct__"
+    is_array = issubclass(kind, memoryview) or any(hasattr(kind, each) for each in protocols)
+    return is_array and not issubclass(kind, np.generic)
+
+
+def _has_mask(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and hasattr(array, "mask")
+
+
+def _require_numbers_inside(name: str, container: Any) -> None:
+    item = container
+    with contextlib.suppress(TypeError, LookupError):
+        for _ in range(_MOST_AXES + 1):
+            if isinstance(item, Mapping):
+                break
+            if isinstance(item, _SCALARS) or _is_array(type(item)) or len(item) == 0:
+                return
+            item = item[0]
+    remedy = next((text for mark, text in _REMEDIES.items() if hasattr(item, mark)), "")
+    if isinstance(item, list | tuple):
+        raise ValueError(f"{name} is nested more than {_MOST_AXES} deep; expected an array")
+    verb = "is of type" if type(item) is type(container) else "holds"
+    raise TypeError(f"{name} {verb} {type(item).__name__}; expected an array of numbers{remedy}")
 
 
 def as_shaped(

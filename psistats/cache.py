@@ -1,6 +1,5 @@
 """A cache of results, keyed on the contents of the inputs."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -8,8 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from psistats.locks import LOCK
+from psistats.machine import total_memory
+
 DEFAULT_BYTES = 64 * 2**20
 _ENTRY_OVERHEAD = 1024  # bytes of Python objects, which would otherwise let tiny entries pile up
+_LARGEST_SHARE = 1 / 8  # of the machine's memory, for one entry
 
 
 class CacheInfo(NamedTuple):
@@ -37,49 +40,55 @@ class Cache:
 
     def __init__(self, max_bytes: int = DEFAULT_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._lock = threading.Lock()
         self.clear()
 
     def clear(self) -> None:
-        with self._lock:
+        with LOCK:
             self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
             self._latest: dict[str, Hashable] = {}
             self._hits = self._misses = self._bytes = 0
 
     def info(self) -> CacheInfo:
-        with self._lock:
+        with LOCK:
             return CacheInfo(
                 self._hits, self._misses, len(self._entries), self._bytes, self._max_bytes
             )
 
     def get(self, kind: str, key: Hashable) -> Any:
-        """The stored result, or None."""
-        with self._lock:
+        """A copy of the stored result, or None."""
+        with LOCK:
             if key not in self._entries:
                 self._misses += 1
                 return None
             self._hits += 1
             self._latest[kind] = key
             self._entries.move_to_end(key)
-            return self._entries[key][0]
+            result = self._entries[key][0]
+        return _copy(result)
 
-    def put(self, kind: str, key: Hashable, result: tuple[Any, ...]) -> None:
-        """Store a tuple of arrays, and make them read-only: every caller gets the same ones."""
-        size = _ENTRY_OVERHEAD
-        for array in result:
-            size += array.nbytes
-            while isinstance(array, np.ndarray):
-                array.setflags(write=False)
-                array = array.base
-        with self._lock:
+    def put(self, kind: str, key: Hashable, result: Any) -> None:
+        """Store a copy of a named tuple of arrays, unless the machine has no room for copies."""
+        size = _ENTRY_OVERHEAD + sum(array.nbytes for array in result if array is not None)
+        if size > _LARGEST_SHARE * total_memory():
+            return
+        with LOCK:  # the old entries go first, so that they and the copy are never both held
             self._latest[kind] = key
+            self._evict(self._max_bytes - size)
+        kept = _copy(result)
+        with LOCK:
             if key not in self._entries:
-                self._entries[key] = result, size
+                self._entries[key] = kept, size
                 self._bytes += size
-            while self._bytes > self._max_bytes:
-                oldest = next(
-                    (old for old in self._entries if old not in self._latest.values()), None
-                )
-                if oldest is None:
-                    break
-                self._bytes -= self._entries.pop(oldest)[1]
+            self._evict(self._max_bytes)
+
+    def _evict(self, room: int) -> None:
+        while self._bytes > room:
+            oldest = next((old for old in self._entries if old not in self._latest.values()), None)
+            if oldest is None:
+                break
+            self._bytes -= self._entries.pop(oldest)[1]
+
+
+def _copy(result: Any) -> Any:
+    """No caller shares memory with the cache: LAPACK writes even to a read-only array."""
+    return result._make([None if array is None else array.copy() for array in result])

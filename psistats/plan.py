@@ -210,10 +210,11 @@ class Plan:
         return "\n".join(f"{name:<11} {text}" for name, text in lines.items())
 
 
-def make_plan(call: Call, strategy: Strategy) -> Plan:
+def make_plan(call: Call, strategy: Strategy, is_cached: bool) -> Plan:
     """Describe a strategy, without computing."""
     blocks, integrator = blocking(strategy), strategy.integrator
     footprint, outputs = blocks.footprint, max(call.value_bytes(), call.gradient_bytes())
+    outputs *= 2 if is_cached else 1  # the cache keeps a copy
     return Plan(
         problem=call.signature,
         backend=strategy.job.backend.name,

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from psistats.arrays import Array, as_array, as_points, as_shaped, require
 from psistats.call import Call, bind
 from psistats.covariances.job import PER_ROW, Reduction, Statistics
+from psistats.gpy_models import read_model
 from psistats.inputs import read_inputs
 from psistats.psicomp import PSICOMP
 from psistats.rows import Form, blocks
@@ -88,9 +89,10 @@ def predict(
     as N M².
     """
     if not isinstance(gp, Posterior):
-        gp, shift, scale = _read_model(gp, include_noise)
+        *arguments, shift, scale, index_columns = read_model(gp, include_noise)
+        _require_certain(q, index_columns, arguments[1], type(gp).__name__)
         inner = predict(
-            gp,
+            Posterior(*arguments),
             q,
             output_covariance=output_covariance,
             input_output_covariance=input_output_covariance,
@@ -160,30 +162,10 @@ def _as_outputs(name: str, value: ArrayLike, points: int) -> Array:
     return array
 
 
-def _read_model(model: Any, include_noise: bool) -> tuple[Posterior, Array, Array]:
-    """A GPy model's posterior, and the shift and scale (D,) that undo its normalizer."""
-    if getattr(model, "posterior", None) is None or not hasattr(model, "_predictive_variable"):
-        raise TypeError(
-            f"gp is of type {type(model).__name__}; expected a psistats.Posterior or a GPy model"
+def _require_certain(q: Any, columns: list[int], Z: Array, name: str) -> None:
+    rows = read_inputs(q)
+    if rows.mean.shape[1] == Z.shape[1] and rows.variance[..., columns].any():
+        raise ValueError(
+            f"column {columns[0]} of this {name}'s inputs numbers its outputs; "
+            "pass a q with no variance in that column"
         )
-    if model.mean_function is not None:
-        raise ValueError("a model with a mean function cannot be predicted at uncertain inputs")
-    if type(model.posterior).__name__ == "StudentTPosterior" or hasattr(model, "warping_function"):
-        raise ValueError(f"the outputs of a {type(model).__name__} are not a Gaussian process")
-    likelihood, noise = model.likelihood, 0.0
-    if include_noise:
-        if type(likelihood).__name__ != "Gaussian" or np.size(likelihood.variance) != 1:
-            raise ValueError(
-                f"the likelihood {type(likelihood).__name__} has no single noise variance to add; "
-                "pass include_noise=False for the latent function"
-            )
-        noise = float(likelihood.variance[0])
-    weights, inverse = model.posterior.woodbury_vector, model.posterior.woodbury_inv
-    if inverse.ndim == 3 and inverse.shape[2] == 1:
-        inverse = inverse[:, :, 0]
-    posterior = Posterior(model.kern, model._predictive_variable, weights, inverse, noise)
-    zeros = np.zeros((1, weights.shape[1]))
-    if not model.normalizer:
-        return posterior, zeros[0], zeros[0] + 1
-    squared_scale = model.normalizer.inverse_variance(zeros + 1)[0]
-    return posterior, model.normalizer.inverse_mean(zeros)[0], np.sqrt(squared_scale)

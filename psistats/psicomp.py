@@ -12,9 +12,13 @@ from psistats.arrays import as_count
 from psistats.backends import Settings
 from psistats.cache import Cache, CacheInfo, make_key
 from psistats.call import Call, read_call, read_layout, read_statistics, read_upstream
+from psistats.covariances.combination import SumNode
 from psistats.covariances.job import Gradients, Statistics
+from psistats.covariances.node import UNKNOWN
+from psistats.covariances.peaks import peaks
 from psistats.covariances.quadrature import Quadrature
 from psistats.covariances.rules import RuleSize
+from psistats.covariances.stationary import RbfNode
 from psistats.errors import ApproximationWarning, BackendError, FallbackWarning, warn
 from psistats.plan import Options, Plan, Strategy, choose, make_plan
 from psistats.results import PsiStatistics
@@ -44,7 +48,7 @@ class PSICOMP:
         Bytes of working memory beyond inputs and outputs. The default is 256 MiB on the host
         and 512 MiB on a GPU.
     cache
-        Whether to remember recent results. Cached results are read-only. Calls that take or
+        Whether to remember recent results. Every caller gets its own copy. Calls that take or
         return device arrays are never cached.
     device
         Which GPU a GPU backend uses.
@@ -130,12 +134,13 @@ class PSICOMP:
     def plan(self, kern: Any, Z: ArrayLike, q: Any, return_psi2_n: bool = False) -> Plan:
         """How `psicomputations` and its gradients would run, found without computing them."""
         call = read_call(kern, Z, q, per_row=bool(return_psi2_n))
-        return make_plan(call, choose(call, self._options))
+        return make_plan(call, choose(call, self._options), self._cache is not None)
 
     def quadrature_error(self, kern: Any, Z: ArrayLike, q: Any) -> QuadratureError:
         """Estimate the error by comparing with an independent rule of eight times the nodes.
 
-        All three are 0 for a kernel that has a closed form.
+        What that rule misses too is estimated from RBFs as narrow as the kernel's peaks. All three
+        are 0 for a kernel that has a closed form.
         """
         call = read_call(kern, Z, q)
         if call.devices:
@@ -144,9 +149,20 @@ class PSICOMP:
         if not isinstance(strategy.integrator, Quadrature) or len(call.rows.mean) == 0:
             return QuadratureError(0.0, 0.0, 0.0)
         finer = RuleSize(8 * strategy.integrator.rule.size, seed=1)
-        reference = execute.forward(call, choose(call, self._options._replace(rule=finer)))
-        pairs = zip(execute.forward(call, strategy), reference, strict=True)
-        return QuadratureError(*(relative_error(*pair) for pair in pairs))
+        fine = choose(call, self._options._replace(rule=finer))
+        found, reference = execute.forward(call, strategy), execute.forward(call, fine)
+        missed: Any = [0.0] * 3
+        narrow = peaks(call.kernel, call.Z, call.rows)
+        if narrow:
+            dims = call.kernel.dims
+            parts = [RbfNode("RBF", height, each[dims], dims, 0) for height, each in narrow]
+            call = call._replace(kernel=SumNode(parts))
+            rule = Quadrature(call.kernel, call.rows.form, finer, "")
+            seen = execute.forward(call, fine._replace(integrator=rule))
+            exact = execute.forward(call, choose(call, self._options))
+            missed = [a - b for a, b in zip(exact, seen, strict=True)]
+        triples = zip(found, reference, missed, strict=True)
+        return QuadratureError(*(relative_error(a, b + c) for a, b, c in triples))
 
     def cache_info(self) -> CacheInfo:
         """``hits``, ``misses``, ``entries``, ``bytes`` and ``max_bytes``; all 0 with no cache."""
@@ -202,6 +218,8 @@ class PSICOMP:
         if self._cache is None or call.devices or self._options.direct:
             return self._compute(stage, call, compute)
         key = make_key((stage, *call.fingerprint(), *extras))
+        if UNKNOWN in key:
+            return self._compute(stage, call, compute)
         result = self._cache.get(stage, key)
         if trace:
             trace.call, trace.hit = call, result is not None

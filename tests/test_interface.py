@@ -2,10 +2,12 @@
 
 import re
 import tracemalloc
+from collections import deque
 
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 
 import psistats as ps
 from psistats.rows import Form
@@ -44,6 +46,9 @@ def unaligned(array):
         lambda array: array.astype(object),
         lambda array: (pd.DataFrame if array.ndim == 2 else pd.Series)(array),
         lambda array: (pd.DataFrame if array.ndim == 2 else pd.Series)(array).convert_dtypes(),
+        list,
+        memoryview,
+        lambda array: deque(array.tolist()),
         np.asfortranarray,
         lambda array: np.repeat(array, 2, axis=-1)[..., ::2],
         lambda array: array[::-1].copy()[::-1],
@@ -178,6 +183,69 @@ def test_bad_arguments_are_named(name, spoil, error, came):
     arguments[name] = spoil(arguments[name])
     with pytest.raises(error, match=f"^{name} {came}.*expected"):
         ps.psiDerivativecomputations(**arguments)
+
+
+class Variable:
+    """Like a variable in a netCDF file, which reads as a masked array."""
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ma.masked_equal([[1.0, -999.0]], -999.0)
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        list(np.ma.masked_equal([[1.0, 2.0], [3.0, -999.0]], -999.0)),
+        (np.ones(2), np.ma.masked_equal([3.0, -999.0], -999.0)),
+        [[1.0, 2.0], [3.0, np.ma.masked]],
+        deque([[1.0, 2.0], np.ma.masked_equal([3.0, -999.0], -999.0)]),
+        Variable(),
+    ],
+    ids=["rows", "one row", "one entry", "deque", "variable"],
+)
+def test_a_mask_is_never_dropped(hidden):
+    with pytest.raises(TypeError, match=r"^mean is a masked array.*Fill or drop"):
+        ps.Gaussian(hidden, 1.0)
+    with pytest.raises(TypeError, match=r"^Z is a masked array"):
+        ps.psicomputations(ps.RBF(), hidden, ps.Gaussian([[0, 0]], 1))
+
+
+class AnnData:
+    """Like the real one, each of its rows is another."""
+
+    obsm = None
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return AnnData()
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (AnnData(), r"is of type AnnData.*Pass its \.X"),
+        ([AnnData()], "holds AnnData"),
+        ([[1.0], AnnData()], "holds AnnData|is of type AnnData"),
+        (scipy.sparse.csr_matrix(ONES), r"is of type csr_matrix.*toarray"),
+        (scipy.sparse.coo_array(ONES), r"is of type coo_array.*toarray"),
+        ({0: [1.0], 1: [2.0]}, "is of type dict"),
+        ({1.0, 2.0}, "is of type set"),
+        ((row for row in ONES), "is of type generator.*list"),
+        (ps.RBF(), "is of type RBF"),
+    ],
+)
+def test_what_is_no_array_is_refused_by_its_type(value, message):
+    with pytest.raises(TypeError, match=f"^mean ({message})"):
+        ps.Gaussian(value, 1.0)
+
+
+def test_a_list_that_holds_itself_is_refused():
+    endless = []
+    endless += [endless, endless]
+    with pytest.raises(ValueError, match="mean is nested more than 4 deep"):
+        ps.Gaussian(endless, 1.0)
 
 
 def test_later_edits_are_checked_too():

@@ -20,7 +20,7 @@ LAYERS = [
     "tools torch jax",
     "gpy models bridge",
     "prediction",
-    "psicomp",
+    "psicomp gpy_models",
     "resident",
     "execute",
     "cache plan",
@@ -30,7 +30,7 @@ LAYERS = [
     "rows",
     "arrays machine tracing",
     "device",
-    "errors",
+    "errors locks",
 ]
 
 

@@ -83,6 +83,30 @@ def test_default_accuracy_and_convergence(columns, length):
     assert 1 / 3 < estimate / (errors[1] / psi1.max()) < 3
 
 
+@pytest.mark.parametrize(
+    "kern",
+    [ps.Matern32(), ps.Matern32() + ps.Bias(1e-12), GPy.kern.sde_Matern32(3), DisguisedRBF(3)],
+    ids=["matern", "on a floor", "gpy", "unknown"],
+)
+@pytest.mark.parametrize("form", [Form.GAUSSIAN, Form.FULL_GAUSSIAN])
+def test_error_is_reported_where_every_node_misses_the_kernel(kern, form):
+    # The first row is narrow and far away, so that the rule finds something.
+    mean, variance = np.array([[30.0, 0, 0], [0, 0, 0]]), np.array([[0.01] * 3, [1e6] * 3])
+    full = ps.FullGaussian(mean, variance[:, None] * np.eye(3))
+    q, Z = ps.Gaussian(mean, variance) if form == Form.GAUSSIAN else full, np.zeros((1, 3))
+    # Over so wide an input, psi1 is the density at z times the kernel's volume, which is over 10.
+    assert ps.psicomputations(kern, Z, q).psi1.max() < 0.01 * 10 * (2e6 * np.pi) ** -1.5
+    error = ps.PSICOMP().quadrature_error(kern, Z, q)
+    assert error.psi0 < 1e-12
+    assert 0.99 < error.psi1 <= 1
+    assert 0.99 < error.psi2 <= 1
+
+
+def test_a_missed_peak_that_does_not_matter_is_no_large_error():
+    q, kern = ps.Gaussian(np.zeros((1, 3)), 1e6), ps.Matern32() + ps.Bias()
+    assert 1e-10 < ps.PSICOMP().quadrature_error(kern, np.zeros((1, 3)), q).psi1 < 1e-8
+
+
 @forms
 @pytest.mark.parametrize("per_row", [False, True])
 @pytest.mark.parametrize(("columns", "tolerance"), [(2, 1e-9), (4, 2e-2), (7, 5e-2)])

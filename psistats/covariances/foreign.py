@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import numbers
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +13,17 @@ import numpy as np
 from psistats.arrays import Array, Indices
 from psistats.covariances.combination import ProductNode, SumNode
 from psistats.covariances.linear import LinearNode
-from psistats.covariances.node import Node
+from psistats.covariances.node import UNKNOWN, Node
 from psistats.covariances.static import BiasNode, WhiteNode
 from psistats.covariances.stationary import Matern32Node, Matern52Node, RbfNode
+from psistats.locks import LOCK
 
-_PROBE_POINTS = 8
+# Attributes of paramz and GPy that have no bearing on a kernel's values.
+_BOOKKEEPING = re.compile(
+    "_Parameterizable__visited|_added_names_|_cache_version|_default_.*|_fixes_|_gradient_array_"
+    "|_index_operations|_optimizer_copy.*|_param_.*|_parent_|_sliced_X|_update_on"
+    "|cache|logger|observers|psicomp"
+)
 _COMBINATIONS = {"Add": SumNode, "Prod": ProductNode}
 _STATIC = {"Bias": BiasNode, "White": WhiteNode}
 _STATIONARY = {
@@ -38,7 +46,7 @@ def gpy_kernels() -> Any:
 def bind_gpy(kern: Any, columns: int, are_cut: bool) -> Node:
     """The node of a GPy kernel. GPy passes a psicomp columns cut to the active dimensions."""
     if not are_cut:
-        return _bind(kern, np.arange(columns)[kern._all_dims_active], 0)
+        return _bind(kern, np.arange(columns)[kern._all_dims_active], 0, is_new=True)
     is_combination = _family(kern) in _COMBINATIONS
     needed = len(kern._all_dims_active)
     if columns < needed or (columns > needed and not is_combination):
@@ -52,14 +60,14 @@ def bind_gpy(kern: Any, columns: int, are_cut: bool) -> Node:
 def _family(kern: Any) -> str:
     """The name of the GPy class whose covariance ``kern`` has, or "" if we do not know it."""
     kind: Any = type(kern)
-    return _family_of_class(kind)
+    return _family_of_class(kind) if _COVARIANCE_METHODS.isdisjoint(vars(kern)) else ""
 
 
 @functools.cache
 def _family_of_class(kind: type) -> str:
     known = {
         getattr(gpy_kernels(), name): name
-        for name in (*_COMBINATIONS, *_STATIC, *_STATIONARY, "Linear")
+        for name in (*_COMBINATIONS, *_STATIC, *_STATIONARY, "Linear", "WhiteHeteroscedastic")
     }
     for ancestor in kind.__mro__:
         if ancestor in known:
@@ -69,15 +77,19 @@ def _family_of_class(kind: type) -> str:
     return ""
 
 
-def _bind(kern: Any, dims: Indices, offset: int, is_root: bool = False) -> Node:
+def _bind(
+    kern: Any, dims: Indices, offset: int, is_root: bool = False, is_new: bool = False
+) -> Node:
     family, label = _family(kern), type(kern).__name__
     names = [parameter.name for parameter in kern.parameters]
     if family in _COMBINATIONS:
         parts = []
         for part in kern.parts:
-            parts.append(_bind(part, dims[part._all_dims_active], offset))
+            parts.append(_bind(part, dims[part._all_dims_active], offset, is_new=is_new))
             offset += part.size
         return _COMBINATIONS[family](parts)
+    if family == "WhiteHeteroscedastic" and is_new:
+        return WhiteNode(label, 0.0, offset)
     if family in _STATIC and names == ["variance"]:
         return _STATIC[family](label, _values(kern.variance).item(), offset)
     if is_root or len(set(dims.tolist())) == len(dims):
@@ -103,12 +115,20 @@ class ForeignNode(Node):
     """Any other GPy kernel, evaluated by its own methods."""
 
     def __init__(self, kern: Any, dims: Indices, offset: int) -> None:
-        self.kern, self.dims, self.label = kern, dims, type(kern).__name__
+        self._original, self.dims, self.label = kern, dims, type(kern).__name__
         self.slots = slice(offset, offset + kern.size)
 
+    @functools.cached_property
+    def kern(self) -> Any:
+        """A private copy, since GPy's methods keep their results and their state on the kernel."""
+        with LOCK:  # paramz marks the original as it walks it
+            kern = self._original.copy()
+        kern.traverse(lambda part: vars(part).update(_sliced_X=0))
+        kern._sliced_X = 1  # GPy cuts the columns only in an outermost call, and ours come cut
+        return kern
+
     def covariance(self, X: Array, Z: Array | None) -> Array:
-        with self._given_cut_columns():
-            value = self.kern.K(X[:, self.dims], None if Z is None else Z[:, self.dims])
+        value = self.kern.K(X[:, self.dims], None if Z is None else Z[:, self.dims])
         return self._checked("K", value, (len(X), len(X if Z is None else Z)))
 
     def pull_covariance(
@@ -122,8 +142,7 @@ class ForeignNode(Node):
                 self._add_columns(dZ, self.kern.gradients_X(upstream.T.copy(), others, points))
 
     def diagonal(self, X: Array) -> Array:
-        with self._given_cut_columns():
-            return self._checked("Kdiag", self.kern.Kdiag(X[:, self.dims]), (len(X),))
+        return self._checked("Kdiag", self.kern.Kdiag(X[:, self.dims]), (len(X),))
 
     def pull_diagonal(self, upstream: Array, X: Array, dtheta: Array, dX: Array) -> None:
         points = X[:, self.dims]
@@ -136,10 +155,8 @@ class ForeignNode(Node):
                 self._add_columns(dX, self.kern.gradients_X(np.diag(upstream), points, None))
 
     def fingerprint(self, points: tuple[Array, ...]) -> Iterator[Any]:
-        yield from (self.label, type(self.kern), self.dims, _values(self.kern.param_array))
-        # Settings that are not parameters, such as a polynomial's order, show only in the values.
-        probe = np.concatenate([each[:_PROBE_POINTS] for each in points])
-        yield from (self.covariance(probe, probe), self.diagonal(probe))
+        yield self.dims
+        yield from _contents(self._original)
 
     def _add_columns(self, target: Array, gradient: Array) -> None:
         for place, column in enumerate(self.dims):  # GPy allows a column twice
@@ -154,28 +171,32 @@ class ForeignNode(Node):
         return np.ascontiguousarray(value, dtype=np.float64)
 
     @contextlib.contextmanager
-    def _given_cut_columns(self) -> Iterator[None]:
-        """GPy cuts the columns only in a kernel's outermost call, which it finds by this count."""
-        self.kern._sliced_X += 1
+    def _collecting_gradient(self, dtheta: Array) -> Iterator[None]:
+        self.kern.gradient[:] = 0
         try:
             yield
-        finally:
-            self.kern._sliced_X -= 1
-
-    @contextlib.contextmanager
-    def _collecting_gradient(self, dtheta: Array) -> Iterator[None]:
-        """GPy leaves gradients on the kernel. Take them, and put back what was there."""
-        gradient = self.kern.gradient
-        before = gradient.copy()
-        gradient[:] = 0
-        try:
-            with self._given_cut_columns():
-                yield
-            dtheta[self.slots] += gradient
         except NotImplementedError as error:
             raise NotImplementedError(
                 f"the GPy kernel {self.label} lacks a gradient method that quadrature needs "
                 "(update_gradients_full or gradients_X)"
             ) from error
-        finally:
-            gradient[:] = before
+        dtheta[self.slots] += self.kern.gradient
+
+
+def _contents(value: Any) -> Iterator[Any]:
+    """All that a kernel holds, with `UNKNOWN` for code, which may read anything at all."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        yield from (value.dtype.str, np.array(value, order="C"))
+    elif value is None or isinstance(value, numbers.Number | np.bool_ | str | slice):
+        yield repr(value)
+    elif isinstance(value, list | tuple | set | dict):
+        yield len(value)
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _contents(item)
+    elif isinstance(value, gpy_kernels().Kern) and type(value).__module__.startswith("GPy."):
+        yield type(value)
+        yield from _contents(
+            [each for each in vars(value).items() if not _BOOKKEEPING.fullmatch(each[0])]
+        )
+    else:
+        yield UNKNOWN

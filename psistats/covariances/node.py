@@ -8,6 +8,8 @@ import numpy as np
 
 from psistats.arrays import Array, Indices
 
+UNKNOWN = object()  # in a fingerprint: the function depends on something that cannot be hashed
+
 
 class Node(abc.ABC):
     """Points come with all Q columns. Gradients are added to ``dtheta``, laid out as the tree."""
@@ -35,7 +37,7 @@ class Node(abc.ABC):
 
     @abc.abstractmethod
     def fingerprint(self, points: tuple[Array, ...]) -> Iterator[Any]:
-        """Values that together identify the function. It may be tried on some of ``points``."""
+        """Values that together identify the function."""
 
     def monomials(self) -> list[tuple["Node", ...]]:
         """The kernel multiplied out: a sum of products of leaves."""
