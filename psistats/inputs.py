@@ -17,9 +17,10 @@ CONDITIONS = {
     "binary_prob": "between 0 and 1",
 }
 
-# Relative to a covariance's largest variance. Single-precision input is forgiven more.
-_ROUNDING = 1e-10
-_SINGLE_ROUNDING = 1e-5
+# A covariance is forgiven rounding relative to each dimension's own variance. A variance that
+# cancelled to 0, as in a filter, has no scale of its own, and gets a share of the largest.
+_ROUNDING, _SINGLE_ROUNDING = 1e-10, 1e-5
+_RESIDUE = {_ROUNDING: 1e-13, _SINGLE_ROUNDING: 1e-6}
 
 
 class Inputs:
@@ -72,14 +73,12 @@ class FullGaussian(Inputs):
     """
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
-        single = getattr(covariance, "dtype", None) == np.float32
-        self._rounding = _SINGLE_ROUNDING if single else _ROUNDING
         self.mean = _mean(mean)
-        self.covariance = _covariance(covariance, self.mean, self._rounding)
+        self.covariance, self._rounding = _covariance(covariance, self.mean, _ROUNDING)
 
     def _rows(self) -> Rows:
         mean = _mean(self.mean)
-        return Rows(mean, _covariance(self.covariance, mean, self._rounding))
+        return Rows(mean, _covariance(self.covariance, mean, self._rounding)[0])
 
 
 def read_inputs(q: Any, device_ok: bool = False) -> Rows:
@@ -131,32 +130,40 @@ def _per_entry(name: str, value: ArrayLike, mean: Array) -> Any:
     return repeated if isinstance(mean, DeviceArray) else repeated.copy()
 
 
-def _covariance(value: ArrayLike, mean: Array, rounding: float) -> Array:
+def _covariance(value: ArrayLike, mean: Array, rounding: float) -> tuple[Array, float]:
+    """The checked array, and the rounding that it was forgiven."""
     count, columns = mean.shape
     shape = (count, columns, columns)
     array = as_shaped("covariance", value, QQ=shape[1:], NQQ=shape)
     require("covariance", array, "finite")
+    if np.asarray(value).dtype == np.float32:
+        rounding = _SINGLE_ROUNDING
     stack = array.reshape(-1, columns, columns)
     for block in blocks(len(stack), 1 + 2**14 // columns**2):
         fault = _first_fault(stack[block], rounding)
         if fault:
             row = f"row {block.start + fault[0]}" if array.ndim == 3 else "every row"
             raise ValueError(f"the covariance of {row} is {fault[1]}")
-    return array if array.ndim == 3 else np.broadcast_to(array, shape).copy()
+    return array if array.ndim == 3 else np.broadcast_to(array, shape).copy(), rounding
 
 
 def _first_fault(stack: Array, rounding: float) -> tuple[int, str] | None:
-    size = np.abs(stack).max(axis=(1, 2), keepdims=True)
-    unit = stack / np.where(size > 0, size, 1.0)
-    asymmetry = np.abs(unit - unit.swapaxes(1, 2)).max(axis=(1, 2))
-    if asymmetry.max() > rounding:
-        row = int(np.argmax(asymmetry > rounding))
-        return row, f"not symmetric: it is {asymmetry[row] * size[row, 0, 0]:.3g} off its transpose"
+    variances, largest = np.abs(stack.diagonal(0, 1, 2)), np.abs(stack).max(axis=(1, 2))[:, None]
+    with np.errstate(over="ignore"):  # single precision shows in the values, even in a list
+        single = (stack.astype(np.float32) == stack).all(axis=(1, 2))
+    own = np.where(single, _SINGLE_ROUNDING, rounding)[:, None]
+    slack = np.sqrt(own * variances + _RESIDUE[rounding] * largest + 5e-324)
+    scaled = stack / slack[:, :, None] / slack[:, None]
+    lopsided = scaled - scaled.swapaxes(1, 2) > 1
+    if lopsided.any():
+        row = int(lopsided.any(axis=(1, 2)).argmax())
+        asymmetry = (stack[row] - stack[row].T)[lopsided[row]].max()
+        return row, f"not symmetric: it is {asymmetry:.3g} off its transpose"
     try:
-        np.linalg.cholesky(unit + rounding * np.eye(unit.shape[1]))  # far cheaper than eigenvalues
+        np.linalg.cholesky(scaled + np.eye(stack.shape[1]))  # far cheaper than eigenvalues
     except np.linalg.LinAlgError:
-        least = np.linalg.eigvalsh(unit)[:, 0]
-        row = int(np.argmax(least <= max(-rounding, least.min())))
-        eigenvalue = least[row] * size[row, 0, 0]
-        return row, f"not positive semi-definite: it has the eigenvalue {eigenvalue:.3g}"
+        least, directions = np.linalg.eigh(scaled)
+        row = int(np.argmax(least[:, 0] <= max(-1, least.min())))
+        variance = least[row, 0] * np.hypot.reduce(directions[row, :, 0] / slack[row]) ** -2
+        return row, f"not positive semi-definite: in one direction its variance is {variance:.3g}"
     return None

@@ -110,6 +110,18 @@ class Conformance:
         expected = run(NumpyBackend(), problem, Settings(block_rows=2))
         assert_all_close(run(backend, problem), expected, 1e-12)
 
+    @pytest.mark.parametrize("pair", PAIRS)
+    def test_singular_rows_among_ordinary_ones(self, backend, form, pair):
+        problem = random_problem(form, pair, "weighted sums", (37, 3, 5))
+        if form == Form.FULL_GAUSSIAN:
+            roots = np.random.default_rng(1).integers(-300, 300, (13, 5, 2))
+            problem.rows.variance[::3] = roots @ roots.swapaxes(1, 2)
+        else:
+            problem.rows.variance[::3] = [9e4, 0, 9e4, 0, 9e4]
+        results, expected = run(backend, problem), run(NumpyBackend(), problem)
+        assert_all_close(results, expected, 1e-12)
+        assert_close(results[7][::3], expected[7][::3], 1e-12)
+
     def test_backward_adds_to_what_is_there(self, backend, form):
         problem = random_problem(form, "cross", "sum", (4, 3, 2))
         into = Sensitivities(problem.rows.zeros(), np.zeros(problem.Z.shape))

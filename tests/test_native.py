@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import psistats as ps
-from psistats.backends import Problem, Settings, native
+from psistats.backends import Problem, Sensitivities, Settings, native
 from psistats.backends.cpu import CpuBackend
 from psistats.backends.reference import NumpyBackend
 from psistats.machine import default_threads
@@ -97,6 +97,35 @@ def test_ctrl_c_cancels_the_native_code(monkeypatch):
         signal.signal(signal.SIGINT, previous)
     assert started.is_set()
     assert "psistats" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_ctrl_c_cancels_the_work_on_full_covariances(monkeypatch):
+    """One row and one point, but seconds of factoring."""
+    columns, backend = 700, CpuBackend()
+    rows = Rows(np.zeros((1, columns)), np.eye(columns)[None])
+    problem = Problem(None, np.full(columns, 9.0), 1.0, np.zeros((1, columns)), rows)
+    into, backward = (
+        Sensitivities(rows.zeros(), np.zeros_like(problem.Z)),
+        backend._library.psi_backward,
+    )
+
+    def interrupted(packed, *arguments):
+        flag = native.PROBLEM.unpack(packed)[-1]
+        assert flag, "the call did not count as long"
+        timer = threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT))
+        timer.start()
+        status = backward(packed, *arguments)
+        timer.join()
+        return status
+
+    monkeypatch.setattr(backend._library, "psi_backward", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            backend.backward(problem, np.ones(problem.shape), into, Settings())
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert not into.rows.variance.any()  # which the last stretch of a block writes
 
 
 def threaded_sum(_):

@@ -19,7 +19,7 @@ inline void pull_dimension(const Geometry& geometry, const Block& block, const W
                            const PsiGradients& rows) {
   const Dimension& dimension = geometry.dimensions[q];
   const PsiProblem& problem = geometry.problem;
-  for (Index group = 0; group < block.vectors; group += kGroup) {
+  for (Index group = 0; group < block.vectors && !geometry.cancelled(); group += kGroup) {
     Vec drift[kGroup] = {};      // of W residual d(residual)/d(mean)
     Vec spread[2][kGroup] = {};  // of W residual², by side
     geometry.for_each_side([&](Side side) {

@@ -4,6 +4,7 @@
 
 #include "block.hpp"
 #include "exp.hpp"
+#include "singular.hpp"
 #include "strip.hpp"
 
 namespace psi {
@@ -20,6 +21,8 @@ class FullGaussian {
         height_(workspace.table(1, vectors)),
         whitener_(workspace.table(dims_ * dims_, vectors)),
         scratch_(workspace.table(dims_ + 1, dims_)),
+        own_gain_(workspace.table(dims_, vectors)),
+        singular_(geometry, workspace),
         white_(geometry, workspace, dims_, vectors) {
     if (!backward) return;
     weights_ = workspace.table(Strip::kCapacity, vectors);
@@ -32,7 +35,7 @@ class FullGaussian {
     block_ = block;
     widths_.load(geometry_, block);
     const PsiProblem& problem = geometry_.problem;
-    for (Index q = 0; q < dims_; ++q)
+    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q)
       for (Index r = 0; r < q; ++r)
         block.gather(problem.variance + entry(q, r), problem.columns * problem.columns,
                      whitener_[q * dims_ + r]);
@@ -129,9 +132,30 @@ class FullGaussian {
   // Replaces the covariance by the inverse Cholesky factor of joint length² + covariance, scaled
   // to a unit diagonal. The covariance itself is never inverted, so it may be singular.
   void factorise(Index i) const {
+    constexpr double kMostMagnification = 1e3;  // of the rounding in the sum
     const Table& factor = scratch_;
-    Vec height = splat(1);
-    for (Index q = 0; q < dims_; ++q) {
+    factorise_sum(i);
+    const Vec magnification = invert_factor(i);
+    bool changed = false;
+    for (Index lane = 0; lane < kLanes; ++lane) {
+      if (magnification[lane] <= kMostMagnification) continue;
+      changed = true;
+      if (i * kLanes + lane < block_.rows) {
+        singular_.find(block_, i * kLanes + lane, widths_, factor);
+      } else {  // padding has no weight, and need only be finite
+        for (Index q = 0; q < dims_; ++q)
+          for (Index r = 0; r <= q; ++r) factor[q][r][lane] = q == r;
+      }
+    }
+    if (!changed) return;
+    for (Index q = 0; q < dims_; ++q) whitener(q, q, i) = 1 / factor[q][q];
+    invert_factor(i);
+  }
+
+  // Leaves the factor in `scratch_`, and the diagonal of its inverse in the whitener.
+  void factorise_sum(Index i) const {
+    const Table& factor = scratch_;
+    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
       Vec pivot = splat(1);
       for (Index r = 0; r < q; ++r) {
         Vec value = whitener(q, r, i) * widths_.inverse[q][i] * widths_.inverse[r][i];
@@ -139,17 +163,33 @@ class FullGaussian {
         factor[q][r] = value * whitener(r, r, i);
         pivot -= factor[q][r] * factor[q][r];
       }
-      // Only rounding can take the pivot below the kernel's own part of it.
-      const Vec least = at_least(widths_.height[q][i], splat(DBL_EPSILON));
-      whitener(q, q, i) = 1 / sqrt(at_least(pivot, least * least));
-      height *= widths_.height[q][i] * whitener(q, q, i);
+      factor[q][q] = sqrt(pivot);
+      whitener(q, q, i) = 1 / factor[q][q];
+    }
+  }
+
+  // Returns the largest squared norm of a line of the inverse, or NaN if a pivot was negative.
+  Vec invert_factor(Index i) const {
+    const Table& factor = scratch_;
+    Vec height = splat(1), largest{};
+    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
+      const Vec inverse = whitener(q, q, i), kept = widths_.height[q][i] * inverse;
+      Vec norm = inverse * inverse, unexplained = widths_.blur[q][i];
       for (Index r = 0; r < q; ++r) {
         Vec value{};
         for (Index k = r; k < q; ++k) value -= factor[q][k] * whitener(k, r, i);
-        whitener(q, r, i) = value * whitener(q, q, i);
+        whitener(q, r, i) = value * inverse;
+        norm = fma(whitener(q, r, i), whitener(q, r, i), norm);
+        unexplained -= factor[q][r] * factor[q][r];
       }
+      height *= kept;
+      largest = at_least(norm, largest);
+      // The two are equal. The second cancels at long lengths, and the first at short ones.
+      own_gain_[q][i] =
+          widths_.blur[q][i] < 0.5 ? unexplained * inverse * inverse : 1 - kept * kept;
     }
     height_[0][i] = height;
+    return largest;
   }
 
   Vec residual(Side side, Index m, Index q, Index i) const {
@@ -159,7 +199,7 @@ class FullGaussian {
 
   void whiten(Side side, Index i) const {
     Vec* residuals = scratch_[dims_];
-    for (Index m = 0; m < geometry_.points[side]; ++m) {
+    for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
       for (Index q = 0; q < dims_; ++q) {
         residuals[q] = residual(side, m, q, i);
         Vec white{};
@@ -174,7 +214,7 @@ class FullGaussian {
   Vec* unwhitened() const { return moments_[dims_ + 1]; }
 
   void pull_points(Side side, Index i, SharedGradients& shared) const {
-    for (Index m = 0; m < geometry_.points[side]; ++m) {
+    for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
       for (Index q = 0; q < dims_; ++q) {
         const Vec white = white_[side][m * dims_ + q][i];
         Vec pull{};
@@ -200,8 +240,7 @@ class FullGaussian {
   void pull_row(Index i, SharedGradients& shared, const PsiGradients& rows) const {
     const PsiProblem& problem = geometry_.problem;
     const Vec total = total_[0][i], height = height_[0][i];
-    for (Index q = 0; q < dims_; ++q) moments_[q][q] -= total;
-    for (Index q = 0; q < dims_; ++q) {
+    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
       const Dimension& dimension = geometry_.dimensions[q];
       block_.scatter_add(i, -problem.scale * drift()[q], rows.mean + dimension.column,
                          problem.columns);
@@ -212,6 +251,8 @@ class FullGaussian {
           value = fma(whitener(l, q, i), moments_[std::max(k, l)][std::min(k, l)], value);
         unwhitened()[k] = value;
       }
+      pull_lengths(q, i, shared);
+      for (Index k = q; k < dims_; ++k) unwhitened()[k] -= total * whitener(k, q, i);
       for (Index r = 0; r <= q; ++r) {
         Vec curvature{};
         for (Index k = r; k < dims_; ++k)
@@ -220,16 +261,23 @@ class FullGaussian {
                              widths_.inverse[r][i];
         const Index stride = problem.columns * problem.columns;
         block_.scatter_add(i, gradient, rows.variance + entry(q, r), stride);
-        if (r < q) {
-          block_.scatter_add(i, gradient, rows.variance + entry(r, q), stride);
-          continue;
-        }
-        const Vec stretch =
-            height * (total + widths_.height[q][i] * widths_.height[q][i] * curvature);
-        for (const Side side : {kLeft, kRight})
-          shared.log_length[side][q] += dimension.share(side) * stretch;
+        if (r < q) block_.scatter_add(i, gradient, rows.variance + entry(r, q), stride);
       }
     }
+  }
+
+  // Every term shrinks as 1 / length², so a long length keeps its relative accuracy.
+  void pull_lengths(Index q, Index i, SharedGradients& shared) const {
+    Vec spread = unwhitened()[q] * whitener(q, q, i), later_precision{};
+    for (Index k = q + 1; k < dims_; ++k) {
+      spread = fma(unwhitened()[k], whitener(k, q, i), spread);
+      later_precision = fma(whitener(k, q, i), whitener(k, q, i), later_precision);
+    }
+    const Vec sharpness = widths_.height[q][i] * widths_.height[q][i];
+    const Vec gain = own_gain_[q][i] - sharpness * later_precision;
+    const Vec stretch = height_[0][i] * (total_[0][i] * gain + sharpness * spread);
+    for (const Side side : {kLeft, kRight})
+      shared.log_length[side][q] += geometry_.dimensions[q].share(side) * stretch;
   }
 
   const Geometry& geometry_;
@@ -237,6 +285,8 @@ class FullGaussian {
   Block block_{};
   Widths widths_;
   Table height_, whitener_, scratch_;
+  Table own_gain_;  // 1 - (height / the factor's diagonal)², by dimension
+  SingularFactor singular_;
   SideTables white_;
   Table weights_, total_, moments_;
   SideTables point_sums_;

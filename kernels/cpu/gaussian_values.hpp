@@ -94,7 +94,7 @@ class GaussianValues {
 
   PSI_NOINLINE void measure_nearness(Side side) const {
     const Index dims = geometry_.dims;
-    for (Index group = 0; group < block_.vectors; group += kGroup) {
+    for (Index group = 0; group < block_.vectors && !geometry_.cancelled(); group += kGroup) {
       for (Index q = 0; q < dims; ++q)
         for (int i = 0; i < kGroup; ++i)
           slope_[q][i] = widths_.inverse[q][group + i] * geometry_.dimensions[q].root_share[side];

@@ -67,7 +67,7 @@ class Geometry {
     if (!inducing_.data) return;
     gap_scales_.clear();
     inducing_.clear();
-    for (Index q = 0; q < dims; ++q) {
+    for (Index q = 0; q < dims && !cancelled(); ++q) {
       lanes(gap_scales_[0])[q] = dimensions[q].gap_scale;
       double lowest = INFINITY, highest = -INFINITY;
       for (Index m = 0; m < problem.points; ++m) {
@@ -93,6 +93,11 @@ class Geometry {
   void for_each_side(Visit&& visit) const {
     if (!symmetric) visit(kLeft);
     visit(kRight);
+  }
+
+  // Every loop that can run long asks this. What a cancelled call leaves behind is thrown away.
+  bool cancelled() const {
+    return problem.cancelled && __atomic_load_n(problem.cancelled, __ATOMIC_RELAXED);
   }
 
   const PsiProblem& problem;

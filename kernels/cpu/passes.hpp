@@ -6,10 +6,6 @@
 
 namespace psi {
 
-inline bool is_cancelled(const PsiProblem& problem) {
-  return problem.cancelled && __atomic_load_n(problem.cancelled, __ATOMIC_RELAXED);
-}
-
 // What the two passes share. Each thread owns one pass.
 template <class Form>
 class Pass {
@@ -36,7 +32,7 @@ class Pass {
     strip_.rewind();
   }
 
-  bool next_strip() { return !is_cancelled(problem_) && strip_.advance(); }
+  bool next_strip() { return !geometry_.cancelled() && strip_.advance(); }
 
   // Where pair j of the strip, and its mirror image, lie in one slice of `out` or `upstream`.
   Index place(Index j) const {
@@ -90,7 +86,8 @@ class Forward : Pass<Form> {
   static void add_partial(const Geometry& geometry, const double* partial, double* out) {
     const Index width = geometry.points[kRight];
     for (Index k = 0; k < geometry.problem.sums; ++k)
-      for (Index left = 0; left < geometry.points[kLeft]; ++left, out += width)
+      for (Index left = 0; left < geometry.points[kLeft] && !geometry.cancelled();
+           ++left, out += width)
         for (Index right = geometry.first_right(left); right < width; ++right)
           out[right] += *partial++;
   }

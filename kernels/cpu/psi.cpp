@@ -76,7 +76,7 @@ PsiStatus run(Geometry& geometry, const typename Pass::Arrays& arrays) {
                             lanes(partials[slot]));
       },
       [&](Index slot) { Pass::add_partial(geometry, lanes(partials[slot]), arrays); },
-      [&] { return is_cancelled(problem); });
+      [&] { return geometry.cancelled(); });
   return PSI_OK;
 }
 
@@ -97,9 +97,16 @@ int64_t for_form(const PsiProblem& problem, Body&& body) {
   }
 }
 
-void mirror_triangles(double* out, Index slices, Index points) {
-  for (Index k = 0; k < slices; ++k, out += points * points)
-    for (Index row = 1; row < points; ++row)
+void clear_sums(const Geometry& geometry, double* out) {
+  const Index lines = geometry.problem.sums * geometry.points[kLeft];
+  for (Index line = 0; line < lines && !geometry.cancelled(); ++line)
+    std::fill_n(out + line * geometry.points[kRight], geometry.points[kRight], 0.0);
+}
+
+void mirror_triangles(const Geometry& geometry, double* out) {
+  const Index points = geometry.problem.points;
+  for (Index k = 0; k < geometry.problem.sums; ++k, out += points * points)
+    for (Index row = 1; row < points && !geometry.cancelled(); ++row)
       for (Index column = 0; column < row; ++column)
         out[row * points + column] = out[column * points + row];
 }
@@ -132,9 +139,9 @@ int64_t psi_plan(const PsiProblem* problem, int64_t backward, PsiPlan* plan) {
 int64_t psi_forward(const PsiProblem* problem, double* out) {
   return for_form(*problem, [&](auto tag, Geometry& geometry) {
     using Form = typename decltype(tag)::Type;
-    std::fill_n(out, problem->sums * geometry.points[kLeft] * geometry.points[kRight], 0.0);
+    clear_sums(geometry, out);
     const PsiStatus status = run<Form, Forward<Form>>(geometry, out);
-    if (geometry.symmetric) mirror_triangles(out, problem->sums, problem->points);
+    if (geometry.symmetric) mirror_triangles(geometry, out);
     return status;
   });
 }

@@ -92,7 +92,7 @@ class SpikeAndSlab {
 
   void end_backward(SharedGradients& shared, const PsiGradients& rows) {
     const PsiProblem& problem = geometry_.problem;
-    for (Index q = 0; q < dims_; ++q) {
+    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
       for (Index i = 0; i < block_.vectors; ++i) {
         Vec total{};
         for (Index m = 0; m < geometry_.points[kLeft]; ++m)
@@ -127,7 +127,7 @@ class SpikeAndSlab {
   }
 
   void measure_spikes(Side side) const {
-    for (Index m = 0; m < geometry_.points[side]; ++m) {
+    for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
       for (Index q = 0; q < dims_; ++q) {
         const double distance = spike_distance(side, m, q);
         lanes(spikes_[side][m])[q] = std::exp(-0.5 * distance * distance);
@@ -136,7 +136,7 @@ class SpikeAndSlab {
   }
 
   void pull_spikes(Side side, SharedGradients& shared) const {
-    for (Index m = 0; m < geometry_.points[side]; ++m) {
+    for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
       for (Index q = 0; q < dims_; ++q) {
         const double distance = spike_distance(side, m, q);
         const Vec pull = point_spike_sums_[side][m][q] * distance;
@@ -147,7 +147,7 @@ class SpikeAndSlab {
   }
 
   void measure_nearness(Side side) const {
-    for (Index m = 0; m < geometry_.points[side]; ++m) {
+    for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
       for (Index q = 0; q < dims_; ++q) {
         const double z = lanes(geometry_.point(side, m))[q];
         const double root_share = geometry_.dimensions[q].root_share[side];

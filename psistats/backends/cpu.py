@@ -22,9 +22,10 @@ from psistats.backends.native import address
 from psistats.errors import BackendError, MemoryLimitError
 from psistats.machine import default_threads, format_bytes
 
-# In units of rows × pairs × columns.
+# In multiply-adds, roughly.
 _ONE_THREAD_WORK = 2e4  # too little to ask how many cores there are
 _LONG_WORK = 4e7  # may take long enough for someone to press Ctrl-C
+_LEAST_ROWS = 32  # fewer are padded, and take as long
 
 
 class CpuBackend(Backend):
@@ -91,7 +92,8 @@ class CpuBackend(Backend):
         """``arguments`` point into ``arrays``, which must outlive the native call."""
         function = self._library.psi_backward if backward else self._library.psi_forward
         work = _work(problem)
-        if work > _LONG_WORK and threading.current_thread() is threading.main_thread():
+        is_long = work * max(1, _LEAST_ROWS // len(problem.rows.mean)) > _LONG_WORK
+        if is_long and threading.current_thread() is threading.main_thread():
             status = _interruptibly(
                 lambda flag: function(_pack(problem, settings, work, flag), *arguments), arrays
             )
@@ -116,7 +118,10 @@ class CpuBackend(Backend):
 def _work(problem: Problem) -> int:
     points, columns = problem.Z.shape
     pairs = points if problem.left is None else points * points
-    return len(problem.rows.mean) * pairs * (columns + problem.weight_columns)
+    by_row = pairs * (columns + problem.weight_columns)
+    if problem.rows.variance.ndim == 3:  # factor the covariance, and whiten each point
+        by_row += (columns + points) * columns * columns
+    return len(problem.rows.mean) * by_row
 
 
 def _pack(problem: Problem, settings: Settings, work: int, cancel_flag: int = 0) -> bytes:

@@ -23,6 +23,8 @@ from psistats.rows import Form, blocks
 
 _FAR = 1e8  # a scaled distance that gives 0 already; capped so that 0 * distance is finite
 _HUGE = 1e300  # stands in for an infinite mean or variance
+_NEARLY_SINGULAR = 1e-3  # an eigenvalue at unit diagonal
+_LEAST_HEIGHT = 1e-100  # keeps squared inverses finite, and changes only values below itself
 _TILE_ARRAYS = 16  # of shape (rows, left points, M, Q), alive at once
 _TILE_BYTES = 16 * 2**20  # larger tiles only miss the cache more
 
@@ -77,7 +79,7 @@ class NumpyBackend(Backend):
 def _tile_bytes(problem: Problem, rows: int, points: int) -> int:
     count, columns = problem.Z.shape
     by_pair = _TILE_ARRAYS * columns * rows + 2 * problem.weight_columns
-    by_row = 8 * problem.rows.variance[0].size + 2 * problem.weight_columns
+    by_row = 16 * problem.rows.variance[0].size + 2 * problem.weight_columns
     return 8 * (points * count * by_pair + rows * by_row + 4 * count * columns)
 
 
@@ -138,27 +140,20 @@ class _Tile:
         self.residual = _scaled(offset, self.width)
 
         if self.form == Form.FULL_GAUSSIAN:
-            self._correlate(covariance)
+            self._correlate(covariance, joint_length)
         elif inputs.probability is None:
             squares = np.sum(self.residual**2 + self.gap**2, axis=-1)
             self.value = self.height.prod(axis=-1) * np.exp(-squares / 2)
         else:
             self._mix(inputs.probability[:, None, None, dims])
 
-    def _correlate(self, covariance: Array) -> None:
-        width = self.width[:, 0]
-        correlation = covariance / width / width.swapaxes(1, 2)
-        np.einsum("nqq->nq", correlation)[:] = 1
-        eigenvalues, vectors = np.linalg.eigh(correlation)
-        # Only rounding can take an eigenvalue below the kernel's own part of the matrix.
-        least = self.height[:, 0].min(axis=-1, initial=1.0).clip(min=1e-16) ** 2
-        eigenvalues = np.maximum(eigenvalues, least)
-        self.precision = vectors / eigenvalues[:, None] @ vectors.swapaxes(1, 2)
-        rotated = self.residual @ vectors[:, None]
-        squares = np.sum(rotated**2 / eigenvalues[:, None, None] + self.gap**2, axis=-1)
-        height = np.prod(self.height / np.sqrt(eigenvalues[:, None, None]), axis=-1)
-        self.value = height * np.exp(-squares / 2)
-        self.residual = self.residual @ self.precision[:, None]
+    def _correlate(self, covariance: Array, joint_length: Array) -> None:
+        whitening = Whitening(covariance, joint_length)
+        self.precision, self.gain = whitening.precision, whitening.gain
+        white = self.residual @ whitening.matrix[:, None]
+        height = np.prod(whitening.height * np.einsum("nqq->nq", whitening.matrix), axis=-1)
+        self.value = height[:, None, None] * np.exp(-np.sum(white**2 + self.gap**2, axis=-1) / 2)
+        self.residual = white @ whitening.matrix.swapaxes(1, 2)[:, None]
 
     def _mix(self, probability: Array) -> None:
         self.probability = probability
@@ -185,13 +180,14 @@ class _Tile:
         drift = weight * residual / self.width
         rows.mean[:, dims] -= drift.sum(axis=(1, 2))
         width = self.width[:, 0]
-        stretch = self.blur + self.height**2 * residual**2
+        stretch = (self.height * residual) ** 2
         if self.form == Form.FULL_GAUSSIAN:
             curvature = np.einsum("nijq,nijr->nqr", weight * residual, residual)
             curvature -= weight.sum(axis=(1, 2))[..., None] * self.precision
             rows.variance[:, dims[:, None], dims] += curvature / 2 / width / width.swapaxes(1, 2)
-            stretch += self.height**2 * (1 - np.einsum("nqq->nq", self.precision)[:, None, None])
+            stretch += np.einsum("nqq->nq", self.gain)[:, None, None]
         else:
+            stretch += self.blur
             curvature = np.sum(weight * (residual**2 - 1), axis=(1, 2))
             rows.variance[:, dims] += curvature / 2 / width[:, 0] / width[:, 0]
 
@@ -207,6 +203,74 @@ class _Tile:
             dZ[:, self.dims] += gradient.sum(axis=(0, 1))
         elif self.problem.left is not None:
             dZ[self.points, self.dims] += gradient.sum(axis=(0, 2))
+
+
+class Whitening:
+    """Inverts ``covariance + diag(lengths²)``, which is scaled by ``width`` to a unit diagonal.
+
+    In those units ``precision = matrix matrixᵀ`` is the inverse, with ``matrix`` upper triangular,
+    and ``gain`` is the covariance times the precision.
+    """
+
+    def __init__(self, covariance: Array, lengths: Array) -> None:
+        deviation = np.sqrt(np.einsum("nqq->nq", covariance).clip(0, _HUGE))
+        self.width = width = np.hypot(lengths, deviation)
+        self.height, blur, eye = lengths / width, (deviation / width) ** 2, np.eye(width.shape[1])
+        unit = np.fmax(-1, np.fmin(covariance / width[:, :, None] / width[:, None], 1))
+        np.einsum("nqq->nq", unit)[:] = 1
+        try:
+            np.linalg.cholesky(unit - _NEARLY_SINGULAR * eye)  # far cheaper than eigenvalues
+            factor = np.linalg.cholesky(unit).swapaxes(1, 2)
+        except np.linalg.LinAlgError:  # the sum may have rounded the lengths away
+            lost = np.linalg.eigvalsh(unit)[:, 0] < _NEARLY_SINGULAR
+            unit[lost] = eye
+            factor = np.linalg.cholesky(unit).swapaxes(1, 2)
+            root = covariance_root(covariance[lost]) / width[lost, None]
+            factor[lost] = _widen(root, self.height[lost].clip(min=_LEAST_HEIGHT))
+        self.matrix = np.linalg.inv(factor)
+        self.precision = self.matrix @ self.matrix.swapaxes(1, 2)
+        self.gain = eye - self.height[:, :, None] ** 2 * self.precision
+        # That diagonal cancels at long lengths, where this equal one does not.
+        before, after, own = (
+            factor * (1 - eye),
+            self.matrix * (1 - eye),
+            self.matrix.diagonal(0, 1, 2),
+        )
+        small = (blur - np.einsum("nrq,nrq->nq", before, before)) * own**2
+        small -= self.height**2 * np.einsum("nqr,nqr->nq", after, after)
+        np.copyto(np.einsum("nqq->nq", self.gain), small, where=blur < 0.5)
+
+
+def covariance_root(
+    covariance: Array, rounding: float = float(np.finfo(np.longdouble).eps)
+) -> Array:
+    """R with ``Rᵀ R = covariance``, by pivoted Cholesky: true at each dimension's own scale."""
+    # What is left of a nearly singular matrix lies in its last digits.
+    left = (np.tril(covariance) + np.tril(covariance, -1).swapaxes(1, 2)).astype(np.longdouble)
+    root, each, variances = np.zeros(left.shape), np.arange(len(left)), np.einsum("nqq->nq", left)
+    noise = 4 * left.shape[1] * rounding * np.abs(variances)
+    for line in root.swapaxes(0, 1):
+        deviations = np.sqrt(np.where(variances > noise, variances, 0))
+        if not deviations.any():
+            break
+        pivot = deviations.argmax(axis=1)
+        column = left[each, pivot] / deviations[each, pivot, None].clip(min=5e-324)
+        line[:] = column = column.clip(-deviations, deviations)  # rounding can correlate past 1
+        left -= column[:, :, None] * column[:, None]
+    return root
+
+
+def _widen(root: Array, lengths: Array) -> Array:
+    """The triangular root of ``rootᵀ root + diag(lengths²)``, by rotations that square nothing."""
+    factor = np.asarray(np.linalg.qr(root, "r"))
+    added = lengths[:, None] * np.eye(lengths.shape[1])
+    for step in range(lengths.shape[1]):  # line j of `added` meets line j + step of the factor
+        lines = factor[:, step:]
+        ends = np.stack([lines.diagonal(step, 1, 2), added.diagonal(step, 1, 2)])[..., None]
+        cosine, sine = ends / np.hypot(*ends)
+        lines[:], added = cosine * lines + sine * added, cosine * added - sine * lines
+        added = np.triu(added[:, :-1], step + 1)
+    return factor
 
 
 def _scaled(difference: Array, length: Array) -> Array:

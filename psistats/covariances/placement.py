@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from psistats.arrays import Array, Indices
-from psistats.backends.reference import leave_one_out
+from psistats.backends.reference import covariance_root, leave_one_out
 from psistats.covariances.rules import Rule, sobol_points
 from psistats.rows import Rows
 
@@ -58,9 +58,13 @@ class CorrelatedPlacement(GaussianPlacement):
     """Uses the symmetric square root, which a singular covariance has and a diagonal one keeps."""
 
     def _offsets(self, rows: Rows) -> Array:
-        variances, self.axes = np.linalg.eigh(rows.variance[:, self.dims[:, None], self.dims])
-        variances[variances < 1e-15 * len(self.dims) * variances[:, -1:]] = 0  # mere rounding
-        self.deviation = np.sqrt(variances)
+        covariance = rows.variance[:, self.dims[:, None], self.dims]
+        variances, self.axes = np.linalg.eigh(covariance)
+        self.deviation = np.sqrt(variances.clip(min=0))
+        swamped = variances[:, 0] < 1e-6 * variances[:, -1]  # by the rounding of the largest
+        if swamped.any():
+            _, deviation, axes = np.linalg.svd(covariance_root(covariance[swamped], 2.5e-16))
+            self.deviation[swamped], self.axes[swamped] = deviation, axes.swapaxes(1, 2)
         return self.nodes @ (self.axes * self.deviation[:, None] @ self.axes.swapaxes(1, 2))
 
     def pull(self, dpoints: Array, dweights: Array, slope: Slope, into: Rows) -> None:

@@ -10,6 +10,7 @@ import abc
 import numpy as np
 
 from psistats.arrays import Array, Indices
+from psistats.backends.reference import Whitening
 from psistats.covariances.factors import Factor, RbfRbf
 from psistats.covariances.job import PER_ROW, Gradients, Job, Reduction
 from psistats.covariances.linear import LinearNode
@@ -85,12 +86,20 @@ class CorrelatedTilt(Tilt):
     def __init__(self, envelope: Envelope, dims: Indices, job: Job) -> None:
         self.envelope, self.dims, self.rows = envelope, dims, job.rows
         self.seen = seen = np.array(sorted(envelope.columns))
-        self.squared_lengths = np.clip(envelope.lengths[seen] ** 2, 1e-300, 1e300)
-        joint = job.rows.variance[:, seen[:, None], seen]
-        diagonal = np.einsum("nqq->nq", joint)
-        diagonal += np.maximum(self.squared_lengths, 4e-16 * diagonal)  # or it rounds to singular
-        self.precision = np.linalg.inv(joint)
-        self.gain = job.rows.variance[:, dims[:, None], seen] @ self.precision
+        both = np.union1d(seen, dims)
+        covariance = job.rows.variance[:, both[:, None], both]
+        # To a column that the RBF ignores, this length is as good as infinite.
+        endless = 1e20 * np.sqrt(np.abs(np.einsum("nqq->nq", covariance))) + 1
+        lengths = np.abs(envelope.lengths[both]).clip(min=5e-324)
+        whitening = Whitening(covariance, np.where(np.isinf(lengths), endless, lengths))
+        down, across = np.searchsorted(both, dims), np.searchsorted(both, seen)
+        self.width, self.height = (
+            whitening.width[:, None, across],
+            whitening.height[:, None, across],
+        )
+        self.precision = whitening.precision[:, across[:, None], across]
+        self.scaled_gain = whitening.gain[:, down[:, None], across] * whitening.width[:, down, None]
+        self.gain = self.scaled_gain / self.width
         offset = job.rows.mean[:, dims, None] - self.gain @ job.rows.mean[:, seen, None]
         self.coefficients = np.concatenate([offset, self.gain], axis=-1)
         basis = np.column_stack([np.ones(len(job.Z)), job.Z[:, seen]])
@@ -101,13 +110,15 @@ class CorrelatedTilt(Tilt):
         into.rows.mean[:, dims] += doffset[..., 0]
         into.rows.mean[:, seen] -= np.sum(doffset * self.gain, axis=1)
         into.Z[:, seen] += dbasis[..., 1:].sum(axis=1)
-        dcross = (dcoefficients[..., 1:] - doffset * self.rows.mean[:, None, seen]) @ self.precision
+        dgain = dcoefficients[..., 1:] - doffset * self.rows.mean[:, None, seen]
+        dscaled = dgain / self.width @ self.precision
+        dcross = dscaled / self.width
         djoint = -self.gain.swapaxes(1, 2) @ dcross
         for down, gradient in ((dims, dcross), (seen, djoint)):
             into.rows.variance[:, down[:, None], seen] += gradient / 2
             into.rows.variance[:, seen[:, None], down] += gradient.swapaxes(1, 2) / 2
         dlog_lengths = np.zeros(into.Z.shape[1])
-        dlog_lengths[seen] = 2 * self.squared_lengths * np.einsum("nqq->q", djoint)
+        dlog_lengths[seen] = -2 * np.sum(self.height**2 * self.scaled_gain * dscaled, axis=(0, 1))
         self.envelope.pull(dlog_lengths, into.theta)
 
 
