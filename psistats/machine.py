@@ -2,19 +2,21 @@
 
 import contextlib
 import functools
+import math
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_PROCESS = Path("/proc/self")
 
 
 def default_threads() -> int:
-    """The cores that this process may run on, capped by ``OMP_NUM_THREADS``."""
+    """The cores that this process may run on, capped by its CPU quota and ``OMP_NUM_THREADS``."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = min(cores, _cpu_quota())
     cap = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(cap)) if cap.isdecimal() and int(cap) > 0 else cores
 
@@ -25,10 +27,41 @@ def total_memory() -> int:
     limits = [sys.maxsize]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    files = ("memory.max", "memory.limit_in_bytes")
+    return min(limits + [limit for (limit,) in _group_limits("memory", *files)])
+
+
+@functools.cache
+def _cpu_quota() -> int:
+    quotas = _group_limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min((math.ceil(time / period) for time, period in quotas), default=sys.maxsize)
+
+
+def _group_limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in those of the files that exist, for each control group that sets a limit."""
+    for folder in _group_folders(controller):
+        with contextlib.suppress(OSError):
+            paths = [folder / name for name in files]
+            words = " ".join(path.read_text() for path in paths if path.exists()).split()
+            if words and all(word.isdecimal() for word in words):  # no limit is "max" or -1
+                yield [int(word) for word in words]
+
+
+def _group_folders(controller: str) -> Iterator[Path]:
+    """This process's control group and those above it, in cgroup v1 and v2."""
+    try:
+        groups = os.fsdecode((_PROCESS / "cgroup").read_bytes()).splitlines()
+        mounts = os.fsdecode((_PROCESS / "mountinfo").read_bytes()).splitlines()
+    except OSError:  # not Linux
+        return
+    for _, names, path in (group.split(":", 2) for group in groups):
+        for fields in (mount.split(" ") for mount in mounts if " - cgroup" in mount):
+            in_first = controller in names.split(",") and controller in fields[-1].split(",")
+            if in_first or (not names and fields[-3] == "cgroup2"):
+                # A container may see only its own part of the tree.
+                root, group = fields[3], Path(path)
+                below = group.relative_to(root) if group.is_relative_to(root) else Path()
+                yield from (fields[4] / part for part in (below, *below.parents))
 
 
 def format_bytes(count: float) -> str:
@@ -40,29 +73,48 @@ def format_bytes(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
+def fork_safe_lock(in_child: Callable[[], None]) -> contextlib.AbstractContextManager[bool]:
+    """A lock that a fork waits for. ``in_child`` forgets the threads that the fork left behind."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+        os.register_at_fork(after_in_child=in_child)
+    return lock
+
+
 class _BlasLimit:
-    """Counts its holders, so that overlapping threads restore the setting exactly once."""
+    """Lists its holders, so that overlapping threads restore the setting exactly once."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holders = 0
+        self._lock = fork_safe_lock(self._forget_other_threads)
+        self._holders: list[int] = []
         self._limiter: Any = None
         self._controller: Any = None
         self._modules_seen = 0
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
+        holder = threading.get_ident()
         with self._lock:
-            if self._holders == 0:
+            if not self._holders:
                 self._limiter = self._limit()
-            self._holders += 1
+            self._holders.append(holder)
         try:
             yield
         finally:
-            with self._lock:
-                self._holders -= 1
-                if self._holders == 0 and self._limiter:
-                    self._limiter.restore_original_limits()
+            self._release(holder)
+
+    def _release(self, holder: int) -> None:
+        with self._lock:
+            self._holders.remove(holder)
+            if not self._holders and self._limiter:
+                self._limiter.restore_original_limits()
+
+    def _forget_other_threads(self) -> None:
+        for holder in [each for each in self._holders if each != threading.get_ident()]:
+            self._release(holder)
 
     def _limit(self) -> Any:
         try:

@@ -7,7 +7,7 @@ import tracemalloc
 from dataclasses import dataclass, field
 
 from psistats import tracing
-from psistats.machine import format_bytes
+from psistats.machine import fork_safe_lock, format_bytes
 from psistats.plan import blocking
 from psistats.tools.table import format_seconds, format_table
 from psistats.tracing import Trace
@@ -34,8 +34,7 @@ class Profile(tracing.Listener):
 
     def __init__(self) -> None:
         self._tallies: dict[tuple[str, str], _Tally] = {}
-        self._lock = threading.Lock()
-        self._running = 0
+        self._running: list[int] = []  # the thread of each call
         self._owns_tracing = False
         self._baseline = 0
         self._began = self._ended = 0.0
@@ -51,20 +50,18 @@ class Profile(tracing.Listener):
 
     def call_began(self) -> None:
         # Allocations are traced during our calls only, so the user's own code keeps its speed.
-        with self._lock:
-            self._running += 1
-            if self._running == 1:
+        with _LOCK:
+            self._running.append(threading.get_ident())
+            if len(self._running) == 1:
                 self._owns_tracing = not tracemalloc.is_tracing()
                 tracemalloc.start()
                 tracemalloc.reset_peak()
                 self._baseline = tracemalloc.get_traced_memory()[0]
 
     def call_ended(self, trace: Trace) -> None:
-        with self._lock:
+        with _LOCK:
             peak = max(0, tracemalloc.get_traced_memory()[1] - self._baseline)
-            self._running -= 1
-            if self._running == 0 and self._owns_tracing:
-                tracemalloc.stop()
+            self._stop_watching(threading.get_ident())
             for stage, seconds in trace.seconds.items():
                 tally = self._tallies.setdefault((trace.site, stage), _Tally())
                 tally.calls += 1
@@ -73,6 +70,11 @@ class Profile(tracing.Listener):
                 if stage in ("forward", "backward"):
                     _add_computation(tally, trace, stage, peak + trace.native_bytes)
 
+    def _stop_watching(self, thread: int) -> None:
+        self._running.remove(thread)
+        if not self._running and self._owns_tracing:
+            tracemalloc.stop()
+
     def summary(self) -> str:
         """A table with a line for each call site and stage.
 
@@ -80,7 +82,7 @@ class Profile(tracing.Listener):
         ``backward``. Peaks count outputs and working memory, native allocations included.
         """
         whole = (self._ended or time.perf_counter()) - self._began
-        with self._lock:
+        with _LOCK:
             tallies = dict(self._tallies)
         sites = [site for site, _ in tallies]
         rows = []
@@ -103,6 +105,16 @@ class Profile(tracing.Listener):
         inside = sum(tally.seconds for tally in tallies.values())
         footer = f"psi calls took {format_seconds(inside)} of {format_seconds(whole)}"
         return f"{format_table(_HEADER, rows, labels=3)}\n{footer} ({inside / whole:.1%})"
+
+
+def _forget_other_threads() -> None:
+    for listener in tracing.listeners:
+        if isinstance(listener, Profile):
+            for thread in [each for each in listener._running if each != threading.get_ident()]:
+                listener._stop_watching(thread)
+
+
+_LOCK = fork_safe_lock(_forget_other_threads)
 
 
 def _add_computation(tally: _Tally, trace: Trace, stage: str, peak: int) -> None:
