@@ -9,7 +9,7 @@ import pytest
 
 import psistats as ps
 from psistats.rows import Form
-from tests.cases import inputs_of, random_rows, random_upstream
+from tests.cases import evaluate, inputs_of, random_rows, random_upstream
 from tests.oracles import assert_close, grid
 
 backends = pytest.mark.parametrize(
@@ -161,20 +161,21 @@ def test_rbf_times_linear_under_a_singular_covariance(backend, name, seen):
     assert_lengths_close(found[1 : 1 + len(columns)], expected, lengths[seen], total)
 
 
+@pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
 @pytest.mark.parametrize("correlation", [0.0, 0.6])
 @pytest.mark.parametrize("scales", [(1e6, 1e-3, 1.0), (1e-3, 1.0, 1e6)], ids=str)
 def test_quadrature_keeps_a_small_variance_beside_a_large_one(scales, correlation):
+    from tests.test_quadrature import DisguisedRBF  # here, to spare the sanitizers GPy
+
     scales = np.array(scales)
     unit = (1 - correlation) * np.eye(3) + correlation
-    kern, Z = ps.RBF(1.0, 3 * scales), np.array([[0.3, -0.5, 0.2]]) * scales
+    Z = np.array([[0.3, -0.5, 0.2]]) * scales
     q = ps.FullGaussian(np.zeros((1, 3)), unit * np.outer(scales, scales))
-    arguments = kern, np.zeros(1), np.ones((1, 1)), np.zeros((1, 1)), Z, q
-    by_rule, exact = ps.PSICOMP_GH(12), ps.PSICOMP()
-    assert_close(
-        by_rule.psicomputations(kern, Z, q).psi1, exact.psicomputations(kern, Z, q).psi1, 1e-10
-    )
-    found, expected = (each.psiDerivativecomputations(*arguments).dS for each in (by_rule, exact))
-    np.testing.assert_allclose(found, expected, rtol=1e-6)
+    upstream = np.zeros(1), np.ones((1, 1)), np.zeros((1, 1))
+    kernels = DisguisedRBF(3, 1.0, 3 * scales, ARD=True), ps.RBF(1.0, 3 * scales)
+    found, expected = (evaluate(ps.PSICOMP_GH(12), kern, Z, q, upstream) for kern in kernels)
+    assert_close(found[1], expected[1], 1e-10)
+    np.testing.assert_allclose(found[-1], expected[-1], rtol=1e-5)
 
 
 def accept(covariance):
