@@ -56,7 +56,6 @@ AGREE_WITHOUT_NOISE = {
 }
 REFUSED = {
     "MRD": (lambda build: build(VIEWS, 2, **FEW), "model.bgplvms"),
-    "SSMRD": (lambda build: build(VIEWS, 2, X=X.copy(), X_variance=SPREAD, **FEW), "model.models"),
     "WarpedGP": (lambda build: build(X, ONE), "GPRegression"),
     "InputWarpedGP": (lambda build: build(X, ONE), "GPRegression"),
     "TPRegression": (lambda build: build(X, ONE), "GPRegression"),
@@ -74,7 +73,9 @@ REFUSED = {
         lambda build: build(X, ONE, HALVES, 2, num_inducing=(3, 2), init="rand"),
         "sample",
     ),
-    "IBPLFM": (object.__new__, "sample"),  # GPy 1.16 cannot build one
+    # GPy 1.16 cannot build these two.
+    "IBPLFM": (object.__new__, "sample"),
+    "SSMRD": (object.__new__, "model.models"),
     # These fit in their constructors, and keep nothing but their predictions.
     "OneVsAllClassification": (object.__new__, "GPClassification"),
     "OneVsAllSparseClassification": (object.__new__, "SparseGPClassification"),
@@ -143,15 +144,14 @@ def test_refuses_by_name_and_says_what_to_pass(name, include_noise):
         ps.predict(built(name, recipe), ps.Gaussian(NEW, 0.0), include_noise=include_noise)
 
 
-@pytest.mark.parametrize(("name", "views"), [("MRD", "bgplvms"), ("SSMRD", "models")])
-def test_each_view_predicts_as_the_refusal_says(name, views):
-    model = built(name, REFUSED[name][0])
+def test_each_view_of_an_mrd_predicts_as_the_refusal_says():
+    model = built("MRD", REFUSED["MRD"][0])
     model.optimize(max_iters=5)
-    for index, view in enumerate(getattr(model, views)):
-        assert_agrees(view, NEW, include_noise=True)
-        if name == "MRD":
-            found = ps.predict(view, ps.Gaussian(NEW, 0.0)).mean
-            assert_close(found, model.predict(NEW, Yindex=index)[0], 1e-7)
+    for index, view in enumerate(model.bgplvms):
+        found = ps.predict(view, ps.Gaussian(NEW, 0.0))
+        mean, variance = model.predict(NEW, Yindex=index)
+        assert_close(found.mean, mean, 1e-7)
+        assert_close(found.variance, np.broadcast_to(variance, mean.shape), 1e-7)
 
 
 @pytest.mark.parametrize("count", [3, len(X)])
