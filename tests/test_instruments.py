@@ -160,6 +160,17 @@ def test_tuner_keeps_real_gains_and_drops_the_wrong_and_the_failing(machine, tmp
         assert used == [("slow", None)] * 2 + [("fast", 2)] * 2 + [("slow", None)] * 4
 
 
+def test_a_tuning_file_is_replaced_with_care(tmp_path):
+    path, abandoned = tmp_path / "tuning.json", tmp_path / ".tuning.json.0123abcd.tmp"
+    abandoned.write_text("{")
+    ps.TuningChoices().save(path)
+    assert list(tmp_path.iterdir()) == [path]
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        ps.TuningChoices({"a call": {"backend": "numpy"}}).save(path)
+    assert ps.TuningChoices.load(path) == {}
+
+
 def test_tuner_overrides_nothing_that_was_named(machine):
     add, used = machine
     add("fast", lambda settings: 0.1)

@@ -28,7 +28,7 @@ LAYERS = [
     "covariances results",
     "inputs backends",
     "rows",
-    "arrays machine tracing",
+    "arrays files machine tracing",
     "device",
     "errors locks",
 ]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from psistats.arrays import as_count
+from psistats.files import replacing
 from psistats.plan import tuned
 
 _FORMAT, _VERSION = "psistats tuning", 1
@@ -34,12 +35,8 @@ class TuningChoices(dict[str, dict[str, Any]]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the choices as JSON. An existing file is replaced whole or not at all."""
         text = json.dumps({"format": _FORMAT, "version": _VERSION, "choices": self}, indent=2)
-        draft = Path(f"{os.fspath(path)}.{os.getpid()}.tmp")
-        try:
-            draft.write_text(text + "\n", encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(f"{text}\n".encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "TuningChoices":

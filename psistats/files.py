@@ -1,0 +1,70 @@
+"""Replaces a file whole or not at all."""
+
+import contextlib
+import glob
+import os
+import secrets
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A draft that takes the place of ``path`` once it is complete and on the disk.
+
+    A writer holds a lock on its draft, so an unlocked one was left by a killed process, and goes.
+    """
+    target = Path(path).resolve()
+    mode = _writable_mode(target, f"cannot save to {path}")
+    for stale in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
+        with contextlib.suppress(OSError), stale.open("r+b") as file:
+            _lock(file, wait=False)
+            stale.unlink()
+    while True:
+        draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                with contextlib.suppress(OSError):  # where nobody can lock, nobody removes drafts
+                    _lock(file, wait=True)
+                if not draft.exists():  # another writer found it just before it was locked
+                    continue
+                if mode is not None:
+                    draft.chmod(mode)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                if sys.platform == "win32":  # which cannot rename an open file
+                    file.close()
+                draft.replace(target)
+                return
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _writable_mode(target: Path, refusal: str) -> int | None:
+    """The mode of the file to be replaced, if there is one."""
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"{refusal}: there is no folder {target.parent}")
+    if not target.exists():
+        return None
+    mode = target.stat().st_mode
+    if not stat.S_ISREG(mode):
+        kind = IsADirectoryError if stat.S_ISDIR(mode) else OSError
+        raise kind(f"{refusal}: it is not a regular file. Choose another name")
+    # Renaming ignores the file's permissions, and `access` lets root write to anything.
+    if not (mode & 0o222 and os.access(target, os.W_OK)):
+        raise PermissionError(
+            f"{refusal}: it is read-only. Make it writable, or choose another name"
+        )
+    return mode
+
+
+def _lock(file: IO[bytes], wait: bool) -> None:
+    if sys.platform == "win32":
+        raise OSError("there is no flock")
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
