@@ -4,17 +4,16 @@ import contextlib
 import io
 import json
 import os
-import secrets
 import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
+from psistats.files import replacing
 from psistats.models.ranks import Ranks
 
-FORMAT, VERSION = "psistats.models", 1
+FORMAT, VERSION = "psistats.models", 2
 Arrays = Mapping[str, Any]
 
 
@@ -33,7 +32,9 @@ def write(
     with contextlib.ExitStack() as stack:
         archive = None
         if ranks.rank == 0:
-            archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(_replace(path)), "w"))
+            archive = stack.enter_context(
+                zipfile.ZipFile(stack.enter_context(replacing(path)), "w")
+            )
             archive.writestr("header.json", json.dumps(header, indent=1))
             for name, array in shared.items():
                 _add(archive, name, array)
@@ -101,22 +102,3 @@ def _add(archive: zipfile.ZipFile, name: str, array: Any) -> None:
 def _get(archive: zipfile.ZipFile, name: str) -> Any:
     # Reading the member whole verifies its checksum before anything is parsed.
     return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
-
-
-@contextlib.contextmanager
-def _replace(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file that takes the place of ``path`` once it is complete and on the disk."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: there is no folder {target.parent}")
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -17,9 +17,11 @@ from scipy.linalg import solve_triangular
 from psistats.arrays import Array
 from psistats.models.observations import Observations
 from psistats.models.streaming import Sums
+from psistats.rows import blocks
 
 _EPSILON = float(np.finfo(np.float64).eps)
 _LAST_RESORTS = (0.0, *np.logspace(-12, -3, 10))  # jitters, as fractions of Kuu's diagonal
+_ENTRIES_AT_ONCE = 2**13  # of the patterns' matrices
 
 
 class Bound(NamedTuple):
@@ -35,14 +37,24 @@ class Bound(NamedTuple):
     added_jitter: float = 0.0
 
 
+def entries(points: int, data: Observations) -> int:
+    """The numbers that `collapse` needs beside the sums and the posterior, at the most."""
+    return points**2 * 10 * (1 + _patterns_at_once(points, data)) + 6 * points * len(data.pattern)
+
+
+def _patterns_at_once(points: int, data: Observations) -> int:
+    return min(len(data.pattern_sizes), max(1, _ENTRIES_AT_ONCE // points**2))
+
+
 def collapse(
     sums: Sums, Kuu: Array, noise: float, jitter: float | None, data: Observations
 ) -> Bound:
     """The bound, with more than ``jitter`` on Kuu's diagonal only where rounding demands it.
 
     Jitter is noise on the inducing variables, so the result is a lower bound with any amount.
+    The gradient for psi2 is written over psi2.
     """
-    if not all(np.isfinite(array).all() for array in (*sums, Kuu)):
+    if not all(np.isfinite([array.min(), array.max()]).all() for array in (*sums, Kuu)):
         raise np.linalg.LinAlgError("the psi-statistics or Kuu overflow at these parameters")
     identity, scale = np.eye(len(Kuu)), Kuu.diagonal().mean()
     # With this default, jitter costs the bound more than rounding could ever add to it.
@@ -63,35 +75,44 @@ def collapse(
 def _collapse(sums: Sums, Kuu: Array, beta: float, data: Observations) -> Bound:
     identity, sizes = np.eye(len(Kuu)), data.pattern_sizes
     whitener = solve_triangular(np.linalg.cholesky(Kuu), identity, lower=True, check_finite=False)
-    # Once psi2's rounding error rivals B's identity, the value is noise and mostly too high.
-    if _EPSILON * beta * np.max(np.einsum("kmm->km", sums.psi2) @ whitener.T**2) > 1:
-        raise np.linalg.LinAlgError("Kuu is too near singular")
-    A = whitener @ sums.psi2 @ whitener.T
-    A = (A + A.swapaxes(1, 2)) / 2
-    factors = np.linalg.cholesky(identity + beta * A)
-    roots = np.linalg.inv(factors)
-    B_inverse = roots.swapaxes(1, 2) @ roots
-
+    groups = blocks(len(sizes), _patterns_at_once(len(Kuu), data))
     c = sums.psi1 @ whitener.T
-    w, outer, explained = np.empty(c.shape), np.empty(A.shape), 0.0
-    for pattern, root in enumerate(roots):
-        columns = data.pattern == pattern
-        half = beta * c[columns] @ root.T
-        w[columns] = half @ root
-        outer[pattern] = w[columns].T @ w[columns]
-        explained += np.vdot(half, half) / beta  # cᵀw, as a sum of squares
+    w, shrinkage, total_A = np.empty(c.shape), np.empty(sums.psi2.shape), np.zeros(Kuu.shape)
+    explained = log_det = 0.0
+    for group in groups:
+        # Once psi2's rounding error rivals B's identity, the value is noise and mostly too high.
+        if _EPSILON * beta * np.max(np.einsum("kmm->km", sums.psi2[group]) @ whitener.T**2) > 1:
+            raise np.linalg.LinAlgError("Kuu is too near singular")
+        A = whitener @ sums.psi2[group] @ whitener.T
+        A = (A + A.swapaxes(1, 2)) / 2
+        factors = np.linalg.cholesky(identity + beta * A)
+        roots = np.linalg.inv(factors)
+        shrinkage[group] = identity - roots.swapaxes(1, 2) @ roots
+        total_A += np.tensordot(sizes[group], A, 1)
+        log_det += 2 * sizes[group] @ np.log(np.einsum("kmm->km", factors)).sum(axis=1)
+        for pattern, root in enumerate(roots, group.start):
+            columns = data.pattern == pattern
+            half = beta * c[columns] @ root.T
+            w[columns] = half @ root
+            explained += np.vdot(half, half) / beta  # cᵀw, as a sum of squares
 
-    unexplained = data.squares - explained + sums.psi0 - np.einsum("k,kmm->", sizes, A)
-    log_det = 2 * sizes @ np.log(np.einsum("kmm->km", factors)).sum(axis=1)
+    unexplained = data.squares - explained + sums.psi0 - np.trace(total_A)
     value = -(data.count * np.log(2 * np.pi / beta) + beta * unexplained + log_det) / 2
 
     def unwhiten(matrices: Array) -> Array:
         return whitener.T @ matrices @ whitener
 
-    shrinkage = identity - B_inverse
-    core = sizes[:, None, None] * shrinkage - outer
+    # Nothing can fail from here on, so no other jitter will need psi2.
+    dpsi2, woodbury_inv, total_core = sums.psi2, shrinkage, np.zeros(Kuu.shape)
+    for group in groups:
+        core = sizes[group, None, None] * shrinkage[group]
+        for pattern, matrix in enumerate(core, group.start):
+            own = w[data.pattern == pattern]
+            matrix -= own.T @ own
+        total_core += core.sum(axis=0)
+        dpsi2[group], woodbury_inv[group] = beta / 2 * unwhiten(core), unwhiten(shrinkage[group])
     woodbury_vector = w @ whitener
-    dsums = Sums(np.array(-beta / 2), beta * woodbury_vector, beta / 2 * unwhiten(core))
-    dKuu = unwhiten(core.sum(axis=0) - beta * np.tensordot(sizes, A, 1)) / 2
-    dnoise = beta * (beta * unexplained + np.einsum("kmm->", core) - data.count) / 2
-    return Bound(float(value), dsums, dKuu, float(dnoise), woodbury_vector.T, unwhiten(shrinkage))
+    dsums = Sums(np.array(-beta / 2), beta * woodbury_vector, dpsi2)
+    dKuu = unwhiten(total_core - beta * total_A) / 2
+    dnoise = beta * (beta * unexplained + np.trace(total_core) - data.count) / 2
+    return Bound(float(value), dsums, dKuu, float(dnoise), woodbury_vector.T, woodbury_inv)

@@ -77,7 +77,7 @@ def apply_constraints(model: Any, masks: dict[tuple[Any, ...], Any]) -> None:
         is_fixed = kind == "fixed"
         constraint = transformations.__fixed__ if is_fixed else _TRANSFORMATIONS[kind](*bounds)
         flat[constraint][places[place]] = mask.ravel()
-    set_constraints(model, flat)
+    set_constraints(model, {key: np.flatnonzero(mask) for key, mask in flat.items()})
 
 
 def _describe(constraint: Any) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from paramz.transformations import __fixed__
 
 from psistats.arrays import Array
 from psistats.models.lbfgs import Lbfgs
+from psistats.models.parameters import Positive
 
 _LBFGS_NAMES = ("lbfgsb", "lbfgs", "bfgs")  # paramz takes all three for L-BFGS-B
 _SECONDS_BETWEEN_MESSAGES = 1.0
@@ -63,7 +64,7 @@ class Fit:
         self._last_message = -math.inf
         self._evaluations, self._failures, self._last_failure = 0, 0, ""
 
-    def run(self, optimizer: Optimizer) -> Optimizer:
+    def run(self, optimizer: Optimizer, start: Array | None) -> Optimizer:
         """However this ends, the model is left at the best parameters seen."""
         model = self._model
         extras = {}
@@ -71,8 +72,7 @@ class Fit:
             extras = {"dot": Coordinates(model).dot, "metric_at": lambda _: self._best_metric}
         elif self._ranks.size > 1:
             raise ValueError("only the optimizer 'lbfgsb' works across ranks")
-        self._keep(model.optimizer_array)
-        self._save()  # a path that cannot be written should not wait to say so
+        self._begin(start)
         self._say(f"{optimizer.opt_name}\n{'seconds':>9} {'evaluations':>12} {'bound':>17}")
         try:
             model._is_fitting = True
@@ -86,21 +86,46 @@ class Fit:
                 )
         finally:
             model._is_fitting = False
-            model.optimizer_array = self._best_x
-            self._save()
+            try:
+                self._move_to(self._best_x)
+            finally:
+                self._save()
         return self._conclude(optimizer)
+
+    def _begin(self, start: Array | None) -> None:
+        """A fit that cannot begin leaves the model as it was."""
+        model, before = self._model, self._model._accepted
+        try:
+            with self._ranks.together():
+                if start is not None:
+                    model.optimizer_array = start
+                    if Positive().is_clipped(model.param_array[model.constraints[Positive()]]):
+                        raise ValueError(
+                            "start overflows: it is laid out as optimizer_array, which holds the "
+                            "logarithm of each positive parameter"
+                        )
+                self._keep(model.optimizer_array)
+                self._save()  # a path that cannot be written should not wait to say so
+        except BaseException:
+            model._undo(before)
+            raise
+
+    def _move_to(self, x: Array) -> None:
+        self._model._accepted = self._best  # to which a failure goes back
+        self._model.optimizer_array = x
 
     def _keep(self, x: Array) -> None:
         """Remember the model's present point, ``x``, as the best."""
         model = self._model
         self._best_value, self._best_x = model.objective_function(), x.copy()
+        self._best = model._accepted
         self._best_metric = np.delete(model._metric(), model.constraints[__fixed__])
 
     def _evaluate(self, x: Array) -> tuple[float, Array]:
         model = self._model
         self._evaluations += 1
         try:
-            model.optimizer_array = x
+            self._move_to(x)
         except ValueError as error:  # a failed factorisation, or a parameter out of its range
             self._failures, self._last_failure = self._failures + 1, str(error)
             return math.inf, np.zeros(len(x))

@@ -6,19 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats.arrays import Array, as_array, as_count, as_shaped, require
+from psistats.arrays import Array, as_array, as_count, require
 from psistats.covariances.kernels import RBF, Kernel
 from psistats.inputs import Gaussian, SpikeAndSlab
 from psistats.machine import one_blas_thread
 from psistats.models import arguments, new_rows, start
 from psistats.models.bound import Bound
+from psistats.models.labels import is_series, match, require_rows_in_step
 from psistats.models.observations import Observations, column_means, read_outputs
 from psistats.models.parameters import LatentSpace, arrays_of
 from psistats.models.plots import plot_latent
 from psistats.models.priors import divergence
 from psistats.models.ranks import Ranks
 from psistats.models.sparse_gp import SparseGP, as_inputs
-from psistats.models.streaming import Stream
+from psistats.models.streaming import Stream, memory_limit
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
@@ -31,6 +32,7 @@ class Gplvm(SparseGP):
     """A sparse Gaussian process whose inputs are parameters too."""
 
     _pi: Array | None = None  # (Q,): the prior probability of the slab
+    _switches: tuple[Any, Any] = None, None  # `pi` and `binary_prob`, until they are read
 
     def __init__(
         self,
@@ -59,21 +61,24 @@ class Gplvm(SparseGP):
             if X is None:
                 mean, lengthscale = _pca_start(data, columns, generator, ranks)
             else:
-                mean = arguments.read_means(X, columns, data)
+                mean, self._input_names = arguments.read_means(X, columns, data, ranks)
                 lengthscale = start.moments(mean, ranks)[1]
+            names = self._input_names
             given = _START_VARIANCE if X_variance is None else X_variance
             variance = arguments.read_per_entry(
-                "X_variance", given, mean.shape, "finite and positive"
+                "X_variance", given, mean.shape, "finite and positive", names
             )
-            points = arguments.read_inducing(Z, num_inducing, mean, generator, ranks)
+            points = arguments.read_inducing(Z, num_inducing, mean, names, generator, ranks)
             kernel = RBF(data.mean_square, lengthscale) if kernel is None else kernel
+            require_rows_in_step(Y, X=X, X_variance=X_variance, binary_prob=self._switches[1])
             self.X = LatentSpace(self._first_rows(mean, variance, ranks))
             super().__init__(data, self.X, points, kernel, noise_variance, jitter, backend, ranks)
 
     def infer_newX(self, Y_new: ArrayLike, *, max_iters: int = 1000) -> Gaussian | SpikeAndSlab:
         """The latent posterior (N, Q) of new rows ``Y_new`` (N, D), in which NaN means missing.
 
-        The model is not changed. Pass the result to `predict` to fill in the gaps.
+        The columns of a frame are matched by name. The model is not changed.
+        Pass the result to `predict` to fill in the gaps.
         """
         with one_blas_thread():
             with self._ranks.together():
@@ -81,11 +86,19 @@ class Gplvm(SparseGP):
                 landmarks = self._landmarks()
             if len(data.Y) == 0:
                 return as_inputs(landmarks.cut(slice(0)))
-            chosen = new_rows.nearest(data, self.predict(_centres(landmarks))[0])
             kernel, Z = self.kern.to_kernel(), self.Z.values
+            reserved = new_rows.entries(len(Z), data)
+
+            def stream_at(rows: Rows) -> Stream:
+                return Stream(self._psicomp, kernel, Z, rows, data, reserved)
+
+            stream_at(landmarks)  # which refuses a memory limit that is too low
+            chosen = new_rows.nearest(
+                data, _centres(landmarks), lambda X: self.predict(X)[0], memory_limit(self._psicomp)
+            )
             placed = new_rows.place(
                 Rows(*(array[chosen] for array in arrays_of(landmarks))),
-                lambda rows: Stream(self._psicomp, kernel, Z, rows, data),
+                stream_at,
                 new_rows.likelihood_slopes(self._evaluated(), self._data, data),
                 self._pi,
                 iterations,
@@ -111,7 +124,7 @@ class Gplvm(SparseGP):
     def _pull(self, stream: Stream, bound: Bound) -> tuple[float, Array, Array]:
         drows = self.X._row_gradients()
         dtheta, dZ = stream.pull(bound.dsums, drows)
-        return divergence(self._rows(), self._pi, drows), dtheta, dZ
+        return divergence(self._rows(), self._pi, drows, stream.blocks), dtheta, dZ
 
     def _position_uncertainties(self) -> dict[str, Array]:
         variance = self.X.variance.values
@@ -127,11 +140,12 @@ class Gplvm(SparseGP):
             arguments.require_uncertain("X.binary_prob", probability)
 
     def _read_new(self, Y_new: ArrayLike) -> Observations:
-        outputs, columns = read_outputs("Y_new", Y_new), self.Y.shape[1]
-        if np.ndim(Y_new) == 1 and len(outputs) == columns:  # one row
-            outputs = outputs.reshape(1, columns)
+        columns, names = self.Y.shape[1], self._data.names
+        outputs, given = read_outputs("Y_new", Y_new, columns, names)
+        if outputs.shape[1] == columns or not is_series(Y_new):
+            outputs = match("Y_new", outputs, given, names)
         if outputs.shape[1] != columns:
-            raise ValueError(f"Y_new has shape {np.shape(Y_new)}; expected (N, D), D = {columns}")
+            raise ValueError(f"Y_new has shape {outputs.shape}; expected (N, D), D = {columns}")
         return Observations(outputs, self._data.offset, Ranks())
 
     def _landmarks(self) -> Rows:
@@ -206,10 +220,13 @@ class SSGPLVM(Gplvm):
     def _first_rows(self, mean: Array, variance: Array, ranks: Ranks) -> Rows:
         pi, first = self._switches
         del self._switches
-        self._pi = as_shaped("pi", pi, scalar=(), Q=mean.shape[1:]) * np.ones(mean.shape[1])
+        names = self._input_names
+        self._pi = arguments.read_per_entry("pi", pi, mean.shape[1:], "between 0 and 1", names)
         arguments.require_uncertain("pi", self._pi)
         ranks.require_same("pi", self._pi.tolist())
-        probability = arguments.read_per_entry("binary_prob", first, mean.shape, "between 0 and 1")
+        probability = arguments.read_per_entry(
+            "binary_prob", first, mean.shape, "between 0 and 1", names
+        )
         return Rows(mean, variance, probability)
 
     def _saved_arguments(self) -> dict[str, Any]:

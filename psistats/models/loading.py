@@ -3,10 +3,12 @@
 import os
 from typing import Any
 
+from psistats.arrays import as_count
 from psistats.models import archive, encoding
 from psistats.models.gplvm import SSGPLVM, BayesianGPLVM
 from psistats.models.ranks import Ranks
 from psistats.models.regression import SparseGPRegression
+from psistats.models.streaming import configured, rule_of
 from psistats.psicomp import PSICOMP
 
 _MODELS = {model._saved_as: model for model in (BayesianGPLVM, SSGPLVM, SparseGPRegression)}
@@ -16,21 +18,30 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
     """The model that ``save`` wrote to ``path``. Nothing in the file is run as code.
 
     With ``comm``, every rank reads its share of the rows: the share that it saved if there are as
-    many ranks as then, and otherwise an even one.
+    many ranks as then, and otherwise an even one. The saved quadrature rule is used, unless
+    ``backend`` is a `psistats.PSICOMP` that sets its own.
     """
     ranks = Ranks(comm)
     with ranks.together():
         header, arrays = archive.read(path, ranks)
         with archive.blame(path):
-            build, nodes = _MODELS[header["model"]], header["nodes"]
+            build = _MODELS[header["model"]]
+            if header["version"] == 1:
+                header.update(rule={"nodes": header["nodes"]}, input_names=None, output_names=None)
+            rule = {name: as_count(name, value) for name, value in header["rule"].items() if value}
+            names = header["input_names"], header["output_names"]
             arguments = {"kernel": encoding.decode_kernel(header["kernel"]), **header["arguments"]}
             masks = {
                 tuple(key): arrays.pop(f"constraint{number}")
                 for number, key in enumerate(header["constraints"])
             }
         if not isinstance(backend, PSICOMP):
-            backend = PSICOMP(backend, cache=False, nodes=nodes)
+            backend = PSICOMP(backend, cache=False)
+        if rule and not rule_of(backend):
+            with archive.blame(path):
+                backend = configured(backend, rule)
     model = build(**arrays, **arguments, backend=backend, comm=comm)
     with ranks.together(), archive.blame(path):
         encoding.apply_constraints(model, masks)
+    model._input_names, model._data.names = names
     return model

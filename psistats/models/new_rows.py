@@ -1,5 +1,6 @@
 """Finds the latent points of new rows, while the fitted Gaussian process stays as it is."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -10,21 +11,39 @@ from psistats.models.lbfgs import Lbfgs
 from psistats.models.observations import Observations
 from psistats.models.parameters import PROBABILITY, Positive, arrays_of
 from psistats.models.priors import divergence
-from psistats.models.streaming import Stream, Sums, kernel_blocks
-from psistats.rows import Rows
+from psistats.models.streaming import Stream, Sums
+from psistats.rows import Rows, blocks
 
 _TRANSFORMATIONS = (Positive(), PROBABILITY)  # of a row's variance, then its probability
+_NEAREST_BYTES = 2**26  # stands in for a limit that is higher, or not set
 
 
-def nearest(data: Observations, candidates: Array) -> Indices:
-    """(N,): for each row, the one of ``candidates`` (C, D) closest to it where it is observed."""
-    found = np.empty(len(data.Y), dtype=np.intp)
-    centre = candidates.mean(axis=0)
-    centred = (candidates - centre).T
-    for block in kernel_blocks(len(data.Y), len(candidates)):
-        observed = ~np.isnan(data.Y[block])
-        rows = np.where(observed, data.Y[block] - centre, 0)
-        found[block] = np.argmin(observed @ centred**2 - 2 * rows @ centred, axis=1)
+def entries(points: int, data: Observations) -> int:
+    """The numbers held beside a stream's: the slopes, and what is needed to find them."""
+    return points**2 * (len(data.pattern_sizes) + 3)
+
+
+def nearest(
+    data: Observations,
+    candidates: Array,
+    predict: Callable[[Array], Array],
+    limit: int | None,
+) -> Indices:
+    """(N,): for each row, the one of ``candidates`` (C, Q) whose prediction is closest."""
+    found, least = np.zeros(len(data.Y), dtype=np.intp), np.full(len(data.Y), np.inf)
+    # Six arrays of a block by D and four of a block by a block, in a quarter of the limit.
+    room = min(limit or _NEAREST_BYTES, _NEAREST_BYTES) // 8 // 40
+    size = max(1, min(room // data.Y.shape[1], math.isqrt(room)))
+    centre = predict(candidates[:1])  # the squares are expanded, so the values must be small
+    for some in blocks(len(candidates), size):
+        centred = (predict(candidates[some]) - centre).T
+        for block in blocks(len(data.Y), size):
+            observed = ~np.isnan(data.Y[block])
+            rows = np.where(observed, data.Y[block] - centre, 0)
+            distances = observed @ centred**2 - 2 * rows @ centred
+            is_nearer = distances.min(axis=1) < least[block]
+            found[block][is_nearer] = some.start + distances.argmin(axis=1)[is_nearer]
+            least[block] = np.minimum(least[block], distances.min(axis=1))
     return found
 
 
@@ -53,7 +72,9 @@ def place(
         rows, drows = unpack(x), first.zeros()
         stream = stream_at(rows)
         stream.pull(slopes, drows)
-        value = sum(map(np.vdot, stream.sums(), slopes)) - divergence(rows, pi, drows)
+        value = sum(map(np.vdot, stream.sums(), slopes)) - divergence(
+            rows, pi, drows, stream.blocks
+        )
         values, gradients = (map(np.ravel, arrays_of(each)[1:]) for each in (rows, drows))
         chained = zip(_TRANSFORMATIONS, values, gradients, strict=False)
         others = (transformation.gradfactor(*pair) for transformation, *pair in chained)

@@ -1,22 +1,34 @@
 """The outputs Y, with their columns grouped by where they have gaps."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from psistats.arrays import Array, Indices, as_array
+from psistats.models import labels
 from psistats.models.ranks import Ranks
 
 
-def read_outputs(name: str, value: Any) -> Array:
-    """A new (N, D) array with NaN for what is missing. A vector is one column."""
-    if isinstance(value, np.ma.MaskedArray):
-        value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
-    elif hasattr(value, "isna") and np.asarray(value).dtype == object:  # pandas.NA is no number
-        value = np.where(value.isna(), np.nan, np.asarray(value))
-    outputs = as_array(name, value).copy()
-    if outputs.ndim == 1:
-        outputs = outputs[:, None]
+def read_outputs(
+    name: str, value: Any, columns: int | None = None, names: labels.Names = None
+) -> tuple[Array, labels.Names]:
+    """A new (N, D) array with NaN for what is missing, and the names that its columns came with.
+
+    A vector is one column, unless a model with ``columns`` and ``names`` can take it for one row.
+    """
+    outputs = as_array(name, _with_nan(value)).copy()
+    if (
+        outputs.ndim == 1
+        and len(outputs) == columns
+        and (columns > 1 or labels.names_of(value) == names)
+    ):
+        outputs, given = outputs[None], labels.names_of(value)
+    elif outputs.ndim == 1:
+        is_named = labels.is_series(value) and value.name is not None
+        outputs, given = outputs[:, None], [str(value.name)] if is_named else None
+    else:
+        given = labels.names_of(value)
     if outputs.ndim != 2 or outputs.shape[1] == 0:
         raise ValueError(f"{name} has shape {outputs.shape}; expected (N, D) with D >= 1")
     for row, column in np.argwhere(np.isinf(outputs))[:1]:
@@ -24,15 +36,30 @@ def read_outputs(name: str, value: Any) -> Array:
             f"{name}[{row}, {column}] is {outputs[row, column]}; values must be finite. "
             "Write NaN for one that is missing"
         )
-    return outputs
+    return outputs, given
+
+
+def _with_nan(value: Any, depth: int = 2) -> Any:
+    """NaN in the place of masked entries and of pandas.NA, also within lists of rows."""
+    if isinstance(value, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(value), np.nan, value.data)
+    if hasattr(value, "isna") and hasattr(value, "to_numpy"):
+        array = value.to_numpy()
+        return np.where(value.isna(), np.nan, array) if array.dtype == object else array
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | memoryview)
+    if depth and is_list and not set(map(type, value)) <= {float, int}:
+        return [_with_nan(item, depth - 1) for item in value]
+    return value
 
 
 class Observations:
     """This rank's N rows of D outputs. Columns fall into K patterns, the same on every rank."""
 
-    def __init__(self, Y: Array, offset: Array, ranks: Ranks) -> None:
+    names: labels.Names = None
+
+    def __init__(self, Y: Array, offset: Array, ranks: Ranks, names: labels.Names = None) -> None:
         observed = ~np.isnan(Y)
-        self.Y, self.offset = Y, offset
+        self.Y, self.offset, self.names = Y, offset, names
         self.values = Y - offset  # (N, D), with 0 in the gaps
         self.values[~observed] = 0
         self.row_counts = observed.sum(axis=1).astype(np.float64)  # (N,) observed outputs

@@ -9,7 +9,9 @@ import paramz
 from numpy.typing import ArrayLike
 from paramz.transformations import Logexp, Logistic
 
-from psistats.arrays import Array, Indices
+from psistats.arrays import Array, Indices, as_array
+from psistats.models import labels
+from psistats.models.changes import Branch, Part
 from psistats.rows import Rows
 
 _LARGEST_LOG = 700.0
@@ -25,6 +27,9 @@ class Positive(Logexp):
     def finv(self, f: Array) -> Array:
         return np.log(np.maximum(f, math.exp(-_LARGEST_LOG)))
 
+    def is_clipped(self, f: Array) -> bool:
+        return bool(np.any(np.abs(self.finv(f)) >= _LARGEST_LOG))
+
     def gradfactor(self, f: Array, df: Array) -> Array:
         return df * f
 
@@ -35,8 +40,35 @@ class Positive(Logexp):
         return 1 / model_param
 
 
-class Parameter(paramz.Param):
+class Parameter(Part, paramz.Param):
     """An array that tells its model when it changes."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        names = getattr(self._highest_parent_, "_input_names", None)
+        if names and self.ndim == 2 and (given := labels.names_of(value)):
+            # A series may also be meant for a column, with labels that name rows.
+            is_row = not labels.is_series(value) or set(given) == set(names)
+            if is_row and len(given) == len(names):
+                array = as_array(self.name, value)
+                value = labels.match(self.name, array, given, names, strict=self.name == "Z")
+        super().__setitem__(key, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        places = self._raveled_index()  # in the whole parameter, of which this may be a slice
+        held = self.constraints.items() if len(places) == self.size else ()
+        own = {key: np.flatnonzero(np.isin(places, indices)) for key, indices in held}
+        return _parameter, (self.name, self.values.copy(), own)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Parameter":
+        twin = _parameter(*self.__reduce__()[1])
+        if self._original_ is self:
+            twin.gradient = self.gradient
+        return twin
+
+    def trigger_update(self, trigger_parent: bool = True) -> None:
+        if not self._update_on:
+            self.notify_observers()
+        super().trigger_update(trigger_parent)
 
     def _raveled_index(self, slice_index: Any = None) -> Indices:
         # paramz finds these with one Python call for each entry.
@@ -57,7 +89,13 @@ class Parameter(paramz.Param):
         return [f"{self.values.item():.6g}" if self.size == 1 else str(self.shape)]
 
 
-class Group(paramz.Parameterized):
+def _parameter(name: str, values: Array, constraints: Mapping[Any, Indices]) -> Parameter:
+    parameter = Parameter(name, values)
+    set_constraints(parameter, constraints)
+    return parameter
+
+
+class Group(Branch):
     """Named parameters. It takes over the arrays that it is given."""
 
     def __init__(self, name: str, **arrays: ArrayLike) -> None:
@@ -98,13 +136,12 @@ def spans(model: Any) -> Iterator[tuple[str, Parameter, slice]]:
         start += parameter.size
 
 
-def set_constraints(model: Any, masks: Mapping[Any, Any]) -> None:
-    """Replace all constraints, from a mask over the flat array for each.
+def set_constraints(model: Any, indices: Mapping[Any, Indices]) -> None:
+    """Replace all constraints, from the sorted places in the flat array for each.
 
     paramz's own way sorts the indices several times over, and evaluates the model each time.
     """
     model.constraints.clear()
-    for constraint, mask in masks.items():
-        model.constraints._properties[constraint] = np.flatnonzero(mask)
+    model.constraints._properties.update(indices)
     model._fixes_, model._optimizer_copy_transformed = None, False
     model._connect_fixes()

@@ -3,17 +3,16 @@
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.models.streaming import row_blocks
 from psistats.rows import Rows
 
 
-def divergence(rows: Rows, pi: Array | None, drows: Rows) -> float:
+def divergence(rows: Rows, pi: Array | None, drows: Rows, blocks: list[slice]) -> float:
     """KL(rows ‖ prior). Its gradients are subtracted from ``drows``, as it is from the bound.
 
     The prior is a standard normal. For spike-and-slab rows that is the slab, and ``pi`` (Q,) is
     its probability.
     """
-    return sum(_block(rows.cut(cut), pi, drows.cut(cut)) for cut in row_blocks(len(rows.mean)))
+    return sum(_block(rows.cut(cut), pi, drows.cut(cut)) for cut in blocks)
 
 
 def _block(rows: Rows, pi: Array | None, drows: Rows) -> float:

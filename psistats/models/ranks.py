@@ -1,9 +1,7 @@
 """The processes that share a model: sums across them, and errors that reach them all."""
 
 import contextlib
-import functools
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -11,13 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from psistats.arrays import Array
+from psistats.models.channel import EXITED, FAILED, PRESENT, channel_of
+from psistats.rows import blocks
 
 _Value = TypeVar("_Value")
 # An error crosses ranks as the first of these that it is, so that all ranks handle it alike.
 _ERROR_KINDS = (
-    *(KeyboardInterrupt, MemoryError, FileNotFoundError, OSError, TypeError),
+    *(KeyboardInterrupt, MemoryError, FileNotFoundError, PermissionError, OSError, TypeError),
     *(np.linalg.LinAlgError, ValueError),
 )
+_SUMMED_AT_ONCE = 2**17  # MPI-3 counts in 32 bits, and takes buffers as long as the message
 
 
 class Ranks:
@@ -32,21 +33,22 @@ class Ranks:
             raise TypeError(f"comm is of type {type(comm).__name__}; expected an mpi4py Intracomm")
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
-        self._comm: Any = comm if self.size > 1 else None
+        self._comm: Any = None
         self._interrupted = self._is_stopping = False
-        if self._comm is not None:
-            _abort_on_uncaught_errors()
+        if self.size > 1:
+            self._channel = channel_of(comm)
+            self._comm = self._channel.comm
 
     def sum(self, *parts: Any) -> list[Array]:
         """Each array or number, added over the ranks. All get the very same bits."""
         arrays = [np.asarray(part, dtype=np.float64) for part in parts]
         if self._comm is None:
             return arrays
-        packed = np.concatenate([array.ravel() for array in arrays])
-        total = np.empty_like(packed)
+        total = np.concatenate([array.ravel() for array in arrays])
         self._roll_call()
-        self._comm.Reduce(packed, total)
-        self._comm.Bcast(total)
+        for block in blocks(len(total), _SUMMED_AT_ONCE):
+            self._comm.Reduce(total[block].copy(), total[block])
+            self._comm.Bcast(total[block])
         pieces = np.split(total, np.cumsum([array.size for array in arrays])[:-1])
         return [piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 
@@ -100,20 +102,27 @@ class Ranks:
     def _roll_call(self, error: BaseException | None = None) -> None:
         if error is None and self._interrupted and not self._is_stopping:
             error = KeyboardInterrupt()
-        failed = np.zeros(self.size, dtype=np.int32)
-        failed[self.rank] = error is not None
-        self._comm.Allreduce(failed.copy(), failed)
-        if not failed.any():
+        self._channel.answer(PRESENT if error is None else FAILED).Wait()
+        culprit = int(self._channel.answers.argmax())
+        if self._channel.answers[culprit] == PRESENT:
             return
-        culprit = int(failed.argmax())
+        if self._channel.answers[culprit] == EXITED:
+            shared: BaseException = RuntimeError(
+                f"rank {culprit} has exited, and the model cannot go on without its rows. "
+                "See its output for the cause"
+            )
+        else:
+            shared = self._error_of(culprit, error)
+        vars(shared)["_known_to_all_ranks"] = True
+        raise shared from error
+
+    def _error_of(self, culprit: int, error: BaseException | None) -> BaseException:
         kind = next((kind for kind in _ERROR_KINDS if isinstance(error, kind)), RuntimeError)
         name = "" if type(error) is kind else f"{type(error).__name__}: "
         kind, message = self._comm.bcast((kind, f"on rank {culprit}: {name}{error}"), culprit)
         # The same Ctrl-C may reach other ranks later, and must not cut short their tidying up.
         self._is_stopping |= kind is KeyboardInterrupt
-        shared = kind(message)
-        vars(shared)["_known_to_all_ranks"] = True
-        raise shared from error
+        return kind(message)
 
     @contextlib.contextmanager
     def _interrupts_deferred(self) -> Iterator[None]:
@@ -137,17 +146,3 @@ class Ranks:
         if self._comm is not None:
             raise TypeError("a model that spans several ranks cannot be pickled; use model.save")
         return Ranks, ()
-
-
-@functools.cache  # so that the hook goes in once
-def _abort_on_uncaught_errors() -> None:
-    """Otherwise a rank that dies in the user's own code leaves the others waiting for ever."""
-    from mpi4py.run import set_abort_status
-
-    report = sys.excepthook
-
-    def report_and_abort(*error: Any) -> None:
-        report(*error)
-        set_abort_status(1)
-
-    sys.excepthook = report_and_abort

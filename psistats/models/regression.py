@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from psistats.arrays import Array
 from psistats.covariances.kernels import RBF, Kernel
 from psistats.inputs import Gaussian
-from psistats.models import arguments, start
+from psistats.models import arguments, labels, start
 from psistats.models.ranks import Ranks
 from psistats.models.sparse_gp import SparseGP
-from psistats.models.streaming import CertainStream, Stream
+from psistats.models.streaming import CertainStream, Stream, configured
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
@@ -45,20 +45,23 @@ class SparseGPRegression(SparseGP):
         ranks = Ranks(comm)
         with ranks.together():
             data = arguments.read_data(Y, kernel is None if center is None else center, ranks)
-            mean = arguments.read_means(X, None, data)
+            mean, names = arguments.read_means(X, None, data, ranks)
             ranks.require_same("the number of columns of X", mean.shape[1])
             given = 0.0 if X_variance is None else X_variance
             variance = arguments.read_per_entry(
-                "X_variance", given, mean.shape, "finite and non-negative"
+                "X_variance", given, mean.shape, "finite and non-negative", names
             )
+            labels.require_rows_in_step(Y, X=X, X_variance=X_variance)
             generator = start.shared_generator(seed, ranks)
-            points = arguments.read_inducing(Z, num_inducing, mean, generator, ranks)
+            points = arguments.read_inducing(Z, num_inducing, mean, names, generator, ranks)
             self._spread = start.moments(mean, ranks)[1]
             kernel = RBF(data.mean_square, self._spread) if kernel is None else kernel
-            self._inputs = Rows(mean, variance)
+            self._inputs, self._input_names = Rows(mean, variance), names
             super().__init__(data, None, points, kernel, noise_variance, jitter, backend, ranks)
             # The backends are as fast as kernel values are, except where they need quadrature.
-            plan = self._psicomp.plan(kernel, points, Gaussian(points, 0.0))
+            plan = configured(self._psicomp, memory_limit=None).plan(
+                kernel, points, Gaussian(points, 0.0)
+            )
             self._skips_quadrature = not plan.exact and not variance.any()
 
     @property
@@ -74,6 +77,6 @@ class SparseGPRegression(SparseGP):
     def _position_uncertainties(self) -> dict[str, Array]:
         return {"Z": self._spread**2 / self._data.total_rows}
 
-    def _stream(self, kernel: Kernel, Z: Array) -> Stream:
+    def _stream(self, kernel: Kernel, Z: Array, reserved: int) -> Stream:
         kind = CertainStream if self._skips_quadrature else Stream
-        return kind(self._psicomp, kernel, Z, self._inputs, self._data)
+        return kind(self._psicomp, kernel, Z, self._inputs, self._data, reserved)

@@ -1,25 +1,26 @@
 """What all the models share: parameters, the bound, fitting, prediction and saving."""
 
+import contextlib
 import itertools
 import os
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import paramz
 from numpy.typing import ArrayLike
 
-from psistats import prediction
 from psistats.arrays import Array, as_count, as_shaped, require
-from psistats.call import bind
 from psistats.covariances.kernels import Kernel
 from psistats.errors import warn
-from psistats.inputs import Gaussian, Inputs, SpikeAndSlab
+from psistats.inputs import Gaussian, Inputs, SpikeAndSlab, read_inputs
 from psistats.machine import one_blas_thread
-from psistats.models import archive, encoding
+from psistats.models import archive, encoding, predicting
 from psistats.models.arguments import read_number, read_points
-from psistats.models.bound import Bound, collapse
+from psistats.models.bound import Bound, collapse, entries
+from psistats.models.changes import Branch, one_change
 from psistats.models.fitting import Fit, check_gradient, choose_optimizer
 from psistats.models.kernel_parameters import KernelParameters, relevance
+from psistats.models.labels import Names
 from psistats.models.observations import Observations
 from psistats.models.parameters import (
     PROBABILITY,
@@ -32,7 +33,7 @@ from psistats.models.parameters import (
 )
 from psistats.models.plots import plot_relevance
 from psistats.models.ranks import Ranks
-from psistats.models.streaming import Stream, Sums, kernel_blocks
+from psistats.models.streaming import Stream, Sums, rule_of
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
@@ -43,12 +44,22 @@ class JitterWarning(RuntimeWarning):
     """Kuu needed more on its diagonal than the model's ``jitter``."""
 
 
-class SparseGP(paramz.Model):
+class Accepted(NamedTuple):
+    """The last state that could be evaluated, to which a refused change goes back."""
+
+    bound: Bound
+    values: Array
+    gradient: Array
+    constraints: dict[Any, Any] | None = None  # as they were when updates were turned off
+
+
+class SparseGP(Branch, paramz.Model):
     """A sparse Gaussian process whose objective is the collapsed variational bound."""
 
     _saved_as: ClassVar[str]
     _is_fitting = False
-    _bound: Bound | None = None  # None if the present parameters could not be evaluated
+    _accepted: Accepted | None = None  # None until the first evaluation
+    _input_names: Names = None
 
     def __init__(
         self,
@@ -112,18 +123,27 @@ class SparseGP(paramz.Model):
         return -self.gradient
 
     def parameters_changed(self) -> None:
-        """Evaluate the bound and every ``gradient``. paramz calls this after each change."""
-        self._bound = None
-        with one_blas_thread(), np.errstate(all="ignore"), self._ranks.together():
-            self._check_parameters()
-            bound = self._evaluate()
-        self._bound = bound
-        if bound.added_jitter and not self._is_fitting:
-            warn(
-                f"Kuu is too near singular for jitter={self.jitter:g}, so {bound.added_jitter:.3g} "
-                "was added to it. The result is still a lower bound; see model.added_jitter",
-                JitterWarning,
-            )
+        """Evaluate the bound and every ``gradient``, or undo the change and raise.
+
+        paramz calls this after each change.
+        """
+        try:
+            with one_blas_thread(), np.errstate(all="ignore"), self._ranks.together():
+                self._check_parameters()
+                bound = self._evaluate()
+                if bound.added_jitter and not self._is_fitting:
+                    warn(
+                        f"Kuu is too near singular for jitter={bound.jitter:g}, so "
+                        f"{bound.added_jitter:.3g} was added to it. The result is still a lower "
+                        "bound; see model.added_jitter",
+                        JitterWarning,
+                    )
+            self._accepted = Accepted(bound, self._values(), self.gradient.copy())
+        except BaseException:
+            self._undo()
+            raise
+        if not self.update_model():
+            self._keep_constraints()
 
     def optimize(
         self,
@@ -151,12 +171,33 @@ class SparseGP(paramz.Model):
                 "max_iters, the options and the presence of start and checkpoint",
                 (iterations, options, start is None, checkpoint is None),
             )
-            if not self.update_model():
-                self.update_model(True)
             if start is not None:
-                self.optimizer_array = as_shaped("start", start, P=(self._size_transformed(),))
-            self.optimization_runs.append(Fit(self, messages, checkpoint, every).run(run))
+                start = as_shaped("start", start, P=(self._size_transformed(),))
+            self._catch_up()
+            self.optimization_runs.append(Fit(self, messages, checkpoint, every).run(run, start))
         return run
+
+    def optimize_restarts(self, *args: Any, **kwargs: Any) -> Any:
+        """Fit from here and from random starts, as paramz does, and return all runs.
+
+        The model and the ``checkpoint`` end at the best run. After Ctrl-C or an error they hold the
+        best parameters so far, which may be those from before the call.
+        """
+        self._catch_up()
+        before, done = self._accepted, len(self.optimization_runs)
+        try:
+            with self._ranks.together():
+                return super().optimize_restarts(*args, **kwargs)
+        except BaseException:
+            if before and before.bound.value > self.log_likelihood():
+                self._undo(before)
+            best = min(self.optimization_runs[done:], key=lambda run: run.f_opt, default=None)
+            if best and best.f_opt < self.objective_function():
+                self.optimizer_array = best.x_opt
+            raise
+        finally:
+            if kwargs.get("checkpoint") is not None:
+                self.save(kwargs["checkpoint"])
 
     def predict(
         self, X: ArrayLike | Inputs | LatentSpace, *, include_noise: bool = True
@@ -164,19 +205,27 @@ class SparseGP(paramz.Model):
         """The mean (N, D) and variance (N, D) of the outputs at N new inputs.
 
         ``X`` is an array (N, Q) of certain inputs, or uncertain ones: a `psistats.Gaussian`,
-        `SpikeAndSlab` or `FullGaussian`, or a model's own ``X``.
+        `SpikeAndSlab` or `FullGaussian`, or a model's own ``X``. The columns of a frame are matched
+        by name.
         """
         if isinstance(X, LatentSpace):
             X = as_inputs(X._rows())
+        columns = self.Z.shape[1]
+        inputs: Rows | Array
         if isinstance(X, Inputs):
-            moments = prediction.predict(
-                self._posterior(), X, include_noise=False, psicomp=self._psicomp
-            )
-            mean, variance = moments.mean, moments.variance
+            inputs = read_inputs(X)
+            if (given := inputs.mean.shape[1]) != columns:
+                raise ValueError(f"X has Q = {given} columns; the model takes Q = {columns}")
         else:
-            mean, variance = self._predict_certain(read_points("X", X, "N", self.Z.shape[1]))
-        noise = self.likelihood.variance.values if include_noise else 0.0
-        return mean + self._data.offset, variance + noise
+            inputs = read_points("X", X, "N", columns, self._input_names)
+        kernel, Z, bound = self.kern.to_kernel(), self.Z.values, self._evaluated()
+        mean, variance = predicting.moments(
+            self._psicomp, kernel, Z, bound, self._data.pattern, inputs
+        )
+        mean += self._data.offset
+        if include_noise:
+            variance += self.likelihood.variance.values
+        return mean, variance
 
     def relevance(self) -> Array:
         """(Q,): how much each input dimension matters. For an RBF, √variance / lengthscale."""
@@ -189,9 +238,13 @@ class SparseGP(paramz.Model):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the data, parameters and constraints to one file, for `psistats.models.load`.
 
-        A file already at ``path`` is replaced only once the new one is complete.
+        A file already at ``path`` is replaced only once the new one is complete, and never if it
+        is read-only. Changes that have not been evaluated yet are evaluated first.
         """
         with self._ranks.together():
+            is_known = self._accepted and np.array_equal(self._accepted.values, self._values())
+            if not all(self._ranks.collect(bool(is_known))):
+                self.parameters_changed()
             rows = self._rows()
             own = {"Y": self._data.Y, "X": rows.mean, "X_variance": rows.variance}
             if rows.probability is not None:
@@ -208,20 +261,20 @@ class SparseGP(paramz.Model):
                 "model": self._saved_as,
                 "kernel": encoding.encode_kernel(self.kern.to_kernel(), self.Z.shape[1]),
                 "arguments": self._saved_arguments(),
-                "nodes": self._psicomp._options.rule[0],
+                "rule": rule_of(self._psicomp),
+                "input_names": self._input_names,
+                "output_names": self._data.names,
                 "constraints": constraints,
             }
             archive.write(path, header, shared, own, self._ranks)
 
     def randomize(self, *args: Any, **kwargs: Any) -> None:
         """Draw all free parameters at random, as paramz does. Ranks take rank 0's shared ones."""
-        updates = self.update_model()
-        self.update_model(False)
-        with self._ranks.together():
+        with one_change(self), self._ranks.together():
             super().randomize(*args, **kwargs)
             shared = self.param_array[self._own_size :]
             shared[:] = self._ranks.first(shared)
-        self.update_model(updates)
+            self.trigger_update()
 
     def _checkgrad(
         self,
@@ -242,8 +295,8 @@ class SparseGP(paramz.Model):
         """This rank's inputs."""
         raise NotImplementedError
 
-    def _stream(self, kernel: Kernel, Z: Array) -> Stream:
-        return Stream(self._psicomp, kernel, Z, self._rows(), self._data)
+    def _stream(self, kernel: Kernel, Z: Array, reserved: int) -> Stream:
+        return Stream(self._psicomp, kernel, Z, self._rows(), self._data, reserved)
 
     def _pull(self, stream: Stream, bound: Bound) -> tuple[float, Array, Array]:
         """This rank's KL term, and its share of the gradients for the kernel and Z."""
@@ -251,7 +304,7 @@ class SparseGP(paramz.Model):
 
     def _evaluate(self) -> Bound:
         Z = self.Z.values
-        stream = self._stream(self.kern.to_kernel(), Z)
+        stream = self._stream(self.kern.to_kernel(), Z, entries(len(Z), self._data))
         kernel = stream.call.kernel
         bound = collapse(
             Sums(*self._ranks.sum(*stream.sums())),
@@ -270,13 +323,44 @@ class SparseGP(paramz.Model):
             raise np.linalg.LinAlgError("the bound or its gradient overflows at these parameters")
         self.kern._set_gradient(totals[1])
         self.Z.gradient, self.likelihood.variance.gradient = totals[2:]
-        return bound._replace(value=float(totals[0]))
+        # Nothing later needs the gradient for psi2, which is as large as the posterior.
+        return bound._replace(value=float(totals[0]), dsums=bound.dsums._replace(psi2=np.empty(0)))
 
     def _evaluated(self) -> Bound:
-        if self._bound is None:
+        if self._accepted is None:
             self.parameters_changed()
-        assert self._bound is not None
-        return self._bound
+        assert self._accepted is not None
+        return self._accepted.bound
+
+    def _catch_up(self) -> None:
+        if not self.update_model():
+            self.update_model(True)
+        self._evaluated()
+
+    def _values(self) -> Array:
+        """Like ``param_array``, which misses what is written straight into a parameter's values."""
+        return np.concatenate([parameter.values.ravel() for parameter in self.flattened_parameters])
+
+    def _keep_constraints(self) -> None:
+        if self._accepted:
+            self._accepted = self._accepted._replace(constraints=dict(self.constraints.items()))
+
+    def _undo(self, state: Accepted | None = None) -> None:
+        """Go back to ``state``, by default the last accepted, with no evaluation to fail."""
+        if not (state := state or self._accepted):
+            return
+        self.param_array[:], self.gradient[:] = state.values, state.gradient
+        self._spread_values()
+        self.traverse(lambda part: setattr(part, "_optimizer_copy_transformed", False))
+        if state.constraints is not None:
+            set_constraints(self, state.constraints)
+        self._accepted = state._replace(constraints=None) if self.update_model() else state
+
+    def _together(self) -> contextlib.AbstractContextManager[None]:
+        return self._ranks.together()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_accepted": None}
 
     def _check_parameters(self) -> None:
         require("Z", self.Z.values, "finite")
@@ -295,7 +379,9 @@ class SparseGP(paramz.Model):
         for path, _, span in spans(self):
             probability[span] = path == "X.binary_prob"
             positive[span] = path not in ("X.mean", "X.binary_prob", "Z")
-        set_constraints(self, {Positive(): positive, PROBABILITY: probability})
+        set_constraints(
+            self, {Positive(): np.flatnonzero(positive), PROBABILITY: np.flatnonzero(probability)}
+        )
 
     def _metric(self) -> Array:
         """Roughly each parameter's posterior variance, on the scale on which it is optimised.
@@ -317,24 +403,6 @@ class SparseGP(paramz.Model):
     def _position_uncertainties(self) -> dict[str, Array]:
         """By path, variances for the parameters that are points in the input space."""
         raise NotImplementedError
-
-    def _posterior(self) -> prediction.Posterior:
-        bound = self._evaluated()
-        inverse = bound.woodbury_inv
-        inverse = inverse[0] if len(inverse) == 1 else inverse[self._data.pattern].T
-        kernel = self.kern.to_kernel()
-        return prediction.Posterior(kernel, self.Z.values, bound.woodbury_vector, inverse)
-
-    def _predict_certain(self, X: Array) -> tuple[Array, Array]:
-        bound, Z = self._evaluated(), self.Z.values
-        kernel = bind(self.kern.to_kernel(), Z.shape[1])[0]
-        mean, variance = np.empty((2, len(X), len(self._data.pattern)))
-        for block in kernel_blocks(len(X), len(Z) * len(bound.woodbury_inv)):
-            values = kernel.covariance(X[block], Z)
-            mean[block] = values @ bound.woodbury_vector
-            explained = np.einsum("knm,nm->nk", values @ bound.woodbury_inv, values)
-            variance[block] = kernel.diagonal(X[block])[:, None] - explained[:, self._data.pattern]
-        return mean, np.maximum(variance, 0)  # rounding can leave a true 0 slightly below it
 
     def _saved_arguments(self) -> dict[str, Any]:
         """The constructor's arguments that are neither arrays nor the kernel."""

@@ -1,20 +1,25 @@
 """The sums over rows that the bound needs, and their gradients, a block of rows at a time."""
 
+import copy
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from psistats.arrays import Array
 from psistats.call import Call, bind
-from psistats.covariances.job import Gradients, Reduction, Statistics
+from psistats.covariances.job import PER_ROW, Gradients, Reduction, Statistics
 from psistats.covariances.kernels import Kernel
+from psistats.errors import MemoryLimitError
 from psistats.models.observations import Observations
+from psistats.plan import blocking, choose
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows, blocks
 
 BLOCK_ROWS = 2**16
 _KERNEL_VALUES = 2**16  # at a time, which keeps them in the cache
+_PER_ROW_VALUES = 2**22  # at a time, in a prediction at uncertain inputs
+_SMALL_OBJECTS = 2**18  # bytes allowed for Python's own objects and NumPy's buffers
 
 
 class Sums(NamedTuple):
@@ -25,24 +30,95 @@ class Sums(NamedTuple):
     psi2: Array  # (K, M, M), over the rows of each pattern
 
 
-def row_blocks(count: int) -> list[slice]:
-    """The blocks in which a rank works through its rows."""
-    return blocks(count, BLOCK_ROWS)
+def memory_limit(psicomp: PSICOMP) -> int | None:
+    """The limit in bytes, if the user set one."""
+    return psicomp._options.settings.memory_limit
 
 
-def kernel_blocks(count: int, points: int) -> list[slice]:
-    """Blocks of rows short enough to hold their covariance with ``points`` others."""
-    return blocks(count, max(1, _KERNEL_VALUES // points))
+def rule_of(psicomp: PSICOMP) -> dict[str, Any]:
+    """The quadrature rule's ``nodes``, ``degree`` and ``seed``, less those left at the default."""
+    return {name: value for name, value in psicomp._options.rule._asdict().items() if value}
+
+
+def configured(psicomp: PSICOMP, rule: dict[str, Any] | None = None, **settings: Any) -> PSICOMP:
+    """A twin with another rule or other settings. A warning comes once from the two of them."""
+    twin, options = copy.copy(psicomp), psicomp._options
+    twin._options = options._replace(
+        rule=options.rule._replace(**rule or {}), settings=options.settings._replace(**settings)
+    )
+    twin._warnings_given = psicomp._warnings_given
+    return twin
+
+
+def _share_memory(
+    psicomp: PSICOMP, call: Call | None, fixed: int, per_row: int, most_rows: int
+) -> tuple[PSICOMP, int]:
+    """A psicomp for ``call`` and the rows in a block, within the limit; or raise with the least.
+
+    ``fixed`` and ``per_row`` count the caller's own numbers.
+    """
+    limit, most_rows = memory_limit(psicomp), max(1, most_rows)
+    if limit is None:
+        return psicomp, most_rows
+    least = 8 * (fixed + per_row) + _SMALL_OBJECTS
+    if call:
+        try:
+            blocking(choose(call, configured(psicomp, memory_limit=1)._options))
+        except MemoryLimitError as error:
+            least += error.least
+    if limit < least:
+        raise MemoryLimitError(limit, least)
+    rows = min(most_rows, 1 + (limit - least) // 2 // (8 * per_row))
+    left = limit - 8 * (fixed + rows * per_row) - _SMALL_OBJECTS
+    return configured(psicomp, memory_limit=left), rows
+
+
+def _covariance_arrays(call: Call) -> int:
+    """How many arrays of its own size a covariance matrix or its gradient takes, at the most."""
+    return 10 + 2 * sum(map(len, call.kernel.monomials()))
+
+
+def row_statistics(
+    psicomp: PSICOMP, kernel: Kernel, Z: Array, rows: Rows, per_row: int
+) -> Iterator[tuple[slice, Statistics]]:
+    """Each row's own statistics, for a caller that needs ``per_row`` numbers more."""
+    call = Call(*bind(kernel, Z.shape[1]), Z, rows, second=PER_ROW)
+    per_row += 2 * (len(Z) + 1) ** 2  # the caller still has one block while the next is made
+    psicomp, size = _share_memory(psicomp, call, 0, per_row, _PER_ROW_VALUES // per_row)
+    for block in blocks(len(rows.mean), size):
+        yield block, psicomp._forward(call._replace(rows=rows.cut(block)))
+
+
+def certain_statistics(
+    psicomp: PSICOMP, kernel: Kernel, Z: Array, X: Array, per_row: int
+) -> Iterator[tuple[slice, Array, Array]]:
+    """Likewise, the kernel's variances (N,) at ``X`` and its covariances (N, M) with ``Z``."""
+    call = Call(*bind(kernel, Z.shape[1]), Z, Rows(X, X))
+    most_rows = _KERNEL_VALUES // max(len(Z), per_row // 8)
+    per_row += _covariance_arrays(call) * sum(Z.shape)
+    for block in blocks(len(X), _share_memory(psicomp, None, 4 * Z.size, per_row, most_rows)[1]):
+        yield block, call.kernel.diagonal(X[block]), call.kernel.covariance(X[block], Z)
 
 
 class Stream:
-    """One rank's rows at given parameters."""
+    """One rank's rows at given parameters. The memory limit must also hold ``reserved`` numbers."""
 
     def __init__(
-        self, psicomp: PSICOMP, kernel: Kernel, Z: Array, rows: Rows, data: Observations
+        self,
+        psicomp: PSICOMP,
+        kernel: Kernel,
+        Z: Array,
+        rows: Rows,
+        data: Observations,
+        reserved: int,
     ) -> None:
-        self.psicomp, self.data = psicomp, data
-        self.call = Call(*bind(kernel, Z.shape[1]), Z, rows)
+        reductions = Reduction(data.values), Reduction(data.weights)
+        self.data, self.call = data, Call(*bind(kernel, Z.shape[1]), Z, rows, *reductions)
+        sums = len(Z) * (len(data.pattern) + len(data.pattern_sizes) * len(Z))
+        Kuu = _covariance_arrays(self.call) * len(Z) * sum(Z.shape)
+        # The sums are held twice: with a block's part, with the ranks' total or with the posterior.
+        self.psicomp, size = self._share_memory(psicomp, reserved + 2 * sums + Kuu)
+        self.blocks = blocks(len(data.values), size)
 
     def sums(self) -> Sums:
         points, data = len(self.call.Z), self.data
@@ -53,6 +129,7 @@ class Stream:
             psi0 += data.row_counts[block] @ part.psi0
             psi1 += part.psi1[:, 0]
             psi2 += part.psi2
+            del part  # before the next is made
         return Sums(psi0, psi1, psi2)
 
     def pull(self, upstream: Sums, drows: Rows | None) -> tuple[Array, Array]:
@@ -69,14 +146,15 @@ class Stream:
         return dtheta, dZ
 
     def _calls(self) -> Iterator[tuple[slice, Call]]:
-        first, second = Reduction(self.data.values), Reduction(self.data.weights)
-        for block in self._blocks():
+        first, second = self.call.first, self.call.second
+        for block in self.blocks:
             rows = self.call.rows.cut(block)
             call = self.call._replace(rows=rows, first=first.cut(block), second=second.cut(block))
             yield block, call
 
-    def _blocks(self) -> list[slice]:
-        return row_blocks(len(self.data.values))
+    def _share_memory(self, psicomp: PSICOMP, fixed: int) -> tuple[PSICOMP, int]:
+        per_row = 4 + 10 * self.call.Z.shape[1]  # for its gradients, and for its KL term
+        return _share_memory(psicomp, self.call, fixed, per_row, BLOCK_ROWS)
 
     def _forward(self, call: Call) -> Statistics:
         return self.psicomp._forward(call)
@@ -88,12 +166,16 @@ class Stream:
 class CertainStream(Stream):
     """For inputs of no variance, whose statistics are kernel values and need no quadrature."""
 
-    def _blocks(self) -> list[slice]:
-        return kernel_blocks(len(self.data.values), len(self.call.Z))
+    def _share_memory(self, psicomp: PSICOMP, fixed: int) -> tuple[PSICOMP, int]:
+        Z = self.call.Z
+        per_row = _covariance_arrays(self.call) * sum(Z.shape) + len(self.data.pattern)
+        return _share_memory(psicomp, None, fixed, per_row, _KERNEL_VALUES // len(Z))
 
     def _forward(self, call: Call) -> Statistics:
         values = call.kernel.covariance(call.rows.mean, call.Z)
-        psi2 = np.array([values.T @ (weights * values) for weights in _row_weights(call)])
+        psi2 = np.empty((call.second.sums, len(call.Z), len(call.Z)))
+        for weights, matrix in zip(_row_weights(call), psi2, strict=True):
+            np.matmul(values.T, weights * values, out=matrix)
         return Statistics(
             call.kernel.diagonal(call.rows.mean), call.first.apply(values[:, None]), psi2
         )

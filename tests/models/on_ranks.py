@@ -1,11 +1,13 @@
 """The program that `test_mpi` starts on each rank, with the name of a job and a folder."""
 
+import atexit
 import pickle
 import signal
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from mpi4py import MPI
 
 from psistats.models import BayesianGPLVM, load, streaming
@@ -54,6 +56,14 @@ def agreement(folder):
     tiny = build("spike_and_slab", DATA["two rows"], mine(2), comm=COMM)
     tiny.optimize(max_iters=2, checkpoint=folder / "tiny.npz")
     extras["tiny"] = state(load(folder / "tiny.npz", comm=COMM))
+
+    frame = pd.DataFrame(DATA["gaps"][0], columns=list("abcd"))
+    share = frame.iloc[mine(len(frame)), :: -1 if COMM.rank else 1]
+    named = BayesianGPLVM(
+        share if COMM.rank < 2 else frame.to_numpy()[mine(41)], 2, comm=COMM, seed=0
+    )
+    extras["named"] = state(named)
+    extras["named rows"] = named.infer_newX(frame.iloc[:2, ::-1], max_iters=2).mean
     return results, extras
 
 
@@ -76,11 +86,27 @@ def errors(folder):
     def break_down():
         raise RuntimeError("the device fell over")
 
+    def leaving_all_as_it_was(change):
+        before = state(model)
+        try:
+            change()
+        finally:
+            np.testing.assert_equal(state(model), before)
+
+    def assign(parameter, value):
+        return lambda: leaving_all_as_it_was(lambda: parameter.__setitem__(0, value))
+
     Y = arrays()[0][mine(30)]
     attempts = {
         "infinite": lambda: BayesianGPLVM(Y + (np.inf if IS_LAST else 0), 2, comm=COMM),
         "columns": lambda: BayesianGPLVM(Y[:, IS_LAST:], 2, comm=COMM),
         "noise": lambda: BayesianGPLVM(Y, 2, noise_variance=1 + IS_LAST, comm=COMM),
+        "refused": assign(model.X.variance, 0.0 if IS_LAST else 0.3),
+        "unequal": assign(model.Z, float(IS_LAST)),
+        "shape": assign(model.X.mean, np.zeros(2 + IS_LAST)),
+        "start": lambda: leaving_all_as_it_was(
+            lambda: model.optimize(start=np.full(model.size, 1e5))
+        ),
         "backend": lambda: fit_with(break_down),
         "interrupt": lambda: fit_with(lambda: signal.raise_signal(signal.SIGINT)),
         "save": lambda: model.save(folder / "absent" / "model"),
@@ -95,14 +121,48 @@ def errors(folder):
     return raised, model.log_likelihood() - first
 
 
-def crash(folder):
+def large(folder):
+    """Stands in for MPI-3, with 4 kB in the place of the 2 GiB that one pickle may have."""
+
+    def dumps(*args):
+        if len(pickled := pickle.dumps(*args)) > 4000:
+            COMM.Abort(1)
+        return pickled
+
+    MPI.pickle.__init__(dumps, pickle.loads)
+    given = arrays(rows=1200)
+    build("regression", given, mine(1200), comm=COMM).save(folder / "fit")
+    bound = BayesianGPLVM(np.tile(given[0][mine(8)], 75), 3, comm=COMM, seed=0).log_likelihood()
+    end_apart()
+    return bound
+
+
+def end_early(folder, how):
     model = build("gplvm", rows=mine(30), comm=COMM)
-    if IS_LAST:
+    if IS_LAST and how == "raise":
         raise KeyError("a slip in the user's script")
+    if IS_LAST and how == "finalize":
+        MPI.Finalize()
+    if IS_LAST:
+        sys.exit("a slip in the user's script")
+    if how == "raise":
+        COMM.Barrier()
     model.optimize()
+
+
+def end_apart():
+    """Ranks that have finished with their models may end when and how they like."""
+    for _ in range(2):
+        comm = COMM.Dup()
+        build("gplvm", rows=mine(30), comm=comm)
+        comm.Free()
+    build("gplvm", rows=mine(30), comm=COMM)
+    if not IS_LAST:
+        build("gplvm").optimize(max_iters=20)
+        atexit.register(MPI.Finalize)
 
 
 if __name__ == "__main__":
     job, folder = sys.argv[1], Path(sys.argv[2])
-    result = {"agreement": agreement, "errors": errors, "crash": crash}[job](folder)
+    result = globals()[job](folder, *sys.argv[3:])
     (folder / f"rank{COMM.rank}").write_bytes(pickle.dumps(result))

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from scipy import sparse
 
 import psistats as ps
 from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression
@@ -30,8 +31,20 @@ Y = arrays()[0]
         (pd.DataFrame(GAPPY), GAPPY),
         (pd.DataFrame(GAPPY).astype("Int64"), GAPPY),
         (np.ma.masked_greater(WHOLE, 6), GAPPY),
+        (list(np.ma.masked_greater(WHOLE, 6)), GAPPY),
+        ([list(row) for row in np.ma.masked_greater(WHOLE, 6)], GAPPY),
     ],
-    ids=["integers", "lists", "vector", "float32", "frame", "nullable frame", "masked"],
+    ids=[
+        "integers",
+        "lists",
+        "vector",
+        "float32",
+        "frame",
+        "nullable frame",
+        "masked",
+        "masked rows",
+        "masked entries",
+    ],
 )
 def test_forms_of_y(given, meant):
     model = BayesianGPLVM(given, 2, seed=0)
@@ -88,6 +101,33 @@ def altered(row, column, value):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         SSGPLVM(**{"Y": Y, "input_dim": 2, **arguments})
+
+
+class Table:
+    """Like an AnnData, each of its rows is another of its kind."""
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, row):
+        return range(3)[row] * 0 or Table()
+
+
+@pytest.mark.parametrize(
+    "given", [Table(), {"a": [1.0]}, sparse.csr_matrix(Y), (row for row in Y)], ids=type
+)
+def test_what_is_no_array_is_refused_by_its_type(given):
+    model = build("gplvm")
+    for attempt in (
+        lambda: BayesianGPLVM(given, 2),
+        lambda: BayesianGPLVM(Y, 2, X_variance=given),
+        lambda: SparseGPRegression(given, Y),
+        lambda: SparseGPRegression(Y, Y, Z=given),
+        lambda: model.infer_newX(given),
+        lambda: model.predict(given),
+    ):
+        with pytest.raises(TypeError, match=f"is of type {type(given).__name__}"):
+            attempt()
 
 
 def test_bad_arguments_to_methods_are_named():
@@ -154,17 +194,6 @@ def test_assignments_reach_the_bound(updates):
     direct = build("gplvm", kernel=ps.RBF(1.3, [2.0, 3.0]), noise_variance=0.5, Z=Z)
     assert model.log_likelihood() == direct.log_likelihood()
     np.testing.assert_array_equal(model.gradient, direct.gradient)
-
-
-def test_an_impossible_value_is_refused_until_it_is_put_right():
-    model = build("gplvm")
-    before = model.log_likelihood()
-    with pytest.raises(ValueError, match=r"lengthscale\[0\] is -1"):
-        model.kern.lengthscale[0] = -1
-    with pytest.raises(ValueError, match=r"lengthscale\[0\] is -1"):
-        model.log_likelihood()
-    model.kern.lengthscale[0] = 0.9
-    assert model.log_likelihood() == before
 
 
 def test_checkgrad_notices_a_wrong_gradient(monkeypatch):

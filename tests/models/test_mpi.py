@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from psistats.models import load
-from tests.models.problems import assert_close, build
+from tests.models.problems import arrays, assert_close, build
 
 ROOT, SECONDS = Path(__file__).parents[2], 120
 
@@ -83,7 +83,9 @@ def test_a_distributed_fit_follows_the_path_of_one_process(runs, size):
     (alone,), extras = runs[1][2], runs[size][2]
     assert_same_state([rank["early"] for rank in extras], alone["early"], 1e-8)
     assert_same_state([rank["tiny"] for rank in extras], alone["tiny"], 1e-8)
+    assert_same_state([rank["named"] for rank in extras], alone["named"])
     for rank in extras:
+        assert_close(rank["named rows"], alone["named rows"], 1e-6)
         assert rank["checkgrad"]
         assert "kern.lengthscale" in rank["text"]
         assert rank["late"]["bound"] > rank["early"]["bound"] > rank["first"]
@@ -111,6 +113,10 @@ def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
         "infinite": "ValueError: on rank 1: Y[0, 0] is inf",
         "columns": "is 4 on rank 0 and 3 on rank 1",
         "noise": "on rank 1: Z, the kernel or the noise differs",
+        "refused": "ValueError: on rank 1: X.variance[0, 0] is 0.0",
+        "unequal": "ValueError: on rank 1: Z, the kernel or the noise differs",
+        "shape": "ValueError: on rank 1: could not broadcast",
+        "start": "LinAlgError: on rank 0",
         "backend": "RuntimeError: on rank 1: the device fell over",
         "interrupt": "KeyboardInterrupt: on rank 1",
         "save": "FileNotFoundError: on rank 0: cannot save",
@@ -120,10 +126,18 @@ def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
         assert message in raised[name]
 
 
-def test_an_error_in_the_users_own_code_ends_the_job(tmp_path):
-    status, output = launch(2, "-m", "tests.models.on_ranks", "crash", tmp_path)
+def test_no_array_crosses_ranks_inside_a_pickle_and_ranks_may_end_apart(tmp_path):
+    first, second = results_of("large", 2, tmp_path)
+    assert first == second
+    np.testing.assert_array_equal(load(tmp_path / "fit").Y, arrays(rows=1200)[0])
+
+
+@pytest.mark.parametrize("how", ["raise", "exit", "finalize"])
+def test_a_rank_that_ends_early_ends_the_job(how, tmp_path):
+    status, output = launch(2, "-m", "tests.models.on_ranks", "end_early", tmp_path, how)
     assert status != 0
-    assert "a slip in the user's script" in output
+    assert ("rank 1 has exited" in output) == (how != "raise")
+    assert "a slip in the user's script" in output or how == "finalize"
 
 
 def test_the_example_resumes_from_its_checkpoint(tmp_path):

@@ -3,10 +3,14 @@
 import json
 import os
 import pickle
+import signal
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from paramz.transformations import Logexp
 
@@ -17,6 +21,9 @@ from tests.models.problems import KINDS, arrays, assert_close, build
 
 # `elaborate("spike_and_slab")`, saved by two ranks in format 1. Never write it again.
 VERSION_1 = Path(__file__).parent / "data" / "version1.npz"
+# `labelled()`, saved in format 2. Never write it again.
+VERSION_2 = VERSION_1.with_name("version2.npz")
+APPROXIMATE = pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
 
 
 def elaborate(kind, **options):
@@ -34,6 +41,16 @@ def elaborate(kind, **options):
     if kind != "regression":
         model.X.variance[:, 1].fix()
     return model
+
+
+def labelled():
+    """A model that uses what format 2 added."""
+    Y, X, variance, Z, _ = arrays(rows=6, points=3, outputs=3, gaps=0.2)
+    frames = pd.DataFrame(Y, columns=["a", "größe", 7]), pd.DataFrame(X, columns=["u", "v"])
+    options = {"X": frames[1], "Y": frames[0], "kernel": ps.Matern32(1.2, [0.7, 1.1])}
+    model = build("gplvm", (Y, X, variance, Z, None), backend=ps.PSICOMP_GH(3), **options)
+    model.Z[1].fix()
+    return model, *frames
 
 
 def constraints_of(model):
@@ -71,11 +88,29 @@ def test_a_loaded_model_is_the_same_model(kind, tmp_path):
     np.testing.assert_array_equal(loaded.param_array, model.param_array)
 
 
-@pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
-def test_the_quadrature_rule_is_saved(tmp_path):
-    model = build("gplvm", kernel=ps.Matern32(), backend=ps.PSICOMP(nodes=9))
-    model.save(tmp_path / "model")
-    assert load(tmp_path / "model").log_likelihood() == model.log_likelihood()
+@APPROXIMATE
+@pytest.mark.parametrize(
+    "backend", [ps.PSICOMP(nodes=9), ps.PSICOMP_GH(3)], ids=["nodes", "degree"]
+)
+def test_the_quadrature_rule_is_saved(backend, tmp_path):
+    model, path = build("gplvm", kernel=ps.Matern32(), backend=backend), tmp_path / "model"
+    model.save(path)
+    assert load(path).log_likelihood() == model.log_likelihood()
+    plain, finer = ps.PSICOMP(threads=1), ps.PSICOMP(nodes=100)
+    assert load(path, plain).log_likelihood() == model.log_likelihood()
+    assert "32 nodes" in plain.plan(ps.Matern32(), model.Z, ps.Gaussian(model.Z, 1)).method
+    expected = build("gplvm", kernel=ps.Matern32(), backend=finer).log_likelihood()
+    assert load(path, finer).log_likelihood() == expected != model.log_likelihood()
+
+
+@APPROXIMATE
+def test_a_file_of_version_2_opens_whole():
+    loaded, (expected, Y, X) = load(VERSION_2), labelled()
+    assert constraints_of(loaded) == constraints_of(expected)
+    assert_close(loaded.log_likelihood(), expected.log_likelihood(), 1e-10)
+    assert_close(loaded.predict(X.iloc[:, ::-1]), expected.predict(X.to_numpy()), 1e-9)
+    placed = loaded.infer_newX(Y.iloc[:, ::-1], max_iters=2)
+    assert_close(placed.mean, expected.infer_newX(Y.to_numpy(), max_iters=2).mean, 1e-7)
 
 
 def test_a_file_of_version_1_opens_whole():
@@ -93,13 +128,13 @@ def test_a_file_of_version_1_opens_whole():
 
 def test_numpy_can_read_the_file(saved):
     with np.load(saved, allow_pickle=False) as file:
-        assert json.loads(file["header.json"])["version"] == 1
+        assert json.loads(file["header.json"])["version"] == 2
         np.testing.assert_array_equal(file["shard0/Y"], arrays()[0])
 
 
 def test_a_newer_file_asks_for_an_upgrade(saved):
-    rewrite(saved, "header.json", lambda text: json.dumps({**json.loads(text), "version": 2}))
-    with pytest.raises(ValueError, match=r"format 2 by a newer psistats.*Upgrade"):
+    rewrite(saved, "header.json", lambda text: json.dumps({**json.loads(text), "version": 3}))
+    with pytest.raises(ValueError, match=r"format 3 by a newer psistats.*Upgrade"):
         load(saved)
 
 
@@ -146,6 +181,42 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(saved, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         build("regression").save(saved)
     assert saved.read_bytes() == before
+    assert os.listdir(saved.parent) == [saved.name]
+
+
+def test_a_read_only_file_is_not_replaced(saved):
+    before = saved.read_bytes()
+    saved.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        build("regression").save(saved)
+    assert saved.read_bytes() == before
+    saved.chmod(0o600)
+    build("regression").save(saved)
+    assert saved.read_bytes() != before
+    assert saved.stat().st_mode & 0o777 == 0o600
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a regular file"):
+        build("regression").save(tmp_path / "pipe")
+
+
+def test_the_next_save_clears_up_after_a_killed_one_but_not_a_running_one(saved):
+    script = """
+import os, sys
+from psistats.models import load
+model = load(sys.argv[1])
+os.fsync = lambda _: print(flush=True) or input()
+model.save(sys.argv[1])
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, saved], **pipes) as writer:
+        writer.stdout.readline()
+        build("regression").save(saved)
+        assert len(os.listdir(saved.parent)) == 2
+        writer.send_signal(signal.SIGKILL)
+    build("regression").save(saved)
     assert os.listdir(saved.parent) == [saved.name]
 
 
