@@ -1,5 +1,6 @@
 """The distributions of uncertain inputs: ours, and a reader for GPy's."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -148,6 +149,10 @@ def _covariance(value: ArrayLike, mean: Array, rounding: float) -> tuple[Array, 
 
 
 def _first_fault(stack: Array, rounding: float) -> tuple[int, str] | None:
+    if (stack == stack.swapaxes(1, 2)).all():
+        with contextlib.suppress(np.linalg.LinAlgError):
+            np.linalg.cholesky(stack)
+            return None  # the usual case, with nothing to forgive
     variances, largest = np.abs(stack.diagonal(0, 1, 2)), np.abs(stack).max(axis=(1, 2))[:, None]
     with np.errstate(over="ignore"):  # single precision shows in the values, even in a list
         single = (stack.astype(np.float32) == stack).all(axis=(1, 2))
