@@ -6,9 +6,11 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from psistats.locks import LOCK
 
 _PROCESS = Path("/proc/self")
 
@@ -73,31 +75,21 @@ def format_bytes(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
-def fork_safe_lock(in_child: Callable[[], None]) -> contextlib.AbstractContextManager[bool]:
-    """A lock that a fork waits for. ``in_child`` forgets the threads that the fork left behind."""
-    lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
-        os.register_at_fork(after_in_child=in_child)
-    return lock
-
-
 class _BlasLimit:
     """Lists its holders, so that overlapping threads restore the setting exactly once."""
 
     def __init__(self) -> None:
-        self._lock = fork_safe_lock(self._forget_other_threads)
         self._holders: list[int] = []
         self._limiter: Any = None
         self._controller: Any = None
         self._modules_seen = 0
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_other_threads)
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
         holder = threading.get_ident()
-        with self._lock:
+        with LOCK:
             if not self._holders:
                 self._limiter = self._limit()
             self._holders.append(holder)
@@ -107,7 +99,7 @@ class _BlasLimit:
             self._release(holder)
 
     def _release(self, holder: int) -> None:
-        with self._lock:
+        with LOCK:
             self._holders.remove(holder)
             if not self._holders and self._limiter:
                 self._limiter.restore_original_limits()

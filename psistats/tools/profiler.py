@@ -7,7 +7,8 @@ import tracemalloc
 from dataclasses import dataclass, field
 
 from psistats import tracing
-from psistats.machine import fork_safe_lock, format_bytes
+from psistats.locks import LOCK
+from psistats.machine import format_bytes
 from psistats.plan import blocking
 from psistats.tools.table import format_seconds, format_table
 from psistats.tracing import Trace
@@ -50,7 +51,7 @@ class Profile(tracing.Listener):
 
     def call_began(self) -> None:
         # Allocations are traced during our calls only, so the user's own code keeps its speed.
-        with _LOCK:
+        with LOCK:
             self._running.append(threading.get_ident())
             if len(self._running) == 1:
                 self._owns_tracing = not tracemalloc.is_tracing()
@@ -59,7 +60,7 @@ class Profile(tracing.Listener):
                 self._baseline = tracemalloc.get_traced_memory()[0]
 
     def call_ended(self, trace: Trace) -> None:
-        with _LOCK:
+        with LOCK:
             peak = max(0, tracemalloc.get_traced_memory()[1] - self._baseline)
             self._stop_watching(threading.get_ident())
             for stage, seconds in trace.seconds.items():
@@ -82,7 +83,7 @@ class Profile(tracing.Listener):
         ``backward``. Peaks count outputs and working memory, native allocations included.
         """
         whole = (self._ended or time.perf_counter()) - self._began
-        with _LOCK:
+        with LOCK:
             tallies = dict(self._tallies)
         sites = [site for site, _ in tallies]
         rows = []
@@ -114,7 +115,8 @@ def _forget_other_threads() -> None:
                 listener._stop_watching(thread)
 
 
-_LOCK = fork_safe_lock(_forget_other_threads)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def _add_computation(tally: _Tally, trace: Trace, stage: str, peak: int) -> None:
