@@ -68,7 +68,7 @@ def test_a_limit_is_refused_before_the_memory_is_taken():
 
 @pytest.mark.parametrize("is_uncertain", [False, True])
 def test_a_prediction_holds_the_limit(is_uncertain):
-    limit, points = 3 * 10**6, np.tile(WIDE[1], (10, 1))
+    limit, points = 3 * 10**6, np.tile(WIDE[1], (10 if is_uncertain else 60, 1))
     inputs = ps.Gaussian(points, 0.1) if is_uncertain else points
     model = limited("many patterns", limit)
     moments, peak = traced(lambda: model.predict(inputs))
