@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from psistats.arrays import relative_error
 from psistats.machine import default_threads
-from psistats.psicomp import relative_error
 
 _SETTLE = 0.15  # seconds for the last side's threads to stop spinning
 

@@ -17,7 +17,7 @@ from psistats.gpy.constructors import (
 )
 from psistats.inputs import FullGaussian, Gaussian, SpikeAndSlab
 from psistats.prediction import Posterior, predict
-from psistats.psicomp import PSICOMP, psicomputations, psiDerivativecomputations
+from psistats.psicomp import PSICOMP, cross_psi2, psi1, psicomputations, psiDerivativecomputations
 from psistats.tools.choices import TuningChoices
 from psistats.tools.gradcheck import checkgrad
 from psistats.tools.profiler import profile
@@ -50,9 +50,11 @@ __all__ = [
     "accelerate",
     "available_backends",
     "checkgrad",
+    "cross_psi2",
     "make_suite",
     "predict",
     "profile",
+    "psi1",
     "psiDerivativecomputations",
     "psicomputations",
     "tune",

@@ -37,11 +37,14 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
         return value
     if type(value) in (float, int):
         return np.array(value, dtype=np.float64)
+    if isinstance(value, np.ndarray) and not _has_mask(value) and value.dtype is FLOAT64:
+        array = np.asarray(value, order="C")  # GPy's parameters, say, which need no more checks
+        return array if array.flags.aligned else array.copy()
     if (view := DeviceArray.of(name, value)) is not None:
         if not device_ok:
             raise TypeError(f"{name} is on a GPU, and is needed on the host here; copy it there")
         return view  # type: ignore[return-value]
-    if any(map(_has_mask, pieces_of(name, value))):
+    if any(map(_has_mask, _arrays_in(name, value))):
         raise TypeError(f"{name} is a masked array, or holds one; {_FILL}")
     try:
         array = np.asanyarray(value)
@@ -61,7 +64,7 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
     return array if array.flags.aligned else array.copy()
 
 
-def pieces_of(name: str, value: Any) -> Iterator[Any]:
+def _arrays_in(name: str, value: Any) -> Iterator[Any]:
     """The arrays in ``value``, which is one or nests them in lists. Refuses other containers.
 
     NumPy would index those without end, as it does an AnnData, whose every row is an AnnData.
@@ -85,7 +88,7 @@ def _is_array(kind: type) -> bool:
 
 
 def _has_mask(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and hasattr(array, "mask")
+    return isinstance(array, np.ndarray) and hasattr(type(array), "mask")
 
 
 def _require_numbers_inside(name: str, container: Any) -> None:
@@ -147,20 +150,31 @@ RANGES = {
 }
 
 
+def all_meet(entries: list[float], condition: str) -> bool:
+    """A quick test for a few numbers. It may also fail for huge ones that do meet the condition."""
+    low, high = RANGES[condition]
+    return not entries or (
+        math.isfinite(sum(entries)) and low <= min(entries) and max(entries) <= high
+    )
+
+
 def require(name: str, array: Array, condition: str) -> None:
     """Raise a ValueError that names the first entry not meeting ``condition``.
 
-    A device array passes for now: `psistats.resident` checks it once a GPU has been chosen.
+    A device array passes for now: `psistats.program.device` checks it once a GPU has been chosen.
     """
     if isinstance(array, DeviceArray):
         return
-    low, high = RANGES[condition]
-    if array.size <= 64:  # here plain Python is several times faster than two reductions
-        items = array.ravel().tolist()
-        if math.isfinite(sum(items)) and (
-            condition == "finite" or not items or low <= min(items) <= max(items) <= high
+    # A small array passes on the cheapest test that it can: reductions are several times slower.
+    size = array.size
+    if condition == "finite":
+        if size <= 4096 and math.isfinite(
+            sum(array.ravel().tolist()) if size <= 16 else np.vdot(array, array)
         ):
             return
+    elif size <= 64 and all_meet(array.ravel().tolist(), condition):
+        return
+    low, high = RANGES[condition]
     if low <= array.min() and array.max() <= high:
         return
     index = np.unravel_index(np.argmin((array >= low) & (array <= high)), array.shape)
@@ -171,3 +185,9 @@ def refuse_entry(name: str, index: Sequence[Any], value: Any, condition: str) ->
     """Raise the ValueError for an entry that does not meet ``condition``."""
     where = f"[{', '.join(map(str, index))}]" if index else ""
     raise ValueError(f"{name}{where} is {value}; it must be {condition}")
+
+
+def relative_error(value: Any, reference: Any) -> float:
+    """The largest difference, as a fraction of the reference's largest entry. NaN stays NaN."""
+    difference = np.max(np.abs(np.subtract(value, reference)), initial=0.0)
+    return float(difference / (np.max(np.abs(reference), initial=0.0) or 1.0))

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from psistats.call import Call, read_call, read_upstream
 from psistats.covariances.kernels import RBF
 from psistats.inputs import Gaussian, SpikeAndSlab
+from psistats.program.arguments import SUMMED, Arguments, Gradients, read_arguments, read_upstream
 from psistats.psicomp import PSICOMP
 
 NAMES = ("variance", "lengthscale", "Z", "mean", "input_variance", "binary_prob", "weights")
@@ -13,6 +13,7 @@ NO_SECOND_DERIVATIVES = (
     "psistats' rbf has first derivatives in reverse mode only: second derivatives and "
     "forward-mode differentiation are not supported"
 )
+_ALL = frozenset(Gradients._fields)
 
 
 def full_shapes(arrays: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -42,14 +43,16 @@ def full_shapes(arrays: Sequence[Any]) -> list[tuple[int, ...]]:
 
 def values(psicomp: PSICOMP, arrays: Sequence[Any]) -> list[Any]:
     """psi0 (N,), psi1 (N, 1, M) and psi2 (1, M, M), for arrays of their `full_shapes`."""
-    return list(psicomp._forward(_call(*arrays)))
+    arguments = _arguments(*arrays)
+    return list(psicomp._program(arguments, SUMMED).forward(arguments)[0])
 
 
 def gradients(psicomp: PSICOMP, arrays: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
     """theta (1 + Q,), then the gradient of each array from Z on that is not None."""
-    call, statistics = read_upstream(_call(*arrays), *upstream)
-    theta, Z, rows, weights = psicomp._backward(call, statistics, arrays[-1] is not None)
-    return [gradient for gradient in (theta, Z, *rows, weights) if gradient is not None]
+    arguments = _arguments(*arrays)
+    statistics, outputs = read_upstream(arguments, *upstream)
+    found = psicomp._program(arguments, outputs).backward(arguments, statistics, _ALL)
+    return [gradient for gradient in found if gradient is not None]
 
 
 def by_argument(results: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
@@ -58,8 +61,8 @@ def by_argument(results: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     return [None if array is None else next(parts).reshape(array.shape) for array in arrays]
 
 
-def _call(
+def _arguments(
     variance: Any, lengthscale: Any, Z: Any, mean: Any, spread: Any, on: Any, weights: Any
-) -> Call:
+) -> Arguments:
     q = Gaussian(mean, spread) if on is None else SpikeAndSlab(mean, spread, on)
-    return read_call(RBF(variance, lengthscale), Z, q, weights)
+    return read_arguments(RBF(variance, lengthscale), Z, q, weights)[0]

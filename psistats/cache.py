@@ -44,7 +44,7 @@ class Cache:
 
     def clear(self) -> None:
         with LOCK:
-            self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+            self._entries: OrderedDict[Hashable, tuple[Any, Any, int]] = OrderedDict()
             self._latest: dict[str, Hashable] = {}
             self._hits = self._misses = self._bytes = 0
 
@@ -66,9 +66,14 @@ class Cache:
             result = self._entries[key][0]
         return _copy(result)
 
-    def put(self, kind: str, key: Hashable, result: Any) -> None:
+    def saved(self, key: Hashable) -> Any:
+        """What was stored beside a result, or None. It is no hit, and only the program sees it."""
+        with LOCK:
+            return self._entries.get(key, (None, None))[1]
+
+    def put(self, kind: str, key: Hashable, result: Any, saved: Any = None) -> None:
         """Store a copy of a named tuple of arrays, unless the machine has no room for copies."""
-        size = _ENTRY_OVERHEAD + sum(array.nbytes for array in result if array is not None)
+        size = _ENTRY_OVERHEAD + sum(each.nbytes for each in (*result, saved) if each is not None)
         if size > _LARGEST_SHARE * total_memory():
             return
         with LOCK:  # the old entries go first, so that they and the copy are never both held
@@ -77,7 +82,7 @@ class Cache:
         kept = _copy(result)
         with LOCK:
             if key not in self._entries:
-                self._entries[key] = kept, size
+                self._entries[key] = kept, saved, size
                 self._bytes += size
             self._evict(self._max_bytes)
 
@@ -86,7 +91,7 @@ class Cache:
             oldest = next((old for old in self._entries if old not in self._latest.values()), None)
             if oldest is None:
                 break
-            self._bytes -= self._entries.pop(oldest)[1]
+            self._bytes -= self._entries.pop(oldest)[2]
 
 
 def _copy(result: Any) -> Any:

@@ -76,8 +76,16 @@ class DeviceArray:
         return in_order and self.dtype == np.float64
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "DeviceArray":
-        """A view that repeats this one along new leading axes."""
-        return replace(self, shape=shape, strides=(0,) * (len(shape) - self.ndim) + self.strides)
+        """A view that repeats this one along new leading axes, and along those of size 1."""
+        own = (stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        return replace(self, shape=shape, strides=(*[0] * (len(shape) - self.ndim), *own))
+
+    def swapaxes(self, first: int, second: int) -> "DeviceArray":
+        """A view with two axes exchanged."""
+        axes = list(zip(self.shape, self.strides, strict=True))
+        axes[first], axes[second] = axes[second], axes[first]
+        shape, strides = zip(*axes, strict=True)
+        return replace(self, shape=shape, strides=strides)
 
     def reshape(self, *shape: int) -> "DeviceArray":
         """A view of a packed array in another shape."""
@@ -85,10 +93,13 @@ class DeviceArray:
             raise ValueError(f"cannot view this {self!r} in the shape {shape}")
         return replace(self, shape=shape, strides=c_strides(shape))
 
-    def __getitem__(self, key: int | slice | tuple[int | slice | None, ...] | None) -> Any:
+    def __getitem__(self, key: Any) -> Any:
+        key = key if isinstance(key, tuple) else (key,)
+        if key and key[0] is Ellipsis:
+            key = (slice(None),) * (self.ndim - len(key) + 1) + key[1:]
         pointer, axes = self.pointer, iter(zip(self.shape, self.strides, strict=True))
         kept = []
-        for index in key if isinstance(key, tuple) else (key,):
+        for index in key:
             size, stride = (1, 0) if index is None else next(axes)
             chosen = range(size) if index is None else range(size)[index]
             if isinstance(chosen, range):

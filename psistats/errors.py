@@ -19,6 +19,10 @@ class ApproximationWarning(RuntimeWarning):
     """The statistics have no closed form here, and come from quadrature."""
 
 
+class JitterWarning(RuntimeWarning):
+    """Kuu needed more on its diagonal than a model's ``jitter``."""
+
+
 class MemoryLimitError(MemoryError):
     """No blocking of the work fits ``memory_limit``."""
 

@@ -1,13 +1,13 @@
-"""The distributions of uncertain inputs: ours, and a reader for GPy's."""
+"""The distributions of uncertain inputs."""
 
 import contextlib
-import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats.arrays import Array, as_points, as_shaped, require
+from psistats import foreign, labels
+from psistats.arrays import Array, as_array, as_points, as_shaped, require
 from psistats.device import DeviceArray, devices_of
 from psistats.rows import Rows, blocks
 
@@ -28,6 +28,7 @@ class Inputs:
     """N independent random inputs in Q dimensions. The arrays may be edited or replaced."""
 
     mean: Array
+    _names: labels.Names = None
 
     def _rows(self) -> Rows:
         """The arrays as they are now, checked."""
@@ -47,6 +48,7 @@ class Gaussian(Inputs):
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike) -> None:
         self.mean, self.variance = _to_keep(mean, variance)
+        self._names = _names(mean, variance=variance)
 
     def _rows(self) -> Rows:
         return _independent(self.mean, self.variance)
@@ -61,6 +63,7 @@ class SpikeAndSlab(Inputs):
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike, binary_prob: ArrayLike) -> None:
         self.mean, self.variance, self.binary_prob = _to_keep(mean, variance, binary_prob)
+        self._names = _names(mean, variance=variance, binary_prob=binary_prob)
 
     def _rows(self) -> Rows:
         return _independent(self.mean, self.variance, self.binary_prob)
@@ -76,6 +79,7 @@ class FullGaussian(Inputs):
     def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
         self.mean = _mean(mean)
         self.covariance, self._rounding = _covariance(covariance, self.mean, _ROUNDING)
+        self._names = _names(mean, covariance=covariance)
 
     def _rows(self) -> Rows:
         mean = _mean(self.mean)
@@ -83,35 +87,39 @@ class FullGaussian(Inputs):
 
 
 def read_inputs(q: Any, device_ok: bool = False) -> Rows:
-    """The arrays of ``q``. GPy's values are taken as they are, for a fit must survive them."""
+    """The arrays of ``q``, which is ours or another library's."""
     if isinstance(q, Inputs):
         rows = q._rows()
         if not device_ok and devices_of(rows):
             raise TypeError("q is on a GPU, and is needed on the host here; copy its arrays there")
         return rows
-    variational = sys.modules.get("GPy.core.parameterization.variational")
-    if not variational or not isinstance(q, variational.VariationalPosterior):
+    if (found := foreign.read("inputs", q)) is None:
         raise TypeError(
             f"q is of type {type(q).__name__}; expected psistats.Gaussian, SpikeAndSlab or "
             "FullGaussian, or GPy's NormalPosterior or SpikeAndSlabPosterior"
         )
-    mean = as_points("q.mean", q.mean, "N")
-    variance = as_shaped("q.variance", q.variance, NQ=mean.shape)
-    if isinstance(q, variational.SpikeAndSlabPosterior):
-        return Rows(mean, variance, as_shaped("q.binary_prob", q.binary_prob, NQ=mean.shape))
-    return Rows(mean, variance)
+    return found
 
 
-def _mean(value: ArrayLike, device_ok: bool = False) -> Array:
-    mean = as_points("mean", value, "N", device_ok=device_ok)
-    require("mean", mean, CONDITIONS["mean"])
+def _names(mean: ArrayLike, **others: ArrayLike) -> labels.Names:
+    """Those of the mean's columns, if it is a frame."""
+    names = labels.names_of(mean)
+    for name, value in others.items() if names else ():
+        labels.require_columns_in_step(name, labels.names_of(value), "mean", names)
+    return names
+
+
+def _mean(value: ArrayLike) -> Array:
+    mean = as_points("mean", value, "N")
+    require("mean", mean, "finite")
     return mean
 
 
 def _independent(mean: ArrayLike, variance: ArrayLike, *binary_prob: ArrayLike) -> Rows:
-    checked = _mean(mean, device_ok=True)
-    probability = _per_entry("binary_prob", binary_prob[0], checked) if binary_prob else None
-    return Rows(checked, _per_entry("variance", variance, checked), probability)
+    means = as_points("mean", mean, "N", None, True)
+    require("mean", means, "finite")
+    probability = _per_entry("binary_prob", binary_prob[0], means) if binary_prob else None
+    return Rows(means, _per_entry("variance", variance, means), probability)
 
 
 def _to_keep(*given: Any) -> tuple[Any, ...]:
@@ -121,7 +129,9 @@ def _to_keep(*given: Any) -> tuple[Any, ...]:
 
 
 def _per_entry(name: str, value: ArrayLike, mean: Array) -> Any:
-    array = as_shaped(name, value, True, scalar=(), Q=mean.shape[1:], NQ=mean.shape)
+    array = as_array(name, value, True)
+    if array.shape != mean.shape:
+        as_shaped(name, array, True, scalar=(), Q=mean.shape[1:], NQ=mean.shape)
     require(name, array, CONDITIONS[name])
     if array.ndim == 2:
         return array

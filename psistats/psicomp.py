@@ -1,30 +1,43 @@
-"""The interface: check the arguments, consult the cache, plan and dispatch."""
+"""The interface: check the arguments, consult the cache, and run the program."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import functools
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats import backends, execute, resident, tracing
-from psistats.arrays import as_count
+from psistats import backends, tracing
+from psistats.arrays import Array, as_count, relative_error
 from psistats.backends import Settings
 from psistats.cache import Cache, CacheInfo, make_key
-from psistats.call import Call, read_call, read_layout, read_statistics, read_upstream
-from psistats.covariances.combination import SumNode
-from psistats.covariances.job import Gradients, Statistics
-from psistats.covariances.node import UNKNOWN
-from psistats.covariances.peaks import peaks
-from psistats.covariances.quadrature import Quadrature
-from psistats.covariances.rules import RuleSize
-from psistats.covariances.stationary import RbfNode
+from psistats.covariances.base import Pair, Sum
+from psistats.device import devices_of
 from psistats.errors import ApproximationWarning, BackendError, FallbackWarning, warn
-from psistats.plan import Options, Plan, Strategy, choose, make_plan
+from psistats.expectations.peaks import peaks
+from psistats.expectations.rules import RuleSize
+from psistats.inputs import read_inputs
+from psistats.plan import Plan
+from psistats.program.arguments import (
+    PER_ROW,
+    ROWS,
+    SUMMED,
+    SUMS,
+    USUAL_GRADIENTS,
+    Arguments,
+    Outputs,
+    read_arguments,
+    read_side,
+    read_upstream,
+    read_weights,
+)
+from psistats.program.dispatch import Options
+from psistats.program.formulas import Structure
+from psistats.program.program import Program, compile_program
 from psistats.results import PsiStatistics
 
 _PICKLE_FORMAT = 1
-_Result = TypeVar("_Result")
 
 
 class QuadratureError(NamedTuple):
@@ -108,7 +121,18 @@ class PSICOMP:
         ``kern`` and ``q`` may be ours or GPy's. ``weights`` (N,) weights the rows in psi2. With
         ``return_psi2_n`` psi2 is (N, M, M): the terms of that sum, weights included.
         """
-        return tracing.traced(self._values, kern, Z, q, bool(return_psi2_n), weights)
+        if tracing.listeners and not tracing.current.get():
+            return tracing.traced(PSICOMP.psicomputations, self, kern, Z, q, return_psi2_n, weights)
+        arguments, layout = read_arguments(kern, Z, q, weights)
+        outputs = PER_ROW if return_psi2_n else SUMMED
+        key = self._key(arguments, outputs)
+        found = key and self._look_up("forward", key)
+        if not found:
+            found, saved = self._program(arguments, outputs).forward(arguments, bool(key))
+            if key and self._cache:
+                self._cache.put("forward", key, found, saved)
+        psi0, psi1, psi2 = found
+        return PsiStatistics(layout.psi0(psi0), psi1[:, 0], psi2 if return_psi2_n else psi2[0])
 
     def psiDerivativecomputations(
         self,
@@ -119,6 +143,8 @@ class PSICOMP:
         Z: ArrayLike,
         q: Any,
         weights: ArrayLike | None = None,
+        *,
+        wanted: Iterable[str] | None = None,
     ) -> Any:
         """The gradients of a scalar L, from those for the statistics.
 
@@ -126,15 +152,37 @@ class PSICOMP:
         symmetric or not. The result is a named tuple. It starts with ``dvariance, dlengthscale``
         for RBF, ``dvariances`` for Linear, and otherwise ``dtheta``, all parameters in order. Then
         come ``dZ`` (M, Q), ``dmu`` (N, Q) and ``dS``, which is (N, Q), or (N, Q, Q) for a full
-        covariance. Spike-and-slab inputs add ``dgamma`` (N, Q).
+        covariance. Spike-and-slab inputs add ``dgamma`` (N, Q). ``wanted`` names the fields to
+        compute, and the others are then None.
         """
-        upstream = (dL_dpsi0, dL_dpsi1, dL_dpsi2)
-        return tracing.traced(self._gradients, kern, upstream, Z, q, weights)
+        if tracing.listeners and not tracing.current.get():
+            call = functools.partial(PSICOMP.psiDerivativecomputations, self, wanted=wanted)
+            return tracing.traced(call, kern, dL_dpsi0, dL_dpsi1, dL_dpsi2, Z, q, weights)
+        arguments, layout = read_arguments(kern, Z, q, weights)
+        upstream, outputs = read_upstream(arguments, dL_dpsi0, dL_dpsi1, dL_dpsi2)
+        is_slab, sources = arguments.probability is not None, USUAL_GRADIENTS
+        if wanted is not None:
+            wanted = [wanted] if isinstance(wanted, str) else list(wanted)
+            sources = layout.sources(wanted, is_slab)
+        forward_key = self._key(arguments, outputs, upstream)
+        key = forward_key and (forward_key, sources, make_key(upstream))
+        found = key and self._look_up("backward", key)
+        if not found:
+            saved = self._cache.saved(forward_key) if self._cache else None
+            found = self._program(arguments, outputs).backward(arguments, upstream, sources, saved)
+            if key and self._cache:
+                self._cache.put("backward", key, found)
+        gradients = layout.gradients(found, kern, q, upstream.psi0, is_slab)
+        if wanted is None:
+            return gradients
+        return gradients._replace(**dict.fromkeys(set(gradients._fields).difference(wanted)))
 
     def plan(self, kern: Any, Z: ArrayLike, q: Any, return_psi2_n: bool = False) -> Plan:
         """How `psicomputations` and its gradients would run, found without computing them."""
-        call = read_call(kern, Z, q, per_row=bool(return_psi2_n))
-        return make_plan(call, choose(call, self._options), self._cache is not None)
+        arguments = read_arguments(kern, Z, q)[0]
+        structure = Structure.of(arguments, PER_ROW if return_psi2_n else SUMMED)
+        copies = 2 if self._cache else 1
+        return compile_program(structure, self._options).plan(arguments, copies)
 
     def quadrature_error(self, kern: Any, Z: ArrayLike, q: Any) -> QuadratureError:
         """Estimate the error by comparing with an independent rule of eight times the nodes.
@@ -142,27 +190,32 @@ class PSICOMP:
         What that rule misses too is estimated from RBFs as narrow as the kernel's peaks. All three
         are 0 for a kernel that has a closed form.
         """
-        call = read_call(kern, Z, q)
-        if call.devices:
+        arguments = read_arguments(kern, Z, q)[0]
+        if devices_of(arguments):
             raise TypeError("quadrature_error needs Z and q on the host; copy them there")
-        strategy = choose(call, self._options)
-        if not isinstance(strategy.integrator, Quadrature) or len(call.rows.mean) == 0:
+
+        def program(given: Arguments, rule: RuleSize) -> Program:
+            options = self._options._replace(rule=rule, direct=False)
+            return compile_program(Structure.of(given, SUMMED), options)
+
+        def statistics(given: Arguments, rule: RuleSize) -> Any:
+            return program(given, rule).forward(given)[0]
+
+        nodes = program(arguments, self._options.rule).formulas.nodes
+        if not nodes or len(arguments.mean) == 0:
             return QuadratureError(0.0, 0.0, 0.0)
-        finer = RuleSize(8 * strategy.integrator.rule.size, seed=1)
-        fine = choose(call, self._options._replace(rule=finer))
-        found, reference = execute.forward(call, strategy), execute.forward(call, fine)
-        missed: Any = [0.0] * 3
-        narrow = peaks(call.kernel, call.Z, call.rows)
-        if narrow:
-            dims = call.kernel.dims
-            parts = [RbfNode("RBF", height, each[dims], dims, 0) for height, each in narrow]
-            call = call._replace(kernel=SumNode(parts))
-            rule = Quadrature(call.kernel, call.rows.form, finer, "")
-            seen = execute.forward(call, fine._replace(integrator=rule))
-            exact = execute.forward(call, choose(call, self._options))
-            missed = [a - b for a, b in zip(exact, seen, strict=True)]
-        triples = zip(found, reference, missed, strict=True)
-        return QuadratureError(*(relative_error(a, b + c) for a, b, c in triples))
+        finer = RuleSize(8 * nodes, seed=1, is_forced=True)
+        reference = statistics(arguments, finer)
+        if narrow := peaks(
+            arguments.kernel.with_theta(arguments.theta), arguments.Z, arguments.rows
+        ):
+            given = Arguments.of(Sum(*narrow), arguments.Z, arguments.rows)
+            triples = zip(
+                reference, statistics(given, RuleSize()), statistics(given, finer), strict=True
+            )
+            reference = [value + (exact - seen) for value, exact, seen in triples]
+        found = statistics(arguments, self._options.rule)
+        return QuadratureError(*map(relative_error, found, reference))
 
     def cache_info(self) -> CacheInfo:
         """``hits``, ``misses``, ``entries``, ``bytes`` and ``max_bytes``; all 0 with no cache."""
@@ -173,76 +226,39 @@ class PSICOMP:
         if self._cache:
             self._cache.clear()
 
-    def _values(self, kern: Any, Z: Any, q: Any, per_row: bool, weights: Any) -> PsiStatistics:
-        call = read_call(kern, Z, q, weights, per_row)
-
-        def compute(strategy: Strategy) -> PsiStatistics:
-            psi0, psi1, psi2 = _run_forward(call, strategy)
-            return PsiStatistics(psi0, psi1[:, 0], psi2 if per_row else psi2[0])
-
-        return self._cached("forward", call, (), compute)
-
-    def _gradients(self, kern: Any, given: tuple[Any, ...], Z: Any, q: Any, weights: Any) -> Any:
-        call, upstream = read_upstream(read_call(kern, Z, q, weights), *given)
-        layout = read_layout(kern, q, call)
-        return self._cached(
-            "backward",
-            call,
-            (layout, *upstream),
-            lambda strategy: layout.arrange(_run_backward(call, strategy, upstream)),
-        )
-
-    def _forward(self, call: Call) -> Statistics:
-        """For the package's own models and bridges: any reductions, traced but never cached."""
-        return tracing.traced(
-            self._compute, "forward", call, lambda strategy: _run_forward(call, strategy)
-        )
-
-    def _backward(self, call: Call, upstream: Statistics, with_weights: bool = False) -> Any:
-        """The `Gradients` that go with `_forward`."""
-        call, upstream = read_statistics(call, upstream)
-        return tracing.traced(
-            self._compute,
-            "backward",
-            call,
-            lambda strategy: _run_backward(call, strategy, upstream, with_weights),
-        )
-
-    def _cached(
-        self, stage: str, call: Call, extras: tuple[Any, ...], compute: Callable[[Strategy], Any]
-    ) -> Any:
-        trace = tracing.current.get()
-        if trace:
+    def _key(self, arguments: Arguments, outputs: Outputs, upstream: Any = ()) -> Hashable:
+        """What determines the statistics, or None if they are not to be cached."""
+        if tracing.listeners and (trace := tracing.current.get()):
             trace.lap("check")
         # A device array could be hashed only by copying it, and may be changed without notice.
-        if self._cache is None or call.devices or self._options.direct:
-            return self._compute(stage, call, compute)
-        key = make_key((stage, *call.fingerprint(), *extras))
-        if UNKNOWN in key:
-            return self._compute(stage, call, compute)
-        result = self._cache.get(stage, key)
-        if trace:
-            trace.call, trace.hit = call, result is not None
-            trace.lap("cache")
-        if result is None:
-            result = self._compute(stage, call, compute)
-            self._cache.put(stage, key, result)
-        return result
+        if self._cache is None or self._options.direct or devices_of((*arguments, *upstream)):
+            return None
+        return make_key((outputs, *arguments[1:]))
 
-    def _compute(self, stage: str, call: Call, compute: Callable[[Strategy], _Result]) -> _Result:
-        strategy = choose(call, self._options)
-        warning = strategy.integrator.warning
+    def _look_up(self, stage: str, key: Hashable) -> Any:
+        found = self._cache and self._cache.get(stage, key)
+        if trace := tracing.current.get():
+            trace.hit = found is not None
+            trace.lap("cache")
+        return found
+
+    def _program(self, arguments: Arguments, outputs: Outputs) -> Program:
+        """The program for such calls, with these options. An approximation is warned of once."""
+        program = compile_program(Structure.of(arguments, outputs), self._options)
+        warning = program.formulas.warning
         if warning and warning not in self._warnings_given:
             warn(warning, ApproximationWarning)
             self._warnings_given.add(warning)
-        result = compute(strategy)
-        if trace := tracing.current.get():
-            trace.lap(stage)
-            trace.call, trace.options, trace.strategy = call, self._options, strategy
-        return result
+        return program
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(backend={self.backend!r})"
+
+    def _with(self, **options: Any) -> "PSICOMP":
+        """A twin with other `Options`."""
+        twin = copy.copy(self)
+        twin._options = self._options._replace(**options)
+        return twin
 
     def __copy__(self) -> "PSICOMP":
         twin = object.__new__(type(self))
@@ -263,7 +279,7 @@ class PSICOMP:
             "settings": {
                 key: value for key, value in settings._asdict().items() if value is not None
             },
-            "rule": rule._asdict(),
+            "rule": {"nodes": rule.nodes, "degree": rule.degree, "seed": rule.seed},
             "cache": self._cache is not None,
             "direct": direct,
             "gpu_only": gpu_only,
@@ -276,8 +292,7 @@ class PSICOMP:
                 f"this version reads up to format {_PICKLE_FORMAT}. Upgrade psistats"
             )
         settings, rule = Settings(**state["settings"]), RuleSize(**state["rule"])
-        gpu_choices = state.get("direct", False), state.get("gpu_only", False)
-        options = Options(state["backend"], settings, rule, *gpu_choices)
+        options = Options(state["backend"], settings, rule, state["direct"], state["gpu_only"])
         if obstacle := _obstacle(options):
             loss = " without GPU_direct" if options.direct else ""
             warn(
@@ -311,17 +326,46 @@ def psiDerivativecomputations(
     backend: str = "auto",
     *,
     weights: ArrayLike | None = None,
+    wanted: Iterable[str] | None = None,
 ) -> Any:
     """`PSICOMP.psiDerivativecomputations`, with the same shapes, once and uncached."""
     return PSICOMP(backend, cache=False).psiDerivativecomputations(
-        kern, dL_dpsi0, dL_dpsi1, dL_dpsi2, Z, q, weights
+        kern, dL_dpsi0, dL_dpsi1, dL_dpsi2, Z, q, weights, wanted=wanted
     )
 
 
-def relative_error(value: ArrayLike, reference: ArrayLike) -> float:
-    """The largest difference, as a fraction of the reference's largest entry. NaN stays NaN."""
-    difference = np.max(np.abs(np.subtract(value, reference)), initial=0.0)
-    return float(difference / (np.max(np.abs(reference), initial=0.0) or 1.0))
+def psi1(kern: Any, Z: ArrayLike, q: Any, backend: str = "auto") -> Array:
+    """psi1 (N, M) alone, for inducing points ``Z`` (M, Q). It costs nothing of psi2's M²."""
+    arguments = read_arguments(kern, Z, q)[0]
+    program = PSICOMP(backend, cache=False)._program(arguments, Outputs(False, ROWS, None))
+    return program.forward(arguments)[0].psi1[:, 0]
+
+
+def cross_psi2(
+    kern_a: Any,
+    Z_a: ArrayLike,
+    kern_b: Any,
+    Z_b: ArrayLike,
+    q: Any,
+    backend: str = "auto",
+    *,
+    per_row: bool = False,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """``E kern_a(Z_a, x) kern_b(x, Z_b)``, (Ma, Mb), for ``Z_a`` (Ma, Q) and ``Z_b`` (Mb, Q).
+
+    It is summed over the rows of ``q`` with ``weights`` (N,), or with ``per_row`` is the terms of
+    that sum, (N, Ma, Mb). GPy kernels take all Q columns here, as they share them.
+    """
+    rows = read_inputs(q, device_ok=True)
+    count, columns = rows.mean.shape
+    kernel_a, _, points_a = read_side("Z_a", kern_a, Z_a, q, columns, are_cut=False)
+    kernel_b, _, points_b = read_side("Z_b", kern_b, Z_b, q, columns, are_cut=False)
+    by_row = None, None if weights is None else read_weights(weights, count)
+    arguments = Arguments.of(Pair(kernel_a, kernel_b), points_a, rows, *by_row, other_Z=points_b)
+    outputs = Outputs(False, None, ROWS if per_row else SUMS)
+    psi2 = PSICOMP(backend, cache=False)._program(arguments, outputs).forward(arguments)[0].psi2
+    return psi2 if per_row else psi2[0]
 
 
 def _obstacle(options: Options) -> str | None:
@@ -334,18 +378,6 @@ def _obstacle(options: Options) -> str | None:
         except BackendError as error:
             return str(error)
     return None
-
-
-def _run_forward(call: Call, strategy: Strategy) -> Statistics:
-    run = resident.forward if call.devices or strategy.direct else execute.forward
-    return run(call, strategy)
-
-
-def _run_backward(
-    call: Call, strategy: Strategy, upstream: Statistics, with_weights: bool = False
-) -> Gradients:
-    run = resident.backward if call.devices or strategy.direct else execute.backward
-    return run(call, strategy, upstream, with_weights)
 
 
 def _optional_count(name: str, value: Any) -> int | None:

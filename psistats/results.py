@@ -1,8 +1,15 @@
-"""The named tuples that calls return, in the order that GPy unpacks them."""
+"""The named tuples that calls return, in the order that GPy unpacks. Pickles name them here."""
 
+import functools
+from collections import namedtuple
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from psistats.arrays import Array
+from psistats.covariances.base import Kernel
+from psistats.covariances.kernels import RBF, Linear
 
 
 class PsiStatistics(NamedTuple):
@@ -11,56 +18,59 @@ class PsiStatistics(NamedTuple):
     psi2: Array
 
 
-class RbfGradients(NamedTuple):
-    dvariance: Any
-    dlengthscale: Any
-    dZ: Array
-    dmu: Array
-    dS: Array
+RbfGradients = namedtuple("RbfGradients", "dvariance dlengthscale dZ dmu dS")
+LinearGradients = namedtuple("LinearGradients", "dvariances dZ dmu dS")
+KernelGradients = namedtuple("KernelGradients", "dtheta dZ dmu dS")
+RbfSlabGradients = namedtuple("RbfSlabGradients", "dvariance dlengthscale dZ dmu dS dgamma")
+LinearSlabGradients = namedtuple("LinearSlabGradients", "dvariances dZ dmu dS dgamma")
+KernelSlabGradients = namedtuple("KernelSlabGradients", "dtheta dZ dmu dS dgamma")
 
-
-class LinearGradients(NamedTuple):
-    dvariances: Any
-    dZ: Array
-    dmu: Array
-    dS: Array
-
-
-class KernelGradients(NamedTuple):
-    dtheta: Array
-    dZ: Array
-    dmu: Array
-    dS: Array
-
-
-class RbfSlabGradients(NamedTuple):
-    dvariance: Any
-    dlengthscale: Any
-    dZ: Array
-    dmu: Array
-    dS: Array
-    dgamma: Array
-
-
-class LinearSlabGradients(NamedTuple):
-    dvariances: Any
-    dZ: Array
-    dmu: Array
-    dS: Array
-    dgamma: Array
-
-
-class KernelSlabGradients(NamedTuple):
-    dtheta: Array
-    dZ: Array
-    dmu: Array
-    dS: Array
-    dgamma: Array
-
-
-# By the kind of kernel, then by whether the inputs are spike-and-slab.
-GRADIENT_TUPLES: dict[str, tuple[Any, Any]] = {
-    "rbf": (RbfGradients, RbfSlabGradients),
-    "linear": (LinearGradients, LinearSlabGradients),
-    "other": (KernelGradients, KernelSlabGradients),
+# By the kernel's family, then by whether the inputs are spike-and-slab.
+_TUPLES: dict[Any, Any] = {
+    RBF: (RbfGradients, RbfSlabGradients),
+    Linear: (LinearGradients, LinearSlabGradients),
 }
+_SOURCES = {"dZ": "Z", "dmu": "mean", "dS": "variance", "dgamma": "probability"}
+
+
+class Layout:
+    """How a kernel's results are handed back. Another library's kernels may need a subclass."""
+
+    def __init__(self, family: type[Kernel]) -> None:
+        self.family, self.tuples = (
+            family,
+            _TUPLES.get(family, (KernelGradients, KernelSlabGradients)),
+        )
+
+    def sources(self, wanted: Any, is_slab: bool) -> frozenset[str]:
+        """The arguments of a program whose gradients the ``wanted`` fields need."""
+        fields = self.tuples[is_slab]._fields
+        if unknown := [name for name in wanted if name not in fields]:
+            raise ValueError(
+                f"wanted holds {unknown[0]!r}; this kernel and these inputs have the gradients "
+                f"{', '.join(fields)}"
+            )
+        return frozenset(_SOURCES.get(name, "theta") for name in wanted)
+
+    def psi0(self, psi0: Array) -> Array:
+        return psi0
+
+    def gradients(self, found: Any, kern: Any, q: Any, dpsi0: Array, is_slab: bool) -> Any:
+        """The named tuple, from a program's `Gradients`."""
+        theta, dZ, _, dmean, dvariance, dprobability, _, _ = found
+        parts = [theta, theta] if self.family is RBF else [theta]
+        if theta is not None and self.family in _TUPLES:
+            parts = self.split(theta, kern)
+        if is_slab:
+            return self.tuples[1](*parts, dZ, dmean, dvariance, dprobability)
+        return self.tuples[0](*parts, dZ, dmean, dvariance)
+
+    def split(self, theta: Array, kern: Any) -> list[Any]:
+        """By parameter. A gradient is a scalar where its parameter is."""
+        if self.family is RBF:
+            is_vector = len(theta) > 2 or np.ndim(kern.lengthscale)
+            return [theta[0], theta[1:] if is_vector else theta[1]]
+        return [theta if len(theta) > 1 or np.ndim(kern.variances) else theta[0]]
+
+
+layout_of: Callable[[Any], Layout] = functools.cache(Layout)

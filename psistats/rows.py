@@ -16,6 +16,16 @@ class Form(enum.IntEnum):
     FULL_GAUSSIAN = 2
 
 
+_GAUSSIAN, _SPIKE_AND_SLAB, _FULL_GAUSSIAN = Form  # quicker to find here than in the class
+
+
+def form_of(variance: Array, probability: Array | None) -> Form:
+    """Of rows that have these arrays."""
+    if probability is not None:
+        return _SPIKE_AND_SLAB
+    return _FULL_GAUSSIAN if variance.ndim == 3 else _GAUSSIAN
+
+
 class Rows(NamedTuple):
     """One distribution a row, or the gradients with respect to them."""
 
@@ -25,9 +35,7 @@ class Rows(NamedTuple):
 
     @property
     def form(self) -> Form:
-        if self.probability is not None:
-            return Form.SPIKE_AND_SLAB
-        return Form.FULL_GAUSSIAN if self.variance.ndim == 3 else Form.GAUSSIAN
+        return form_of(self.variance, self.probability)
 
     def cut(self, block: slice) -> "Rows":
         """A view of some of the rows."""

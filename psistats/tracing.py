@@ -15,16 +15,19 @@ class Trace:
 
     site: str
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
-    call: Any = None
-    options: Any = None  # these two stay None when the cache answers
-    strategy: Any = None
+    program: Any = None  # these three stay None when the cache answers
+    arguments: Any = None
+    dispatch: Any = None
     hit: bool = False
     transfers: int = 0
     transfer_bytes: int = 0
     native_bytes: int = 0  # peak host memory that Python's allocator does not see
     device_bytes: int = 0
-    contractions: set[tuple[str, tuple[tuple[int, ...], ...]]] = field(default_factory=set)
     _clock: float = field(default_factory=lambda: time.perf_counter())
+
+    @property
+    def signature(self) -> str:
+        return self.program.structure.signature(len(self.arguments.mean))
 
     def lap(self, stage: str) -> None:
         """Charge the time since the last lap to ``stage``."""
@@ -49,7 +52,7 @@ current: ContextVar[Trace | None] = ContextVar("psistats_trace", default=None)
 
 def traced(function: Callable[..., Any], *args: Any) -> Any:
     """``function(*args)``, with a `current` trace if anyone is listening."""
-    if not listeners:
+    if not listeners or current.get():
         return function(*args)
     frame, _ = user_frame()
     watching = tuple(listeners)

@@ -3,10 +3,12 @@
 It needs only NumPy and pytest, so that it also runs on a bare GPU machine.
 """
 
+import itertools
+
 import numpy as np
 import pytest
 
-from psistats.backends import Problem, Sensitivities, Settings
+from psistats.backends import Batch, Expectation, Problem, RbfSum, Sensitivities, Settings
 from psistats.backends.reference import NumpyBackend
 from psistats.errors import MemoryLimitError
 from psistats.rows import Form, Rows
@@ -52,6 +54,41 @@ def run(backend, problem, settings=None):
     drows = [array for array in into.rows if array is not None]
     value = backend.forward(problem, settings)
     return [value, into.Z, dweights, dleft, dright, parameters[-1], *drows]
+
+
+def random_expectations(form, count, seed=0):
+    """Rows, and every kind of expectation of two sums with different terms and points."""
+    rng = np.random.default_rng(seed)
+    first, second = (
+        RbfSum(
+            rng.uniform(0.5, 2, terms), rng.uniform(1, 2, (terms, 2)), rng.normal(size=(points, 2))
+        )
+        for terms, points in ((3, 9), (2, 4))
+    )
+    first.lengths[0, 1] = second.lengths[1, 0] = np.inf
+    pairs = (None, first), (first, first), (first, second), (second, first)
+    reductions = (rng.normal(size=(count, 2)), False), (rng.normal(size=(count, 1)), True)
+    expectations = [Expectation(*pair, *reduction) for pair in pairs for reduction in reductions]
+    return random_rows(form, count, 2, rng), expectations
+
+
+def as_batch(rows, expectations):
+    """The batch, and its distinct arrays."""
+    sums = [side for each in expectations for side in each[:2] if side]
+    arrays = [*rows, *itertools.chain(*sums), *(each.weights for each in expectations)]
+    arrays = list({id(array): array for array in arrays if array is not None}.values())
+    position = {id(array): index for index, array in enumerate(arrays)}
+
+    def positions(group):
+        return group and group._make(position.get(id(each)) for each in group)
+
+    return Batch(
+        positions(rows),
+        [
+            Expectation(*map(positions, each[:2]), position[id(each.weights)], each.per_row)
+            for each in expectations
+        ],
+    ), arrays
 
 
 class Conformance:
@@ -104,6 +141,52 @@ class Conformance:
         problem = random_problem(form, pair, reduction, shape)
         expected = run(NumpyBackend(), problem, Settings(block_rows=2))
         assert_all_close(run(backend, problem), expected, 1e-12)
+
+    @pytest.mark.parametrize("count", [2, 11])
+    def test_sums_of_rbfs_match_integration(self, backend, form, count):
+        rows, expectations = random_expectations(form, count)
+
+        def evaluate(side, x):
+            if side is None:
+                return np.ones((len(x), 1))
+            scaled = (x[:, None, None] - side.Z[:, None]) / side.lengths
+            return np.exp(-0.5 * np.sum(scaled**2, axis=-1)) @ side.scales
+
+        grids = [grid(rows, n, 50) for n in range(count)]
+        values = backend.forward_many(*as_batch(rows, expectations), Settings())
+        for (left, right, weights, per_row), value in zip(expectations, values, strict=True):
+            by_row = [(evaluate(left, x).T * mass) @ evaluate(right, x) for x, mass in grids]
+            subscripts = "nk,nij->nij" if per_row else "nk,nij->kij"
+            assert_close(value, np.einsum(subscripts, weights, by_row), 1e-12)
+            assert left is not right or np.array_equal(value, value.swapaxes(1, 2))
+
+    @pytest.mark.parametrize("count", [2, 11])
+    def test_gradients_of_sums_match_differences_whichever_are_wanted(self, backend, form, count):
+        rows, expectations = random_expectations(form, count)
+        batch, arrays = as_batch(rows, expectations)
+        rng, step = np.random.default_rng(1), np.zeros(1)
+        upstreams = [rng.normal(size=each.shape(count)) for each in expectations]
+        gradients = [np.zeros(array.shape) for array in arrays]
+        backend.backward_many(batch, arrays, upstreams, gradients, Settings())
+        for array, gradient in zip(arrays, gradients, strict=True):
+            start, direction = array.copy(), rng.normal(size=array.shape) / 10
+            direction = direction + direction.swapaxes(1, 2) if array.ndim == 3 else direction
+            is_length = np.isinf(array).any()  # whose gradient is for its logarithm
+
+            def objective(array=array, start=start, direction=direction, is_length=is_length):
+                moved = step * direction
+                array[:] = start * np.exp(moved) if is_length else start + moved
+                values = NumpyBackend().forward_many(batch, arrays, Settings())
+                array[:] = start
+                return sum(map(np.vdot, upstreams, values))
+
+            error = np.vdot(gradient, direction) - finite_differences(objective, step, 1e-3)[0]
+            assert abs(error) < 1e-8 * np.abs(gradient).max()
+        for phase in range(3):
+            some = [None] * len(arrays)
+            some[phase::3] = map(np.zeros_like, arrays[phase::3])
+            backend.backward_many(batch, arrays, upstreams, some, Settings())
+            assert_all_close(some[phase::3], gradients[phase::3], 1e-13)
 
     def test_many_columns(self, backend, form):
         problem = random_problem(form, "symmetric", "sum", (5, 6, 70))

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import psistats as ps
-from psistats.covariances.kernels import leaves
 from psistats.rows import Form
 from tests.cases import evaluate, inputs_of, random_case, random_rows, random_upstream
 from tests.oracles import assert_all_close, assert_close, finite_differences, integrate
@@ -95,8 +94,8 @@ def test_values_and_every_gradient_entry(name, per_row, form):
         return sum(map(np.vdot, upstream, values))
 
     parameters = []
-    for leaf in leaves(kern):
-        for attribute in leaf._parameter_names:
+    for leaf in kern.leaves():
+        for attribute in leaf.parameter_table:
             parameters.append(np.array(getattr(leaf, attribute)))
             setattr(leaf, attribute, parameters[-1])
     gradients = psicomp.psiDerivativecomputations(kern, *upstream, Z, q, weights)

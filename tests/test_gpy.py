@@ -146,6 +146,19 @@ def test_structured_spikes_fit_with_a_sum(variant):
     assert model.objective_function() < before
 
 
+def test_noise_for_each_row_counts_for_the_training_rows_alone():
+    noise, (Z, q, upstream) = np.linspace(0.1, 0.5, 5), random_case()
+    kern, plain = rbf() + K.WhiteHeteroscedastic(3, 5, noise), rbf() + K.White(3, 1e-300)
+    found, expected = (evaluate(ps.PSICOMP(), each, Z, q, upstream) for each in (kern, plain))
+    assert_close(found[0], 1.3 + noise, 1e-15)
+    assert_close(found[3], np.r_[expected[3][:4], upstream[0]], 1e-15)
+    Z, q, upstream = random_case(count=3)
+    found = evaluate(ps.PSICOMP(), kern, Z, q, upstream)
+    assert (found[0].tolist(), found[3][4:].tolist()) == ([1.3] * 3, [0] * 5)
+    with pytest.raises(TypeError, match="WhiteHeteroscedastic works only in a sum"):
+        ps.psicomputations(rbf() * K.WhiteHeteroscedastic(3, 3), Z, q)
+
+
 def test_fixed_parameters_keep_their_place():
     model = ps.accelerate(bgplvm(K.Bias(3) + rbf() + K.Linear(3)))
     model.kern.bias.fix()

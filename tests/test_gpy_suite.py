@@ -44,7 +44,19 @@ def test_gpys_psi_tests_pass(tmp_path):
     folder = Path(GPy.__file__).parent / "testing"
     files = [str(path) for name in MODULES if (path := folder / f"test_{name}.py").exists()]
     (tmp_path / "swap_psicomp.py").write_text(PLUGIN)
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "swap_psicomp", "-p", "no:cacheprovider"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "swap_psicomp",
+        "-p",
+        "no:cacheprovider",
+        "--show-capture=no",
+        "--tb=short",
+    ]
+    command += ["-o", "filterwarnings="]  # ours would apply, as GPy lies inside the checkout
     result = subprocess.run(
         [*command, *files, "-k", SELECTION],
         cwd=tmp_path,

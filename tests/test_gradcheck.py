@@ -7,7 +7,7 @@ import pytest
 import psistats as ps
 from psistats import backends
 from psistats.backends.reference import NumpyBackend
-from psistats.covariances.stationary import StationaryNode
+from psistats.expectations import operands
 from psistats.rows import Form
 from tests.cases import random_case
 
@@ -47,8 +47,8 @@ def test_one_wrong_entry_in_a_backend_fails(monkeypatch, error):
 
 
 def test_differences_catch_a_fault_that_the_reference_shares(monkeypatch):
-    right = StationaryNode.pull_log_lengths
-    monkeypatch.setattr(
-        StationaryNode, "pull_log_lengths", lambda self, g, dtheta: right(self, 1.0001 * g, dtheta)
-    )
-    assert failures(ps.checkgrad(ps.RBF(), *random_case()[:2])) == ["RBF.lengthscale"]
+    right = operands._share
+    monkeypatch.setattr(operands, "_share", lambda *arrays: 1.0001 * right(*arrays))
+    # No other test has this structure, so its program is compiled with the fault in it.
+    report = ps.checkgrad(ps.RBF() * ps.RBF(), *random_case(points=11, columns=2)[:2])
+    assert failures(report) == ["RBF.lengthscale"] * 2

@@ -1,5 +1,6 @@
 """The benchmark suite, the profiler and the tuner. A fake clock stands in for real speed."""
 
+import functools
 import json
 import re
 import time
@@ -11,9 +12,11 @@ import numpy as np
 import pytest
 
 import psistats as ps
-from psistats import backends, plan, tracing
+from psistats import backends, tracing
 from psistats.backends.reference import NumpyBackend
 from psistats.models import BayesianGPLVM
+from psistats.program import dispatch
+from psistats.program.program import compile_program
 from tests.cases import evaluate, random_case
 from tests.oracles import assert_all_close, assert_close
 
@@ -54,8 +57,8 @@ def test_suite_takes_our_own_models():
 def test_every_timed_call_computes_on_its_own_backend():
     class Backends(tracing.Listener):
         def call_ended(self, trace):
-            if trace.strategy:
-                seen.append(trace.strategy.job.backend.name)
+            if trace.dispatch:
+                seen.append(trace.dispatch.backend.name)
 
     model, seen = ps.accelerate(GPy.models.BayesianGPLVM(Y, 2, num_inducing=4)), []
     name = ps.available_backends()[-1]
@@ -95,7 +98,7 @@ def test_profile_reports_sites_stages_hits_and_memory():
 
 
 def test_profile_counts_native_memory():
-    Z, q, _ = random_case(count=1, points=1000, columns=1)
+    Z, q, _ = random_case(count=9, points=1000, columns=1)
     with ps.profile() as profile:
         ps.psicomputations(ps.RBF(), Z, q)
     outputs, triangle = 8 * 1000**2, 4 * 1000**2
@@ -125,9 +128,11 @@ def machine(monkeypatch):
     names = []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(backends, "available_backends", lambda: names)
-    monkeypatch.setattr(plan, "_automatic", lambda *_: (backends.load("slow"), ""))
+    monkeypatch.setattr(dispatch, "_automatic", lambda *_: (backends.load("slow"), ""))
     add("slow", lambda settings: 0.5 if settings.threads == 4 else 1.0)
-    return add, used
+    compile_program.cache_clear()  # a program remembers what "auto" chose
+    yield add, used
+    compile_program.cache_clear()
 
 
 def workload(psicomp):
@@ -185,18 +190,34 @@ def test_tuner_overrides_nothing_that_was_named(machine):
         assert used[-1] == expected
 
 
+def contractions_of(function, monkeypatch):
+    """The pairwise products that a call of ``function`` takes, and its result."""
+    seen, einsum = set(), np.einsum
+
+    def recording(subscripts, *operands, **options):
+        seen.add(subscripts)
+        return einsum(subscripts, *operands, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "einsum", recording)
+        return seen, function()
+
+
 def test_tuner_tries_orders_of_contraction(monkeypatch):
-    case, orders, einsum = (ps.Linear(), *random_case(count=300, points=20)), set(), np.einsum
+    Z, q, _ = random_case(count=2, points=20)
+    call = functools.partial(ps.psicomputations, ps.Linear(), Z, q, "numpy")
+    usual, expected = contractions_of(call, monkeypatch)
+    tried, result = contractions_of(lambda: ps.tune(call), monkeypatch)
+    assert tried > usual
+    assert_all_close(result.function(), expected, 1e-13)
 
-    def recording(subscripts, *operands, optimize=False):
-        if subscripts == "iq,jr,nq,nr,nk->kij":
-            orders.add(str(optimize))
-        return einsum(subscripts, *operands, optimize=optimize)
 
-    monkeypatch.setattr(np, "einsum", recording)
-    result = ps.tune(lambda: ps.psicomputations(*case[:3], backend="numpy"))
-    assert len(orders) > 1
-    assert_all_close(result.function(), ps.psicomputations(*case[:3]), 1e-13)
+def test_version_1_order_of_contraction_is_followed(monkeypatch):
+    choices, (Z, q, _) = ps.TuningChoices.load(FIXTURES / "tuning_v1.json"), random_case()
+    call = functools.partial(ps.psicomputations, ps.RBF() + ps.Linear(), Z, q)
+    first_step = "nq,iq->ni"  # of operands 0 and 2
+    assert first_step in contractions_of(choices.apply(call), monkeypatch)[0]
+    assert first_step not in contractions_of(call, monkeypatch)[0]
 
 
 def test_version_1_tuning_file_opens_whole():

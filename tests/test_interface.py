@@ -71,6 +71,25 @@ def test_any_array_like_gives_the_same_result(convert):
     assert_all_close(arrays, before, 0)
 
 
+def test_frames_whose_columns_are_in_another_order_are_refused():
+    X = pd.DataFrame(np.random.default_rng(0).uniform(size=(5, 2)), columns=["a", "b"])
+    swapped, q = X[["b", "a"]], ps.Gaussian(X, 0.1)
+    gp = ps.Posterior.from_data(ps.RBF(1, [1, 2]), X, X[["a"]], 0.1)
+    for attempt in (
+        lambda: ps.Gaussian(X, swapped),
+        lambda: ps.SpikeAndSlab(X, 0.1, swapped.mean()),
+        lambda: ps.FullGaussian(X, swapped.cov()),
+        lambda: ps.psicomputations(ps.RBF(), swapped, q),
+        lambda: ps.cross_psi2(ps.RBF(), X, ps.RBF(), swapped, q),
+        lambda: ps.predict(gp, ps.Gaussian(swapped, 0.1)),
+    ):
+        with pytest.raises(ValueError, match=r"has the columns 'b', 'a', and .* has 'a', 'b'"):
+            attempt()
+    renamed = ps.Gaussian(X, X.add_prefix("variance of "))
+    plain = ps.Gaussian(X.to_numpy(), X.to_numpy())
+    assert_all_close(ps.predict(gp, renamed)[:2], ps.predict(gp, plain)[:2], 0)
+
+
 def test_variance_may_be_shared():
     Z, q, upstream = random_case()
     expected = evaluate(
@@ -273,11 +292,16 @@ def test_result_too_large_is_refused_with_its_size():
 @pytest.mark.parametrize("name", KERNELS)
 def test_least_memory_limit_works_and_less_raises(name, per_row, backend, form):
     kern, (Z, q, upstream) = KERNELS[name], random_case(form, 7, 4, 2, per_row=per_row)
+    weights = np.linspace(1, 2, 7)
     with pytest.raises(MemoryError, match="the least that works") as caught:
-        ps.PSICOMP(backend, memory_limit=1).psicomputations(kern, Z, q, per_row)
-    least, weights = caught.value.least, np.linspace(1, 2, 7)
+        ps.PSICOMP(backend, memory_limit=1).psicomputations(kern, Z, q, per_row, weights)
+    least = caught.value.least
     with pytest.raises(MemoryError, match=f"memory_limit={least}$"):
-        ps.PSICOMP(backend, memory_limit=least - 1).plan(kern, Z, q, per_row)
+        ps.PSICOMP(backend, memory_limit=least - 1).psiDerivativecomputations(
+            kern, *upstream, Z, q, weights
+        )
+    with pytest.raises(MemoryError, match="the least that works"):
+        ps.PSICOMP(backend, memory_limit=least // 2).plan(kern, Z, q, per_row)
     tight = evaluate(ps.PSICOMP(backend, memory_limit=least), kern, Z, q, upstream, weights)
     assert_all_close(tight, evaluate(ps.PSICOMP(backend), kern, Z, q, upstream, weights), 1e-12)
 

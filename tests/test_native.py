@@ -81,12 +81,10 @@ def test_ctrl_c_cancels_the_native_code(monkeypatch):
     library, started = CpuBackend()._library, threading.Event()
     forward = library.psi_forward
 
-    def interrupted(packed, out):
-        if native.PROBLEM.unpack(packed)[4]:  # psi2, the long one
-            started.set()
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-            return forward(packed, out)
-        return native.OK
+    def interrupted(*arguments):
+        started.set()
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        return forward(*arguments)
 
     monkeypatch.setattr(library, "psi_forward", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -109,12 +107,12 @@ def test_ctrl_c_cancels_the_work_on_full_covariances(monkeypatch):
         backend._library.psi_backward,
     )
 
-    def interrupted(packed, *arguments):
-        flag = native.PROBLEM.unpack(packed)[-1]
+    def interrupted(layout, values):
+        flag = np.frombuffer(values, np.int64)[4]
         assert flag, "the call did not count as long"
         timer = threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT))
         timer.start()
-        status = backward(packed, *arguments)
+        status = backward(layout, values)
         timer.join()
         return status
 

@@ -234,8 +234,12 @@ def test_gpy_kernel_without_gradients_gives_values_and_says_what_it_lacks():
 
 
 def test_kernel_that_is_no_function_of_its_inputs_is_refused():
-    kern = GPy.kern.RBF(3) + GPy.kern.WhiteHeteroscedastic(3, 5)
-    with pytest.raises(TypeError, match="WhiteHeteroscedastic"):
+    class ByRow(GPy.kern.White):
+        def K(self, X, X2=None):
+            return np.eye(5)
+
+    kern = GPy.kern.RBF(3) + ByRow(3)
+    with pytest.raises(TypeError, match=r"ByRow\.K gave shape"):
         ps.psicomputations(kern, *random_case()[:2])
 
 

@@ -105,6 +105,20 @@ def test_a_released_backend_computes_every_closed_form(released, kern, per_row):
     assert ps.PSICOMP("released").plan(*case[:3]).backend == "released"
 
 
+@pytest.mark.parametrize("per_row", [False, True])
+def test_a_released_backend_serves_the_later_functions(released, per_row):
+    Z, q, upstream = random_case(per_row=per_row)
+    kern, other = ps.RBF(1.3, 1.5) + ps.RBF(0.6, 1.0, [2, 0]) + ps.Linear(), ps.RBF(0.7, [1, 2, 3])
+
+    def results(name):
+        cross = ps.cross_psi2(kern, Z, other, Z[:3] + 1, q, name, per_row=per_row)
+        some = ps.psiDerivativecomputations(kern, *upstream, Z, q, name, wanted=["dZ", "dS"])
+        return cross, ps.psi1(kern, Z, q, name), some.dZ, some.dS
+
+    assert_all_close(results("released"), results("numpy"), 1e-12)
+    assert released.calls >= 8
+
+
 def test_a_released_backend_serves_prediction_and_models(released):
     from psistats.models import BayesianGPLVM
 

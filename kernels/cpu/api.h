@@ -1,4 +1,4 @@
-// The C boundary of the native CPU backend, mirrored by psistats/backends/native.py.
+// The C boundary of the native CPU backend, mirrored by psistats/backends/packing.py.
 // Every field is eight bytes wide, so the structures have no padding. Arrays are C-ordered.
 #pragma once
 
@@ -9,35 +9,52 @@ extern "C" {
 enum PsiForm : int64_t { PSI_GAUSSIAN = 0, PSI_SPIKE_AND_SLAB = 1, PSI_FULL_GAUSSIAN = 2 };
 enum PsiStatus : int64_t { PSI_OK = 0, PSI_OVER_LIMIT = 1, PSI_NO_MEMORY = 2 };
 
-// scale * E[k_left(x_n, z_i) k_right(x_n, z_j)] for two unit-variance RBFs.
-struct PsiProblem {
-  int64_t form;
-  int64_t rows;               // N
-  int64_t points;             // M
-  int64_t columns;            // Q
-  int64_t sums;               // K weighted sums over the rows; 0 keeps the rows apart
-  const double* mean;         // (N, Q)
-  const double* variance;     // (N, Q), or (N, Q, Q) for a full Gaussian
-  const double* probability;  // (N, Q), spike-and-slab only
-  const double* weights;      // (N, max(K, 1)), or null for ones
-  const double* inducing;     // (M, Q)
-  const double* left;         // (Q) lengthscales, infinite where inactive; null for the constant 1
-  const double* right;        // (Q); the same address as `left` makes the pair symmetric
-  double scale;
+// What all the expectations of one call share. In memory they follow it, and after them come their
+// gradients in a backward call.
+struct PsiCall {
   int64_t threads;
   int64_t block_rows;  // 0 chooses from the shape
   int64_t memory_limit;
+  int64_t may_pass_limit;    // by as much as the least that works needs
   const int64_t* cancelled;  // polled while running; may be null
+  int64_t form;
+  int64_t rows;               // N
+  int64_t columns;            // Q
+  const double* mean;         // (N, Q)
+  const double* variance;     // (N, Q), or (N, Q, Q) for a full Gaussian
+  const double* probability;  // (N, Q), spike-and-slab only
+  int64_t expectations;
 };
 
-// All of these are added to.
+// The sum over t of scales[t] RBF(lengths[t]), at each inducing point. No terms is the constant 1.
+struct PsiRbfSum {
+  int64_t terms;           // T
+  int64_t points;          // M; 1 for the constant
+  const double* scales;    // (T)
+  const double* lengths;   // (T, Q), infinite where inactive
+  const double* inducing;  // (M, Q)
+};
+
+// E[left(x_n, z_i) right(x_n, z_j)], weighted.
+struct PsiExpectation {
+  PsiRbfSum sides[2];
+  int64_t symmetric;      // the two sides are the same function
+  int64_t sums;           // K weighted sums over the rows; 0 keeps the rows apart
+  const double* weights;  // (N, max(K, 1)), or null for ones
+  double* values;         // (K or N, left points, right points): the result, or its gradient
+};
+
+// Gradients are added to these. Any may be null, and is then skipped.
 struct PsiGradients {
   double* mean;
   double* variance;
   double* probability;
-  double* weights;  // may be null
-  double* inducing;
-  double* parameters;  // (2 Q + 1): log left lengthscales, log right lengthscales, scale
+  double* weights;
+  struct {
+    double* scales;
+    double* log_lengths;
+    double* inducing;
+  } sides[2];
 };
 
 struct PsiPlan {
@@ -52,9 +69,13 @@ struct PsiPlan {
 
 // Bit 0: AVX2 and FMA. Bit 1: AVX-512.
 PSI_EXPORT int64_t psi_cpu_features();
-PSI_EXPORT int64_t psi_plan(const PsiProblem* problem, int64_t backward, PsiPlan* plan);
-// `out` and `upstream` are (K or N, M or 1, M).
-PSI_EXPORT int64_t psi_forward(const PsiProblem* problem, double* out);
-PSI_EXPORT int64_t psi_backward(const PsiProblem* problem, const double* upstream,
-                                const PsiGradients* gradients);
+
+// These take a PsiCall and what follows it in two parts, so that only the second changes between
+// calls. `layout` holds the number of fields, and then for each field either a position in `values`
+// or, if it is negative, the complement of the field itself.
+PSI_EXPORT int64_t psi_forward(const int64_t* layout, const int64_t* values);
+PSI_EXPORT int64_t psi_backward(const int64_t* layout, const int64_t* values);
+// Each field of `plan` is the largest over the pairs of terms. It reads only the lengths.
+PSI_EXPORT int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_t backward,
+                            PsiPlan* plan);
 }

@@ -18,10 +18,11 @@ struct Block {
       lanes(target)[row] = source[(first + std::min(row, rows - 1)) * stride];
   }
 
-  // The reverse, for vector i alone: target[first + row] += value[row].
-  void scatter_add(Index i, Vec value, double* target, Index stride) const {
+  // The reverse, for vector i alone: target[first + row, column] += value[row], unless it is null.
+  void scatter_add(Index i, Vec value, double* target, Index column, Index stride) const {
+    if (!target) return;
     for (Index lane = 0; lane < std::min<Index>(kLanes, rows - i * kLanes); ++lane)
-      target[(first + i * kLanes + lane) * stride] += value[lane];
+      target[(first + i * kLanes + lane) * stride + column] += value[lane];
   }
 };
 
@@ -35,7 +36,7 @@ struct Widths {
 
   void load(const Geometry& geometry, const Block& block) const {
     constexpr double kHuge = 1e300;  // stands in for infinity, whose limits it shares
-    const PsiProblem& problem = geometry.problem;
+    const Problem& problem = geometry.problem;
     const Index columns = problem.columns;
     const bool full = problem.form == PSI_FULL_GAUSSIAN;
     for (Index q = 0; q < geometry.dims; ++q) {
@@ -69,12 +70,10 @@ struct Widths {
 // Gradients that sum over rows. Lanes are kept apart until the block ends.
 struct SharedGradients {
   SharedGradients(const Geometry& geometry, Workspace& workspace)
-      : inducing(workspace.table(geometry.problem.points + 1, geometry.dims)),
+      : inducing(workspace.table(geometry.lines, geometry.dims)),
         log_length(workspace.table(2, geometry.dims)) {}
 
-  static Index size(const Geometry& geometry) {
-    return (geometry.problem.points + 2) * geometry.dims + 1;
-  }
+  static Index size(const Geometry& geometry) { return (geometry.lines + 2) * geometry.dims + 1; }
 
   void clear() {
     inducing.clear();
@@ -83,22 +82,45 @@ struct SharedGradients {
   }
 
   void store(double* partial) const {
-    for (Index i = 0; i < (inducing.count - 1) * inducing.width; ++i)
-      *partial++ = sum_lanes(inducing.data[i]);
-    for (Index i = 0; i < 2 * log_length.width; ++i) *partial++ = sum_lanes(log_length.data[i]);
+    for (const Table& table : {inducing, log_length})
+      for (Index i = 0; i < table.count * table.width; ++i) *partial++ = sum_lanes(table.data[i]);
     *partial = sum_lanes(total);
   }
 
   static void add_stored(const Geometry& geometry, const double* partial, const PsiGradients& to) {
-    const PsiProblem& problem = geometry.problem;
-    const auto add_lines = [&](double* target, Index lines) {
-      for (Index line = 0; line < lines; ++line)
-        for (const Dimension& dimension : geometry.dimensions)
-          target[line * problem.columns + dimension.column] += problem.scale * *partial++;
+    const Index dims = geometry.dims;
+    add(
+        geometry, to, [&](Index line, Index q) { return partial[line * dims + q]; },
+        [&](Side side, Index q) { return partial[(geometry.lines + side) * dims + q]; },
+        partial[size(geometry) - 1]);
+  }
+
+  void add_to(const Geometry& geometry, const PsiGradients& to) const {
+    add(
+        geometry, to, [&](Index line, Index q) { return sum_lanes(inducing[line][q]); },
+        [&](Side side, Index q) { return sum_lanes(log_length[side][q]); }, sum_lanes(total));
+  }
+
+  template <class ByLine, class BySide>
+  static void add(const Geometry& geometry, const PsiGradients& to, ByLine&& of_inducing,
+                  BySide&& of_log_length, double objective) {
+    const Problem& problem = geometry.problem;
+    const auto add_line = [&](double* target, Index line, auto&& gradient) {
+      for (Index q = 0; target && q < geometry.dims; ++q)
+        target[line * problem.columns + geometry.dimensions[q].column] +=
+            problem.scale * gradient(q);
     };
-    add_lines(to.inducing, problem.points);
-    add_lines(to.parameters, 2);
-    to.parameters[2 * problem.columns] += *partial;
+    geometry.for_each_side([&](Side side) {
+      for (Index m = 0; m < geometry.points[side]; ++m)
+        add_line(to.sides[side].inducing, m,
+                 [&](Index q) { return of_inducing(geometry.line(side, m), q); });
+    });
+    for (const Side side : {kLeft, kRight}) {
+      add_line(to.sides[side].log_lengths, problem.term[side],
+               [&](Index q) { return of_log_length(side, q); });
+      if (double* scales = to.sides[side].scales)
+        scales[problem.term[side]] += objective * problem.side_scale[other(side)];
+    }
   }
 
   Table inducing;    // by Geometry::line and dimension

@@ -14,18 +14,19 @@ struct DimensionSums {
   Index step, offset;
 };
 
-inline void pull_dimension(const Geometry& geometry, const Block& block, const Widths& widths,
-                           Index q, const DimensionSums& sums, SharedGradients& shared,
-                           const PsiGradients& rows) {
+// It takes the block's rows kCount vectors at a time.
+template <int kCount = kGroup>
+void pull_dimension(const Geometry& geometry, const Block& block, const Widths& widths, Index q,
+                    const DimensionSums& sums, SharedGradients& shared, const PsiGradients& rows) {
   const Dimension& dimension = geometry.dimensions[q];
-  const PsiProblem& problem = geometry.problem;
-  for (Index group = 0; group < block.vectors && !geometry.cancelled(); group += kGroup) {
-    Vec drift[kGroup] = {};      // of W residual d(residual)/d(mean)
-    Vec spread[2][kGroup] = {};  // of W residual², by side
+  const Problem& problem = geometry.problem;
+  for (Index group = 0; group < block.vectors && !geometry.cancelled(); group += kCount) {
+    Vec drift[kCount] = {};      // of W residual d(residual)/d(mean)
+    Vec spread[2][kCount] = {};  // of W residual², by side
     geometry.for_each_side([&](Side side) {
-      Vec slope[kGroup], moment[kGroup] = {}, square[kGroup] = {}, lever[kGroup];
+      Vec slope[kCount], moment[kCount] = {}, square[kCount] = {}, lever[kCount];
       const Vec* mean = widths.mean[q] + group;
-      PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+      PSI_UNROLL for (int i = 0; i < kCount; ++i) {
         slope[i] = widths.inverse[q][group + i] * dimension.root_share[side];
         lever[i] = slope[i] * sums.height[group + i];
       }
@@ -33,7 +34,7 @@ inline void pull_dimension(const Geometry& geometry, const Block& block, const W
         const double z = lanes(geometry.point(side, m))[q];
         const Vec* weight = sums.by_point[side][m * sums.step + sums.offset] + group;
         Vec inducing = shared.inducing[geometry.line(side, m)][q];
-        PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+        PSI_UNROLL for (int i = 0; i < kCount; ++i) {
           const Vec residual = clamp((mean[i] - z) * slope[i], kFar);
           const Vec weighted = weight[i] * residual;
           moment[i] += weighted;
@@ -42,22 +43,22 @@ inline void pull_dimension(const Geometry& geometry, const Block& block, const W
         }
         shared.inducing[geometry.line(side, m)][q] = inducing;
       }
-      PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+      PSI_UNROLL for (int i = 0; i < kCount; ++i) {
         drift[i] = fma(moment[i], lever[i], drift[i]);
         spread[side][i] = square[i];
       }
     });
 
-    for (Index lane_set = 0; lane_set < kGroup; ++lane_set) {
+    for (Index lane_set = 0; lane_set < kCount; ++lane_set) {
       const Index i = group + lane_set;
       const Vec inverse = widths.inverse[q][i], blur = widths.blur[q][i];
       const Vec sharpness = widths.height[q][i] * widths.height[q][i];
       const Vec curvature = spread[kLeft][lane_set] + spread[kRight][lane_set] - sums.total[i] -
                             sharpness * sums.squared_gaps[i];
-      block.scatter_add(i, -problem.scale * drift[lane_set], rows.mean + dimension.column,
+      block.scatter_add(i, -problem.scale * drift[lane_set], rows.mean, dimension.column,
                         problem.columns);
       block.scatter_add(i, curvature * (0.5 * problem.scale) * (sums.height[i] * inverse) * inverse,
-                        rows.variance + dimension.column, problem.columns);
+                        rows.variance, dimension.column, problem.columns);
       for (const Side side : {kLeft, kRight}) {
         const double share = dimension.share(side), rest = dimension.share(other(side));
         const Vec stretch =

@@ -34,7 +34,7 @@ class FullGaussian {
   void load(const Block& block) {
     block_ = block;
     widths_.load(geometry_, block);
-    const PsiProblem& problem = geometry_.problem;
+    const Problem& problem = geometry_.problem;
     for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q)
       for (Index r = 0; r < q; ++r)
         block.gather(problem.variance + entry(q, r), problem.columns * problem.columns,
@@ -73,7 +73,7 @@ class FullGaussian {
     }
   }
 
-  void begin_backward() {
+  void begin_backward(const PsiGradients&) {
     total_.clear();
     point_sums_.clear();
   }
@@ -238,11 +238,11 @@ class FullGaussian {
   }
 
   void pull_row(Index i, SharedGradients& shared, const PsiGradients& rows) const {
-    const PsiProblem& problem = geometry_.problem;
+    const Problem& problem = geometry_.problem;
     const Vec total = total_[0][i], height = height_[0][i];
     for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
       const Dimension& dimension = geometry_.dimensions[q];
-      block_.scatter_add(i, -problem.scale * drift()[q], rows.mean + dimension.column,
+      block_.scatter_add(i, -problem.scale * drift()[q], rows.mean, dimension.column,
                          problem.columns);
       // Line q of whitenerᵀ moments whitener; `moments_` holds its lower triangle.
       for (Index k = 0; k < dims_; ++k) {
@@ -252,6 +252,7 @@ class FullGaussian {
         unwhitened()[k] = value;
       }
       pull_lengths(q, i, shared);
+      if (!rows.variance) continue;
       for (Index k = q; k < dims_; ++k) unwhitened()[k] -= total * whitener(k, q, i);
       for (Index r = 0; r <= q; ++r) {
         Vec curvature{};
@@ -260,8 +261,8 @@ class FullGaussian {
         const Vec gradient = curvature * (0.5 * problem.scale) * (height * widths_.inverse[q][i]) *
                              widths_.inverse[r][i];
         const Index stride = problem.columns * problem.columns;
-        block_.scatter_add(i, gradient, rows.variance + entry(q, r), stride);
-        if (r < q) block_.scatter_add(i, gradient, rows.variance + entry(r, q), stride);
+        block_.scatter_add(i, gradient, rows.variance, entry(q, r), stride);
+        if (r < q) block_.scatter_add(i, gradient, rows.variance, entry(r, q), stride);
       }
     }
   }

@@ -18,7 +18,11 @@ class Gaussian : public GaussianValues {
     point_sums_ = SideTables(geometry, workspace, 1, vectors);
   }
 
-  void begin_backward() {
+  void begin_backward(const PsiGradients& wanted) {
+    const auto &left = wanted.sides[kLeft], &right = wanted.sides[kRight];
+    const bool has_gaps = geometry_.problem.has_left();  // the constant has none
+    sums_gaps_ = has_gaps && (wanted.variance || left.log_lengths || right.log_lengths);
+    pulls_gaps_ = has_gaps && (left.inducing || right.inducing);
     gap_sums_.clear();
     point_sums_.clear();
     for (Index q = 0; q < geometry_.dims; ++q)
@@ -46,9 +50,8 @@ class Gaussian : public GaussianValues {
         PSI_UNROLL for (int i = 0; i < kGroup; ++i) right[i] += weight[i];
       }
     });
-    if (!geometry_.problem.left) return;  // the constant has no gaps
-    sum_over_pairs(strip, weights);
-    sum_over_rows(strip, weights, shared);
+    if (sums_gaps_) sum_over_pairs(strip, weights);
+    if (pulls_gaps_) sum_over_rows(strip, weights, shared);
   }
 
   void end_backward(SharedGradients& shared, const PsiGradients& rows) {
@@ -103,7 +106,7 @@ class Gaussian : public GaussianValues {
           }
         }
         PSI_UNROLL for (int pair = 0; pair < Strip::kStep; ++pair) {
-          Vec* left = shared.inducing[strip.point[kLeft][j + pair]] + first;
+          Vec* left = shared.inducing[geometry_.line(kLeft, strip.point[kLeft][j + pair])] + first;
           Vec* right = shared.inducing[strip.point[kRight][j + pair]] + first;
           const double* gaps = strip.gaps(j + pair) + first;
           PSI_UNROLL for (int q = 0; q < kDims; ++q) {
@@ -119,6 +122,7 @@ class Gaussian : public GaussianValues {
   Table weights_;  // value times upstream gradient, for the strip
   Table gap_lever_, gap_sums_, total_;
   SideTables point_sums_;
+  bool sums_gaps_ = false, pulls_gaps_ = false;  // each is a matrix product that may be skipped
 };
 
 }  // namespace psi

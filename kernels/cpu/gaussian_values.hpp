@@ -36,7 +36,7 @@ class GaussianValues {
         rate_[q][i] = kHalfLog2e * widths_.blur[q][i];
       }
     }
-    factorised_ = geometry_.problem.left && centre_rates();
+    factorised_ = geometry_.problem.has_left() && centre_rates();
     geometry_.for_each_side([&](Side side) { measure_nearness(side); });
   }
 
@@ -129,7 +129,7 @@ class GaussianValues {
 
   template <bool kFactorised, class Use>
   PSI_INLINE void visit_tiles(const Strip& strip, Use&& use) const {
-    const bool has_gaps = kFactorised ? series_.degree() > 0 : geometry_.problem.left != nullptr;
+    const bool has_gaps = kFactorised ? series_.degree() > 0 : geometry_.problem.has_left();
     const Index dims = has_gaps ? geometry_.dims : 0, vectors = block_.vectors;
     const Table rates = rate_;
     PairFactors pair_factors = {};

@@ -1,4 +1,4 @@
-// What one call knows about its two kernels and their inducing points, whatever the rows.
+// What one problem knows about its two kernels and their inducing points, whatever the rows.
 //
 // Everything is formed from ratios of lengths, never from 1 / lengthscale², which overflows at
 // lengthscales that optimisers do visit. docs/maths.rst derives the formulas.
@@ -8,17 +8,13 @@
 #include <cmath>
 #include <vector>
 
-#include "api.h"
+#include "problem.hpp"
 #include "workspace.hpp"
 
 namespace psi {
 
 // A scaled distance this large already gives 0. Capping it keeps 0 * distance finite.
 constexpr double kFar = 1e8;
-
-enum Side { kLeft = 0, kRight = 1 };
-
-inline Side other(Side side) { return side == kLeft ? kRight : kLeft; }
 
 // One input column that at least one of the two kernels reads.
 struct Dimension {
@@ -46,43 +42,46 @@ struct Dimension {
 
 class Geometry {
  public:
-  explicit Geometry(const PsiProblem& call)
-      : problem(call),
-        symmetric(call.left == call.right),
-        points{call.left ? call.points : 1, call.points} {
-    for (Index column = 0; column < call.columns; ++column) {
-      const double left = call.left ? call.left[column] : INFINITY;
-      if (!std::isinf(left) || !std::isinf(call.right[column]))
-        dimensions.emplace_back(column, left, call.right[column]);
+  explicit Geometry(const Problem& pair)
+      : problem(pair), symmetric(pair.symmetric), points{pair.points[kLeft], pair.points[kRight]} {
+    dimensions.reserve(pair.columns);
+    for (Index column = 0; column < pair.columns; ++column) {
+      const double left = pair.has_left() ? pair.lengths[kLeft][column] : INFINITY;
+      const double right = pair.lengths[kRight][column];
+      if (!std::isinf(left) || !std::isinf(right)) dimensions.emplace_back(column, left, right);
     }
     dims = static_cast<Index>(dimensions.size());
     dim_vectors = divide_up(dims, kLanes);
-    pairs = symmetric ? call.points * (call.points + 1) / 2 : points[kLeft] * points[kRight];
+    pairs = symmetric ? points[kRight] * (points[kRight] + 1) / 2 : points[kLeft] * points[kRight];
+    lines = line(kLeft, points[kLeft]);
   }
 
-  // Lays the inducing points out with the active dimensions along the lanes.
+  // Lays the inducing points out with the active dimensions along the lanes. The constant side has
+  // one point, at the origin.
   void pack(Workspace& workspace) {
     gap_scales_ = workspace.table(1, dim_vectors);
-    inducing_ = workspace.table(problem.points + 1, dim_vectors);
+    inducing_ = workspace.table(lines, dim_vectors);
     if (!inducing_.data) return;
     gap_scales_.clear();
     inducing_.clear();
     for (Index q = 0; q < dims && !cancelled(); ++q) {
       lanes(gap_scales_[0])[q] = dimensions[q].gap_scale;
       double lowest = INFINITY, highest = -INFINITY;
-      for (Index m = 0; m < problem.points; ++m) {
-        const double z = problem.inducing[m * problem.columns + dimensions[q].column];
-        lanes(inducing_[m])[q] = z;
-        lowest = std::min(lowest, z);
-        highest = std::max(highest, z);
-      }
+      for_each_side([&](Side side) {
+        for (Index m = 0; problem.inducing[side] && m < points[side]; ++m) {
+          const double z = problem.inducing[side][m * problem.columns + dimensions[q].column];
+          lanes(inducing_[line(side, m)])[q] = z;
+          lowest = std::min(lowest, z);
+          highest = std::max(highest, z);
+        }
+      });
       dimensions[q].widest_gap = std::min((highest - lowest) * dimensions[q].gap_scale, kFar);
     }
   }
 
-  // The constant side has no inducing points. It stands on the extra line, at the origin.
+  // The left points follow the right ones, unless they are the same.
   Index line(Side side, Index m) const {
-    return side == kLeft && !problem.left ? problem.points : m;
+    return side == kLeft && !symmetric ? points[kRight] + m : m;
   }
   const Vec* point(Side side, Index m) const { return inducing_[line(side, m)]; }
   const Vec* gap_scales() const { return gap_scales_[0]; }
@@ -95,16 +94,13 @@ class Geometry {
     visit(kRight);
   }
 
-  // Every loop that can run long asks this. What a cancelled call leaves behind is thrown away.
-  bool cancelled() const {
-    return problem.cancelled && __atomic_load_n(problem.cancelled, __ATOMIC_RELAXED);
-  }
+  bool cancelled() const { return is_cancelled(problem); }
 
-  const PsiProblem& problem;
+  const Problem& problem;
   const bool symmetric;
   const Index points[2];
   std::vector<Dimension> dimensions;
-  Index dims, dim_vectors, pairs;
+  Index dims, dim_vectors, pairs, lines;
 
  private:
   Table gap_scales_, inducing_;

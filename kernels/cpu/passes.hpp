@@ -36,15 +36,15 @@ class Pass {
 
   // Where pair j of the strip, and its mirror image, lie in one slice of `out` or `upstream`.
   Index place(Index j) const {
-    return strip_.point[kLeft][j] * problem_.points + strip_.point[kRight][j];
+    return strip_.point[kLeft][j] * geometry_.points[kRight] + strip_.point[kRight][j];
   }
   Index mirror(Index j) const {
-    return geometry_.symmetric ? strip_.point[kRight][j] * problem_.points + strip_.point[kLeft][j]
-                               : place(j);
+    if (!problem_.symmetric && !problem_.mirrored) return place(j);
+    return strip_.point[kRight][j] * geometry_.points[kRight] + strip_.point[kLeft][j];
   }
 
   const Geometry& geometry_;
-  const PsiProblem& problem_;
+  const Problem& problem_;
   const Index slice_size_;
   Block block_{};
   Form form_;
@@ -78,18 +78,23 @@ class Forward : Pass<Form> {
       form_.evaluate(strip_, values_);
       if (problem_.sums)
         sum_rows(partial);
-      else
+      else if (problem_.is_alone)
         write_rows(out);
+      else
+        add_rows(out);
     }
   }
 
+  // Of a symmetric result only one half of each pair of entries is added, to either triangle.
   static void add_partial(const Geometry& geometry, const double* partial, double* out) {
     const Index width = geometry.points[kRight];
     for (Index k = 0; k < geometry.problem.sums; ++k)
       for (Index left = 0; left < geometry.points[kLeft] && !geometry.cancelled();
-           ++left, out += width)
+           ++left, out += width) {
+        if (geometry.problem.mirrored) out[left] += partial[left];
         for (Index right = geometry.first_right(left); right < width; ++right)
           out[right] += *partial++;
+      }
   }
 
  private:
@@ -120,6 +125,21 @@ class Forward : Pass<Form> {
         slice[places[j]] = slice[mirrors[j]] = weight * lanes(values_[j])[row];
     }
   }
+
+  PSI_NOINLINE void add_rows(double* out) const {
+    Index places[Strip::kCapacity];
+    double copies[Strip::kCapacity];
+    for (Index j = 0; j < strip_.count; ++j) {
+      places[j] = Base::place(j);
+      copies[j] = problem_.mirrored && places[j] == Base::mirror(j) ? 2 : 1;
+    }
+    for (Index row = 0; row < block_.rows; ++row) {
+      double* slice = out + (block_.first + row) * slice_size_;
+      const double weight = lanes(weights_[0])[row];
+      for (Index j = 0; j < strip_.count; ++j)
+        slice[places[j]] += copies[j] * weight * lanes(values_[j])[row];
+    }
+  }
 };
 
 template <class Form>
@@ -146,7 +166,7 @@ class Backward : Pass<Form> {
   void run(const Block& block, const Arrays& arrays, double* partial) {
     const PsiGradients& gradients = arrays.gradients;
     Base::load(block);
-    form_.begin_backward();
+    form_.begin_backward(gradients);
     shared_.clear();
     weight_sums_.clear();
     {
@@ -164,7 +184,7 @@ class Backward : Pass<Form> {
     for (Index k = 0; k < weights_.count; ++k)
       for (Index i = 0; i < block.vectors; ++i)
         block.scatter_add(i, weight_sums_[k][i] * problem_.scale * form_.height()[i],
-                          gradients.weights + k, weights_.count);
+                          gradients.weights, k, weights_.count);
   }
 
   static void add_partial(const Geometry& geometry, const double* partial, const Arrays& arrays) {
@@ -173,8 +193,8 @@ class Backward : Pass<Form> {
 
  private:
   // An asymmetric upstream gradient is folded onto the triangle.
-  static double folded(const double* slice, Index place, Index mirror) {
-    return place == mirror ? slice[place] : slice[place] + slice[mirror];
+  double folded(const double* slice, Index place, Index mirror) const {
+    return place == mirror && !problem_.mirrored ? slice[place] : slice[place] + slice[mirror];
   }
 
   // The usual case, which needs neither the upstream gradients nor the values stored.

@@ -39,7 +39,7 @@ class SpikeAndSlab {
   void load(const Block& block) {
     block_ = block;
     widths_.load(geometry_, block);
-    const PsiProblem& problem = geometry_.problem;
+    const Problem& problem = geometry_.problem;
     for (Index q = 0; q < dims_; ++q) {
       block.gather(problem.probability + geometry_.dimensions[q].column, problem.columns,
                    slab_weight_[q]);
@@ -61,7 +61,7 @@ class SpikeAndSlab {
       });
   }
 
-  void begin_backward() {
+  void begin_backward(const PsiGradients&) {
     gap_sums_.clear();
     spike_sums_.clear();
     point_sums_.clear();
@@ -91,7 +91,7 @@ class SpikeAndSlab {
   }
 
   void end_backward(SharedGradients& shared, const PsiGradients& rows) {
-    const PsiProblem& problem = geometry_.problem;
+    const Problem& problem = geometry_.problem;
     for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
       for (Index i = 0; i < block_.vectors; ++i) {
         Vec total{};
@@ -100,7 +100,7 @@ class SpikeAndSlab {
         total_[0][i] = geometry_.symmetric ? 0.5 * total : total;  // each pair holds two points
         block_.scatter_add(
             i, problem.scale * (total_[0][i] * widths_.height[q][i] - spike_sums_[q][i]),
-            rows.probability + geometry_.dimensions[q].column, problem.columns);
+            rows.probability, geometry_.dimensions[q].column, problem.columns);
       }
       pull_dimension(geometry_, block_, widths_, q,
                      {total_[0], gap_sums_[q], slab_weight_[q], point_sums_, dims_, q}, shared,

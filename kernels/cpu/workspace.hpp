@@ -29,6 +29,10 @@ class Workspace {
     const size_t size = count * width * sizeof(Vec);
     bytes_ += size;
     if (mode_ == kCountOnly) return {nullptr, count, width};
+    if (small_used_ + count * width <= kSmallVectors) {
+      small_used_ += count * width;
+      return {small_ + small_used_ - count * width, count, width};
+    }
     std::unique_ptr<Vec, Release> memory(static_cast<Vec*>(::operator new(size, kCacheLine)));
     owned_.push_back(std::move(memory));
     return {owned_.back().get(), count, width};
@@ -42,6 +46,16 @@ class Workspace {
     void operator()(Vec* memory) const { ::operator delete(memory, kCacheLine); }
   };
 
+  // The first small tables lie on the stack, as allocating them would be most of a small call.
+  // AddressSanitizer sees the bounds of allocations only.
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr Index kSmallVectors = 1;
+#else
+  static constexpr Index kSmallVectors = 16384 / sizeof(Vec);
+#endif
+
+  alignas(64) Vec small_[kSmallVectors];
+  Index small_used_ = 0;
   Mode mode_;
   Index bytes_ = 0;
   std::vector<std::unique_ptr<Vec, Release>> owned_;

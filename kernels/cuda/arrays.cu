@@ -3,19 +3,22 @@
 
 namespace psi {
 
-constexpr int kOperands = 4;
-constexpr int kKeptAxes = 3;
-constexpr int kAxes = kKeptAxes + 2;
+constexpr int kOperands = 2;
+constexpr int kKeptAxes = 4;
+constexpr int kAxes = kKeptAxes + 3;
 
-// target[slice, a, b, c] += scale * the sum over d and e of the operands' product.
-// Each slice takes every `slices`th d.
+enum Operation : Index { kProduct = 0, kQuotient = 1, kWidth = 2 };
+
+// target[slice, kept axes] += the sum over the other axes of the operation on the two operands.
+// Each slice takes every `slices`th step along the first summed axis.
 struct Contraction {
   double* target;
   const double* operands[kOperands];  // null is 1
   Index strides[kOperands][kAxes];    // in entries
+  Index target_strides[kKeptAxes];
   Index sizes[kAxes];
-  Index slices;
-  double scale;
+  Index slices;  // more than one needs a packed target
+  Index operation;
 };
 
 // To C-ordered float64.
@@ -47,45 +50,59 @@ PSI_INLINE void for_each_index(Index size, Visit visit) {
   for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < size; i += threads) visit(i);
 }
 
+PSI_INLINE Index count_kept(const Index* sizes) {
+  return sizes[0] * sizes[1] * sizes[2] * sizes[3];
+}
+
 struct Position {
   PSI_INLINE Position(Index i, const Index* sizes) {
-    c = i % sizes[2], i /= sizes[2];
-    b = i % sizes[1], i /= sizes[1];
-    a = i % sizes[0], slice = i / sizes[0];
+#pragma unroll
+    for (int axis = kKeptAxes - 1; axis >= 0; --axis) kept[axis] = i % sizes[axis], i /= sizes[axis];
+    slice = i;
   }
   PSI_INLINE Index offset(const Index* strides) const {
-    return a * strides[0] + b * strides[1] + c * strides[2];
+    Index total = 0;
+#pragma unroll
+    for (int axis = 0; axis < kKeptAxes; ++axis) total += kept[axis] * strides[axis];
+    return total;
   }
-  Index slice, a, b, c;
+  Index slice, kept[kKeptAxes];
 };
+
+PSI_INLINE double combine(Index operation, double left, double right) {
+  if (operation == kProduct) return left * right;
+  return operation == kQuotient ? left / right : hypot(sqrt(left), right);
+}
 
 }  // namespace psi
 
 using psi::Index;
 
 extern "C" __global__ void psi_contract(const psi::Contraction job) {
-  psi::for_each_index(job.slices * job.sizes[0] * job.sizes[1] * job.sizes[2], [&](Index i) {
+  const Index kept = psi::count_kept(job.sizes);
+  const Index* summed = job.sizes + psi::kKeptAxes;
+  psi::for_each_index(job.slices * kept, [&](Index i) {
     const psi::Position at(i, job.sizes);
     double total = 0;
-    for (Index e = 0; e < job.sizes[4]; ++e) {
+    for (Index c = 0; c < summed[2]; ++c) {
+      for (Index b = 0; b < summed[1]; ++b) {
 #pragma unroll 4
-      for (Index d = at.slice; d < job.sizes[3]; d += job.slices) {
-        double product = 1;
-#pragma unroll
-        for (int k = 0; k < psi::kOperands; ++k) {
-          const Index* strides = job.strides[k];
-          if (job.operands[k])
-            product *= job.operands[k][at.offset(strides) + d * strides[3] + e * strides[4]];
+        for (Index a = at.slice; a < summed[0]; a += job.slices) {
+          const auto operand = [&](int k) {
+            const Index* steps = job.strides[k] + psi::kKeptAxes;
+            const Index place = a * steps[0] + b * steps[1] + c * steps[2];
+            return job.operands[k] ? job.operands[k][at.offset(job.strides[k]) + place] : 1.0;
+          };
+          total += psi::combine(job.operation, operand(0), operand(1));
         }
-        total += product;
       }
     }
-    job.target[i] += job.scale * total;
+    job.target[at.slice * kept + at.offset(job.target_strides)] += total;
   });
 }
 
 extern "C" __global__ void psi_convert(const psi::Conversion job) {
-  psi::for_each_index(job.sizes[0] * job.sizes[1] * job.sizes[2], [&](Index i) {
+  psi::for_each_index(psi::count_kept(job.sizes), [&](Index i) {
     const char* entry = job.source + psi::Position(i, job.sizes).offset(job.strides);
     job.target[i] = job.is_single ? double(*reinterpret_cast<const float*>(entry))
                                   : *reinterpret_cast<const double*>(entry);

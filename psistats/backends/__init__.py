@@ -8,10 +8,30 @@ import importlib
 import importlib.metadata
 import os
 
-from psistats.backends.base import Backend, Footprint, NoGpuError, Problem, Sensitivities, Settings
+from psistats.backends.base import (
+    Backend,
+    Footprint,
+    NoGpuError,
+    Problem,
+    Sensitivities,
+    Settings,
+)
+from psistats.backends.batch import Batch, Expectation, RbfSum
 from psistats.errors import BackendError, FallbackWarning, warn
+from psistats.rows import Form, Rows
 
-__all__ = ["Backend", "Footprint", "Problem", "Sensitivities", "Settings"]
+__all__ = [
+    "Backend",
+    "Batch",
+    "Expectation",
+    "Footprint",
+    "Form",
+    "Problem",
+    "RbfSum",
+    "Rows",
+    "Sensitivities",
+    "Settings",
+]
 
 _BUILT_IN = {
     "numpy": "psistats.backends.reference:NumpyBackend",

@@ -1,10 +1,16 @@
-"""What a backend computes: one expectation of two RBFs, forward and backward."""
+"""What a backend computes: expectations of products of RBFs, forward and backward."""
 
 import abc
-from collections.abc import Mapping
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from psistats.arrays import Array
+from psistats.backends import array_functions
+from psistats.backends.batch import Batch, Expectation
 from psistats.errors import BackendError
 from psistats.rows import Form, Rows
 
@@ -30,6 +36,7 @@ class Problem(NamedTuple):
     rows: Rows  # N >= 1
     weights: Array | None = None  # (N, K); None is one column of ones
     per_row: bool = False
+    left_Z: Array | None = None  # (I, Q) in place of Z, only if the backend `takes_left_Z`
 
     @property
     def weight_columns(self) -> int:
@@ -40,7 +47,8 @@ class Problem(NamedTuple):
         """Of the result, and of the upstream gradient."""
         points = self.Z.shape[0]
         slices = self.rows.mean.shape[0] if self.per_row else self.weight_columns
-        return slices, 1 if self.left is None else points, points
+        left_points = points if self.left_Z is None else len(self.left_Z)
+        return slices, 1 if self.left is None else left_points, points
 
 
 class Sensitivities(NamedTuple):
@@ -49,6 +57,7 @@ class Sensitivities(NamedTuple):
     rows: Rows
     Z: Array
     weights: Array | None = None  # None skips this gradient
+    left_Z: Array | None = None  # if the problem has one
 
 
 class Settings(NamedTuple):
@@ -73,6 +82,16 @@ class Footprint(NamedTuple):
     device_bytes: int = 0
     least_device_bytes: int = 0
 
+    def plus(self, size: int, on_device: bool) -> "Footprint":
+        """With that many bytes more, both as planned and at the least."""
+        names = [name for name in self._fields if ("device" if on_device else "host") in name]
+        return self._replace(**{name: getattr(self, name) + size for name in names})
+
+    @classmethod
+    def largest(cls, footprints: Iterable["Footprint"]) -> "Footprint":
+        """Field by field, for passes that run one after another."""
+        return cls(*map(max, zip(cls(0, 1, 0, 0), cls(0, 1, 0, 0), *footprints, strict=True)))
+
 
 class NoGpuError(BackendError):
     """A GPU backend's library, driver or device is absent, as on most machines."""
@@ -81,6 +100,9 @@ class NoGpuError(BackendError):
 class Backend(abc.ABC):
     """Computes `Problem`. It keeps no state between calls, and any thread may call it.
 
+    The program calls only the three ``_many`` methods. By default they take an expectation apart
+    into problems; a backend that can share work between those overrides all three.
+
     The constructor takes no arguments, and raises `BackendError` if the backend cannot work here.
     Only the built-in GPU backends are ever given device arrays: packed ones, for all that has N
     rows and for the upstream gradient. Their result is then a device array too.
@@ -88,6 +110,7 @@ class Backend(abc.ABC):
 
     name: str
     forms: frozenset[Form] = frozenset(Form)
+    takes_left_Z = False  # or else two sets of points come stacked, at up to four times the cost
 
     @abc.abstractmethod
     def forward(self, problem: Problem, settings: Settings) -> Array:
@@ -107,6 +130,103 @@ class Backend(abc.ABC):
     def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
         """The memory that a pass would use, found without computing or raising for the limit."""
 
+    def forward_many(
+        self, batch: Batch, arrays: Sequence[Array], settings: Settings
+    ) -> list[Array]:
+        """A new array for each of the expectations that ``batch.fill(arrays)`` gives."""
+        rows, expectations = batch.fill(arrays)
+        functions, totals = self._array_functions(rows, settings), []
+        settings = self._less_copies(rows, expectations, settings)[0]
+        for expectation in expectations:
+            total: Any = None
+            for _, _, problem in self._problems(rows, expectation):
+                value = self.forward(problem, settings)
+                if problem.shape != expectation.shape(len(rows.mean)):
+                    value = np.ascontiguousarray(value[_corner(expectation)])
+                if _is_mirrored(expectation, problem):
+                    value = functions.add(value, value.swapaxes(1, 2))
+                total = value if total is None else functions.add(total, value)
+            totals.append(total)
+        return totals
+
+    def backward_many(
+        self,
+        batch: Batch,
+        arrays: Sequence[Array],
+        upstreams: Sequence[Array],
+        into: Sequence[Array | None],
+        settings: Settings,
+    ) -> None:
+        """Add the gradients of the sum of ``sum(upstream * value)`` to ``into``.
+
+        That is laid out as ``arrays``, with None for each gradient that is not wanted. The gradient
+        for lengths is for their logarithms.
+        """
+        (rows, expectations), (drows, all_targets) = batch.fill(arrays), batch.fill(into)
+        functions = self._array_functions(rows, settings)
+        settings = self._less_copies(rows, expectations, settings)[0]
+        drows = Rows._make(
+            functions.zeros(array.shape) if target is None and array is not None else target
+            for array, target in zip(rows, drows, strict=True)
+        )
+        for expectation, given, targets in zip(expectations, upstreams, all_targets, strict=True):
+            for *terms, problem in self._problems(rows, expectation):
+                upstream, dZ = given, np.zeros(problem.Z.shape)
+                dleft_Z = None if problem.left_Z is None else np.zeros(problem.left_Z.shape)
+                if problem.shape != given.shape:
+                    upstream = np.zeros(problem.shape)
+                    upstream[_corner(expectation)] = given
+                if _is_mirrored(expectation, problem):
+                    upstream = functions.add(given, given.swapaxes(1, 2))
+                sensitivities = Sensitivities(drows, dZ, targets.weights, dleft_Z)
+                parameters = self.backward(problem, upstream, sensitivities, settings)
+                _share_out(expectation, terms, parameters, sensitivities, targets)
+
+    def footprint_many(
+        self, batch: Batch, arrays: Sequence[Array], backward: bool, settings: Settings
+    ) -> Footprint:
+        """The memory that a pass would use. It may read shapes, and which lengths are finite."""
+        rows, expectations = batch.fill(arrays)
+        settings, copies = self._less_copies(rows, expectations, settings)
+        largest = Footprint.largest(
+            self.footprint(problem, backward, settings)
+            for expectation in expectations
+            for _, _, problem in self._problems(rows, expectation)
+        )
+        return largest.plus(copies, on_device=not isinstance(rows.mean, np.ndarray))
+
+    def _less_copies(
+        self, rows: Rows, expectations: Sequence[Expectation], settings: Settings
+    ) -> tuple[Settings, int]:
+        """The settings for each problem, and the bytes that joining their results takes."""
+        copies = 0
+        for expectation in expectations:
+            (_, _, first), *others = itertools.islice(self._problems(rows, expectation), 2)
+            if others or first.Z is not expectation.right.Z:
+                copies = max(copies, 3 * 8 * math.prod(first.shape))
+        limit = settings.memory_limit and max(1, settings.memory_limit - copies)
+        return settings._replace(memory_limit=limit), copies
+
+    def _array_functions(self, rows: Rows, settings: Settings) -> Any:
+        return array_functions
+
+    def _problems(self, rows: Rows, expectation: Expectation) -> Iterator[tuple[int, int, Problem]]:
+        """Each pair of terms, with their numbers. Of a symmetric sum only one order is taken."""
+        left, right, weights, per_row = expectation
+        Z, left_Z = right.Z, None if not left or left.Z is right.Z else left.Z
+        if left_Z is not None and not self.takes_left_Z:
+            Z, left_Z = np.concatenate([left_Z, Z]), None
+        lengths = list(right.lengths)
+        left_lengths = lengths if left is right else list(left.lengths) if left else [None]
+        for t, u in itertools.product(range(len(left_lengths)), range(len(lengths))):
+            if left is not right or t <= u:
+                scale = float(right.scales[u] * (left.scales[t] if left else 1))
+                yield (
+                    t,
+                    u,
+                    Problem(left_lengths[t], lengths[u], scale, Z, rows, weights, per_row, left_Z),
+                )
+
     def verify(self, device: int | None = None) -> None:  # noqa: B027, for most have none
         """Do any starting up that the constructor put off. Raises `BackendError` if it fails."""
 
@@ -117,3 +237,33 @@ class Backend(abc.ABC):
     def alternatives(self) -> dict[str, list[int]]:
         """The values worth timing, for each field of `Settings` that affects speed."""
         return {}
+
+
+def _is_mirrored(expectation: Expectation, problem: Problem) -> bool:
+    """Whether the problem also stands for its two terms swapped."""
+    return expectation.left is expectation.right and problem.left is not problem.right
+
+
+def _corner(expectation: Expectation) -> tuple[slice, ...]:
+    """Where the result lies in that for stacked points."""
+    _, left_points, points = expectation.shape(0)
+    return np.s_[:, :left_points, -points:]
+
+
+def _share_out(
+    given: Expectation, terms: list[int], parameters: Array, found: Sensitivities, into: Expectation
+) -> None:
+    """Add one problem's gradients to those of the two sums."""
+    left, right = given.left, given.right
+    scales = left.scales[terms[0]] if left else 1.0, right.scales[terms[1]]
+    dleft_Z = found.left_Z
+    if left and len(found.Z) > len(right.Z):
+        dleft_Z = found.Z[: len(left.Z)]
+    for side, dZ in enumerate((dleft_Z, found.Z[-len(right.Z) :])):
+        dscales, dlog_lengths, target = into[side] or (None,) * 3  # type: ignore[misc]
+        if dscales is not None:
+            dscales[terms[side]] += parameters[-1] * scales[1 - side]
+        if dlog_lengths is not None:
+            dlog_lengths[terms[side]] += parameters[:-1].reshape(2, -1)[side]
+        if target is not None and dZ is not None:
+            target += dZ

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,21 +12,19 @@ from psistats import tracing
 from psistats.arrays import Array
 from psistats.backends import native
 from psistats.backends.base import (
-    DEFAULT_MEMORY_LIMIT,
     Backend,
     Footprint,
     Problem,
     Sensitivities,
     Settings,
 )
-from psistats.backends.native import address
+from psistats.backends.batch import Batch, Expectation, RbfSum
+from psistats.backends.packing import Packing
 from psistats.errors import BackendError, MemoryLimitError
 from psistats.machine import default_threads, format_bytes
+from psistats.rows import Rows
 
-# In multiply-adds, roughly.
-_ONE_THREAD_WORK = 2e4  # too little to ask how many cores there are
-_LONG_WORK = 4e7  # may take long enough for someone to press Ctrl-C
-_LEAST_ROWS = 32  # fewer are padded, and take as long
+_LONG_WORK = 4e7  # multiply-adds that may take long enough for someone to press Ctrl-C
 
 
 class CpuBackend(Backend):
@@ -50,119 +49,114 @@ class CpuBackend(Backend):
         cores = default_threads()
         return {"threads": sorted({1, max(1, cores // 2), cores}), "block_rows": [32, 64, 128, 256]}
 
-    def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
-        plan = native.PLAN()
-        self._library.psi_plan(_pack(problem, settings, _work(problem)), backward, plan)
-        block_rows, threads, _, planned, least = plan
-        return Footprint(block_rows, threads, planned, least)
+    def forward_many(
+        self, batch: Batch, arrays: Sequence[Array], settings: Settings
+    ) -> list[Array]:
+        packing = _packing(batch, arrays, False)
+        values = list(map(np.empty, packing.shapes))
+        self._call(packing, [*arrays, *values], settings)
+        return values
+
+    def backward_many(
+        self,
+        batch: Batch,
+        arrays: Sequence[Array],
+        upstreams: Sequence[Array],
+        into: Sequence[Array | None],
+        settings: Settings,
+    ) -> None:
+        given = map(np.ascontiguousarray, upstreams)
+        self._call(_packing(batch, arrays, True), [*arrays, *given, *into], settings)
+
+    def footprint_many(
+        self, batch: Batch, arrays: Sequence[Array], backward: bool, settings: Settings
+    ) -> Footprint:
+        weights = {each.weights for each in batch.expectations}  # which may be mere shapes
+        read = [None if place in weights else array for place, array in enumerate(arrays)]
+        unread = [None] * (len(batch.expectations) + len(arrays) * backward)
+        return self._plan(Packing(batch, arrays, backward), read + unread, settings)
 
     def forward(self, problem: Problem, settings: Settings) -> Array:
-        out = np.empty(problem.shape)
-        self._call(problem, settings, False, (address(out, out.shape),), out)
-        return out
+        return self.forward_many(*_as_batch(problem), settings)[0]
 
     def backward(
         self, problem: Problem, upstream: Array, into: Sensitivities, settings: Settings
     ) -> Array:
-        (mean, variance, probability), (dmean, dvariance, dprobability) = problem.rows, into.rows
-        if (probability is None) != (dprobability is None):
-            raise ValueError(f"gradients for {into.rows.form.name} given with other inputs")
-        parameters = np.zeros(2 * problem.Z.shape[1] + 1)
-        upstream = np.ascontiguousarray(upstream)
-        gradients = native.GRADIENTS.pack(
-            address(dmean, mean.shape),
-            address(dvariance, variance.shape),
-            address(dprobability, mean.shape),
-            address(into.weights, (len(mean), problem.weight_columns)),
-            address(into.Z, problem.Z.shape),
-            address(parameters, parameters.shape),
-        )
-        arguments = address(upstream, problem.shape), gradients
-        self._call(problem, settings, True, arguments, (upstream, into, parameters))
-        return parameters
+        dscale, dlog_lengths = np.zeros(1), np.zeros((2, 1, problem.Z.shape[1]))
+        targets = [None, dscale, *dlog_lengths, into.Z, into.weights, *into.rows]
+        batch, arrays = _as_batch(problem)
+        self.backward_many(batch, arrays, [upstream], targets[: len(arrays)], settings)
+        return np.append(dlog_lengths, dscale)
 
-    def _call(
-        self,
-        problem: Problem,
-        settings: Settings,
-        backward: bool,
-        arguments: tuple[int | bytes, ...],
-        arrays: object,
-    ) -> None:
-        """``arguments`` point into ``arrays``, which must outlive the native call."""
-        function = self._library.psi_backward if backward else self._library.psi_forward
-        work = _work(problem)
-        is_long = work * max(1, _LEAST_ROWS // len(problem.rows.mean)) > _LONG_WORK
+    def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
+        return self.footprint_many(*_as_batch(problem), backward, settings)
+
+    def _plan(self, packing: Packing, arrays: list[Any], settings: Settings) -> Footprint:
+        plan, values = native.PLAN(), packing.values(arrays, settings)
+        self._library.psi_plan(packing.layout, values, packing.backward, plan)
+        block_rows, threads, _, planned, least = plan
+        return Footprint(block_rows, threads, planned, least)
+
+    def _call(self, packing: Packing, arrays: list[Any], settings: Settings) -> None:
+        function = self._library.psi_backward if packing.backward else self._library.psi_forward
+        is_long = packing.padded_work > _LONG_WORK
         if is_long and threading.current_thread() is threading.main_thread():
             status = _interruptibly(
-                lambda flag: function(_pack(problem, settings, work, flag), *arguments), arrays
+                lambda flag: function(packing.layout, packing.values(arrays, settings, flag))
             )
         else:
-            status = function(_pack(problem, settings, work), *arguments)
-        trace = tracing.current.get()
-        if status == native.OK and trace is None:
+            status = function(packing.layout, packing.values(arrays, settings))
+        if status == native.OK and not tracing.listeners:
             return
-        footprint = self.footprint(problem, backward, settings)
+        footprint = self._plan(packing, arrays, settings)
         if status == native.OVER_LIMIT:
-            limit = settings.memory_limit or DEFAULT_MEMORY_LIMIT
-            raise MemoryLimitError(limit, footprint.least_host_bytes)
+            raise MemoryLimitError(settings.memory_limit or 0, footprint.least_host_bytes)
         if status == native.NO_MEMORY:
             raise MemoryError(
                 f"backend 'cpu' could not allocate {format_bytes(footprint.host_bytes)} of "
                 "working memory; lower memory_limit or threads"
             )
-        if trace:
+        if trace := tracing.current.get():
             trace.native_bytes = max(trace.native_bytes, footprint.host_bytes)
 
 
-def _work(problem: Problem) -> int:
-    points, columns = problem.Z.shape
-    pairs = points if problem.left is None else points * points
-    by_row = pairs * (columns + problem.weight_columns)
-    if problem.rows.variance.ndim == 3:  # factor the covariance, and whiten each point
-        by_row += (columns + points) * columns * columns
-    return len(problem.rows.mean) * by_row
+def _packing(batch: Batch, arrays: Any, backward: bool) -> Packing:
+    """The latest stays with the batch."""
+    kept, count = batch.prepared, len(arrays[batch.rows.mean])
+    if type(kept) is not Packing or kept.count != count or kept.backward != backward:
+        batch.prepared = kept = Packing(batch, arrays, backward)
+    return kept
 
 
-def _pack(problem: Problem, settings: Settings, work: int, cancel_flag: int = 0) -> bytes:
-    left, right, scale, Z, rows, weights, per_row = problem
-    (points, columns), count = Z.shape, len(rows.mean)
-    sums, shape = 1 if per_row or weights is None else weights.shape[1], (count, columns)
-    threads = settings.threads or (1 if work < _ONE_THREAD_WORK else default_threads())
-    return native.PROBLEM.pack(
-        rows.form,
-        count,
-        points,
-        columns,
-        0 if per_row else sums,
-        address(rows.mean, shape),
-        address(rows.variance, shape if rows.variance.ndim == 2 else (*shape, columns)),
-        address(rows.probability, shape),
-        address(weights, (count, sums)),
-        address(Z, Z.shape),
-        address(left, shape[1:]),
-        address(right, shape[1:]),
-        scale,
-        threads,
-        settings.block_rows or 0,
-        settings.memory_limit or DEFAULT_MEMORY_LIMIT,
-        cancel_flag,
-    )
+def _as_batch(problem: Problem) -> tuple[Batch, list[Array]]:
+    left, right, scale, Z, rows, weights, per_row, _ = problem
+    arrays = [
+        np.ones(1),
+        np.array([scale]),
+        (right if left is None else left)[None],
+        right[None],
+        Z,
+    ]
+    arrays += [np.ones((len(rows.mean), 1)) if weights is None else weights]
+    arrays += [array for array in rows if array is not None]
+    left_sum = None if left is None else RbfSum(0, 3 if left is right else 2, 4)
+    places: Any = range(6, len(arrays))
+    return Batch(Rows(*places), [Expectation(left_sum, RbfSum(1, 3, 4), 5, per_row)]), arrays
 
 
-def _interruptibly(run: Callable[[int], int], arrays: object) -> int:
+def _interruptibly(run: Callable[[int], int]) -> int:
     """Run on another thread, since Python handles signals only while its main thread is free."""
     cancelled, finished = ctypes.c_int64(0), threading.Event()
     outcome: list[int | Exception] = []
 
-    def work(kept_alive: object) -> None:
+    def work() -> None:
         try:
             outcome.append(run(ctypes.addressof(cancelled)))
         except Exception as error:
             outcome.append(error)
         finished.set()
 
-    worker = threading.Thread(target=work, args=(arrays,), name="psistats")
+    worker = threading.Thread(target=work, name="psistats")
     try:
         worker.start()
         while not finished.wait(0.1):  # wakes even if the signal went to a native thread

@@ -2,21 +2,20 @@
 
 import ctypes
 import functools
-import struct
+import operator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from psistats.arrays import FLOAT64, Array
 from psistats.errors import BackendError
 
-PROBLEM = struct.Struct("5q7Pd3qP")
-GRADIENTS = struct.Struct("6P")
 PLAN = ctypes.c_int64 * 5
 OK, OVER_LIMIT, NO_MEMORY = range(3)
 
 _FEATURE_BITS = {"baseline": 0, "avx2": 1, "avx512": 2}  # slowest first
 _FOLDER = Path(__file__).parent
 _view_bytes: Any = ctypes.c_char.from_buffer
+_bytes_of = operator.attrgetter("nbytes")
 
 
 @functools.cache
@@ -30,12 +29,12 @@ def load(variant: str) -> ctypes.CDLL:
             "compiler (g++ or clang++), then reinstall psistats with pip's --force-reinstall "
             "--no-cache-dir"
         ) from None
-    pointer, integer = ctypes.c_void_p, ctypes.c_int64
+    pointer, integer = ctypes.c_char_p, ctypes.c_int64
     signatures: dict[str, list[Any]] = {
         "psi_cpu_features": [],
-        "psi_plan": [pointer, integer, pointer],
+        "psi_plan": [pointer, pointer, integer, ctypes.c_void_p],
         "psi_forward": [pointer, pointer],
-        "psi_backward": [pointer, pointer, pointer],
+        "psi_backward": [pointer, pointer],
     }
     for name, arguments in signatures.items():
         function = getattr(library, name)
@@ -53,18 +52,20 @@ def supported_variants() -> list[str]:
     ]
 
 
-def address(array: Array | None, shape: tuple[int, ...]) -> int:
-    """Where the array lies, or 0 for None. Every pointer given to native code passes here."""
-    if array is None:
-        return 0
-    if array.shape == shape and array.dtype is FLOAT64 and array.flags.carray and array.size:
-        return ctypes.addressof(_view_bytes(array))  # three times faster, but only if writable
-    flags = array.flags
-    if not (
-        array.shape == shape and array.dtype == FLOAT64 and flags.c_contiguous and flags.aligned
-    ):
-        raise ValueError(
-            f"the native code needs a C-ordered float64 array of shape {shape}, "
-            f"not {array.dtype} of shape {array.shape} and strides {array.strides}"
-        )
-    return array.ctypes.data
+def addresses(arrays: Sequence[Any], sizes: list[int]) -> list[int]:
+    """Where each array lies, or 0 for None. Every pointer given to native code passes here.
+
+    Each must be C-ordered, and have its size in bytes.
+    """
+    try:  # several times faster, but only for arrays that are writable
+        if list(map(_bytes_of, arrays)) == sizes:
+            return list(map(ctypes.addressof, map(_view_bytes, arrays)))
+    except (AttributeError, TypeError):
+        pass
+    for array, size in zip(arrays, sizes, strict=True):
+        if array is not None and not (array.nbytes == size and array.flags.c_contiguous):
+            raise ValueError(
+                f"the native code needs a C-ordered float64 array of {size // 8} entries, not "
+                f"{array.dtype} of shape {array.shape} and strides {array.strides}"
+            )
+    return [0 if array is None else array.ctypes.data for array in arrays]

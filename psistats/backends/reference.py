@@ -33,6 +33,7 @@ class NumpyBackend(Backend):
     """The reference that the other backends are tested against."""
 
     name = "numpy"
+    takes_left_Z = True
 
     def describe(self) -> str:
         return f"NumPy {np.__version__}"
@@ -72,7 +73,7 @@ class NumpyBackend(Backend):
                 if into.weights is not None:
                     into.weights[tile.rows] += problem.scale * by_weight
                 parameters[-1] += np.sum(by_row * tile.value)
-                tile.pull(problem.scale * by_row, into, parameters[:-1].reshape(2, -1))
+                tile.vjp(problem.scale * by_row, into, parameters[:-1].reshape(2, -1))
         return parameters
 
 
@@ -93,9 +94,9 @@ def _tile_shape(problem: Problem, settings: Settings) -> tuple[int, int]:
 
 
 def _tiles(problem: Problem, settings: Settings) -> Iterator["_Tile"]:
-    limit, least = settings.memory_limit or DEFAULT_MEMORY_LIMIT, _tile_bytes(problem, 1, 1)
-    if least > limit:
-        raise MemoryLimitError(limit, least)
+    least = _tile_bytes(problem, 1, 1)
+    if settings.memory_limit and least > settings.memory_limit:
+        raise MemoryLimitError(settings.memory_limit, least)
     rows, points = _tile_shape(problem, settings)
     for row_block in blocks(len(problem.rows.mean), rows):
         for point_block in blocks(problem.shape[1], points):
@@ -122,7 +123,8 @@ class _Tile:
         self.gap_length = np.hypot(*self.lengths)
 
         Z = problem.Z[:, dims]
-        left_points = np.zeros((1, len(dims))) if problem.left is None else Z[points]
+        left_Z = Z if problem.left_Z is None else problem.left_Z[:, dims]
+        left_points = np.zeros((1, len(dims))) if problem.left is None else left_Z[points]
         self.z = left_points[:, None], Z[None]
         self.gap = _scaled(self.z[0] - self.z[1], self.gap_length)
 
@@ -163,7 +165,7 @@ class _Tile:
         self.factors = probability * self.slab + (1 - probability) * self.spike
         self.value = self.factors.prod(axis=-1)
 
-    def pull(self, upstream: Array, into: Sensitivities, dlog_lengths: Array) -> None:
+    def vjp(self, upstream: Array, into: Sensitivities, dlog_lengths: Array) -> None:
         """Add the gradients of ``sum(upstream * value)``; ``dlog_lengths`` is (2, Q)."""
         rows, dims, residual, gap = into.rows.cut(self.rows), self.dims, self.residual, self.gap
         if rows.probability is None:
@@ -174,7 +176,7 @@ class _Tile:
             weight = others * self.probability * self.slab
             spike_weight = others * (1 - self.probability) * self.spike
             for side, distance in enumerate(self.distances):
-                self._pull_points(side, -spike_weight * distance / self.lengths[side], into.Z)
+                self._add_to_points(side, -spike_weight * distance / self.lengths[side], into)
                 dlog_lengths[side, dims] += np.sum(spike_weight * distance**2, axis=(0, 1, 2))
 
         drift = weight * residual / self.width
@@ -194,14 +196,15 @@ class _Tile:
         centre_shift = 2 * np.sqrt(self.shares.prod(axis=0)) * self.height * residual * gap
         for side, sign in enumerate((-1, 1)):
             share, rest = self.shares[side], self.shares[1 - side]
-            self._pull_points(side, share * drift + sign * weight * gap / self.gap_length, into.Z)
+            self._add_to_points(side, share * drift + sign * weight * gap / self.gap_length, into)
             slope = share * stretch + rest * gap**2 + sign * centre_shift
             dlog_lengths[side, dims] += np.sum(weight * slope, axis=(0, 1, 2))
 
-    def _pull_points(self, side: int, gradient: Array, dZ: Array) -> None:
+    def _add_to_points(self, side: int, gradient: Array, into: Sensitivities) -> None:
         if side == 1:
-            dZ[:, self.dims] += gradient.sum(axis=(0, 1))
+            into.Z[:, self.dims] += gradient.sum(axis=(0, 1))
         elif self.problem.left is not None:
+            dZ = into.Z if into.left_Z is None else into.left_Z
             dZ[self.points, self.dims] += gradient.sum(axis=(0, 2))
 
 

@@ -1,10 +1,10 @@
 """Puts psistats behind every kernel of a GPy model."""
 
-import sys
 from typing import Any, TypeVar
 
 from psistats import backends
-from psistats.covariances.foreign import gpy_kernels
+from psistats.gpy.inputs import is_distribution
+from psistats.gpy.kernels import gpy_kernels
 from psistats.machine import one_blas_thread
 from psistats.psicomp import PSICOMP
 
@@ -74,5 +74,4 @@ def install(kernel: Any, psicomp: Any) -> None:
 
 def _has_uncertain_inputs(model: Any) -> bool:
     """Without them BLAS does all the work of a fit, and should keep its threads."""
-    posterior = sys.modules["GPy.core.parameterization.variational"].VariationalPosterior
-    return any(isinstance(value, posterior) for value in vars(model).values())
+    return any(map(is_distribution, vars(model).values()))

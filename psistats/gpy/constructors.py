@@ -4,7 +4,7 @@ Pickled models name these classes, so they must stay importable from this module
 """
 
 from psistats.arrays import as_count
-from psistats.covariances.rules import RuleSize
+from psistats.expectations.rules import RuleSize
 from psistats.psicomp import PSICOMP
 
 

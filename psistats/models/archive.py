@@ -73,7 +73,7 @@ def blame(path: str | os.PathLike[str]) -> Iterator[None]:
     """Whatever goes wrong in making sense of a file is reported as damage to it."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, ImportError):
         raise
     except Exception as error:
         raise ValueError(

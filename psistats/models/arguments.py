@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from psistats import labels
 from psistats.arrays import Array, as_array, as_count, as_points, as_shaped, require
-from psistats.models import labels, start
-from psistats.models.labels import Names
+from psistats.labels import Names
+from psistats.models import start
 from psistats.models.observations import Observations, column_means, read_outputs
 from psistats.models.ranks import Ranks
 

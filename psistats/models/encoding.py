@@ -6,17 +6,12 @@ from typing import Any
 import numpy as np
 from paramz import transformations
 
-from psistats.call import bind
-from psistats.covariances import kernels
-from psistats.covariances.kernels import Combination, Kernel
+from psistats.covariances.base import Combination, Kernel, Leaf
 from psistats.models.kernel_parameters import name_leaves
 from psistats.models.parameters import Positive, set_constraints, spans
+from psistats.psicomp import PSICOMP
 
-# These names are part of the file format.
-_KERNELS: dict[str, Any] = {
-    name: getattr(kernels, name)
-    for name in ("RBF", "Matern32", "Matern52", "Linear", "Bias", "White", "Sum", "Product")
-}
+# These names are part of the file format, as are those of `Kernel.families`.
 _TRANSFORMATIONS = {
     "log": Positive,
     "softplus": transformations.Logexp,
@@ -32,16 +27,16 @@ def encode_kernel(kernel: Kernel, columns: int) -> dict[str, Any]:
     """A tree of dictionaries. Leaves of the same name are one object."""
     names = {leaf: name for name, leaf in name_leaves(kernel).items()}
 
-    def encode(part: Any) -> dict[str, Any]:
-        kind = next(name for name, known in _KERNELS.items() if isinstance(part, known))
-        if isinstance(part, Combination):
-            return {"type": kind, "parts": [encode(inner) for inner in part.parts]}
-        values = {name: np.asarray(getattr(part, name)).tolist() for name in part._parameter_names}
-        if part.active_dims is not None:
-            values["active_dims"] = bind(part, columns)[0].dims.tolist()
-        return {"type": kind, "name": names[part], "arguments": values}
+    def encode_leaf(leaf: Leaf) -> dict[str, Any]:
+        values = leaf.parameter_values()
+        if leaf.active_dims is not None:
+            values["active_dims"] = list(leaf.columns_of(columns))
+        return {"type": leaf.family_name, "name": names[leaf], "arguments": values}
 
-    return encode(kernel)
+    def encode_combination(combination: Combination, parts: list[Any]) -> dict[str, Any]:
+        return {"type": combination.family_name, "parts": parts}
+
+    return kernel.walk(encode_leaf, encode_combination)
 
 
 def decode_kernel(tree: dict[str, Any]) -> Kernel:
@@ -49,12 +44,19 @@ def decode_kernel(tree: dict[str, Any]) -> Kernel:
     named: dict[str, Kernel] = {}
 
     def decode(part: dict[str, Any]) -> Kernel:
-        kind = _KERNELS[part["type"]]
+        if part["type"] not in Kernel.families:
+            raise ImportError(f"the model has the kernel {part['type']}; import that class first")
+        kind: Any = Kernel.families[part["type"]]
         if "parts" in part:
             return kind(*map(decode, part["parts"]))
         return named.setdefault(part["name"], kind(**part["arguments"]))
 
     return decode(tree)
+
+
+def encode_rule(psicomp: PSICOMP) -> dict[str, Any]:
+    """The quadrature rule's ``nodes``, ``degree`` and ``seed``, less those left at the default."""
+    return {name: value for name, value in psicomp._options.rule._asdict().items() if value}
 
 
 def encode_constraints(model: Any) -> dict[tuple[Any, ...], Any]:

@@ -7,19 +7,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array, as_array, as_count, require
-from psistats.covariances.kernels import RBF, Kernel
+from psistats.covariances.base import Kernel
+from psistats.covariances.kernels import RBF
 from psistats.inputs import Gaussian, SpikeAndSlab
+from psistats.labels import is_series, match, require_rows_in_step
 from psistats.machine import one_blas_thread
 from psistats.models import arguments, new_rows, start
 from psistats.models.bound import Bound
-from psistats.models.labels import is_series, match, require_rows_in_step
 from psistats.models.observations import Observations, column_means, read_outputs
 from psistats.models.parameters import LatentSpace, arrays_of
 from psistats.models.plots import plot_latent
 from psistats.models.priors import divergence
 from psistats.models.ranks import Ranks
 from psistats.models.sparse_gp import SparseGP, as_inputs
-from psistats.models.streaming import Stream, memory_limit
+from psistats.models.streaming import Stream
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
@@ -93,8 +94,9 @@ class Gplvm(SparseGP):
                 return Stream(self._psicomp, kernel, Z, rows, data, reserved)
 
             stream_at(landmarks)  # which refuses a memory limit that is too low
+            limit = self._psicomp._options.settings.memory_limit
             chosen = new_rows.nearest(
-                data, _centres(landmarks), lambda X: self.predict(X)[0], memory_limit(self._psicomp)
+                data, _centres(landmarks), lambda X: self.predict(X)[0], limit
             )
             placed = new_rows.place(
                 Rows(*(array[chosen] for array in arrays_of(landmarks))),
@@ -121,9 +123,9 @@ class Gplvm(SparseGP):
     def _rows(self) -> Rows:
         return self.X._rows()
 
-    def _pull(self, stream: Stream, bound: Bound) -> tuple[float, Array, Array]:
+    def _vjp(self, stream: Stream, bound: Bound) -> tuple[float, Array, Array]:
         drows = self.X._row_gradients()
-        dtheta, dZ = stream.pull(bound.dsums, drows)
+        dtheta, dZ = stream.vjp(bound.dsums, drows)
         return divergence(self._rows(), self._pi, drows, stream.blocks), dtheta, dZ
 
     def _position_uncertainties(self) -> dict[str, Array]:

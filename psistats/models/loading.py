@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 from psistats.arrays import as_count
+from psistats.expectations.rules import RuleSize
 from psistats.models import archive, encoding
 from psistats.models.gplvm import SSGPLVM, BayesianGPLVM
 from psistats.models.ranks import Ranks
 from psistats.models.regression import SparseGPRegression
-from psistats.models.streaming import configured, rule_of
 from psistats.psicomp import PSICOMP
 
 _MODELS = {model._saved_as: model for model in (BayesianGPLVM, SSGPLVM, SparseGPRegression)}
@@ -28,7 +28,10 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
             build = _MODELS[header["model"]]
             if header["version"] == 1:
                 header.update(rule={"nodes": header["nodes"]}, input_names=None, output_names=None)
-            rule = {name: as_count(name, value) for name, value in header["rule"].items() if value}
+            counts = {
+                name: as_count(name, value) for name, value in header["rule"].items() if value
+            }
+            rule = RuleSize(**counts)  # type: ignore[arg-type]
             names = header["input_names"], header["output_names"]
             arguments = {"kernel": encoding.decode_kernel(header["kernel"]), **header["arguments"]}
             masks = {
@@ -37,9 +40,8 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
             }
         if not isinstance(backend, PSICOMP):
             backend = PSICOMP(backend, cache=False)
-        if rule and not rule_of(backend):
-            with archive.blame(path):
-                backend = configured(backend, rule)
+        if counts and not encoding.encode_rule(backend):
+            backend = backend._with(rule=rule)
     model = build(**arrays, **arguments, backend=backend, comm=comm)
     with ranks.together(), archive.blame(path):
         encoding.apply_constraints(model, masks)

@@ -71,14 +71,13 @@ def place(
     def objective(x: Array) -> tuple[float, Array]:
         rows, drows = unpack(x), first.zeros()
         stream = stream_at(rows)
-        stream.pull(slopes, drows)
-        value = sum(map(np.vdot, stream.sums(), slopes)) - divergence(
-            rows, pi, drows, stream.blocks
-        )
+        value = float(sum(map(np.vdot, stream.sums(), slopes)))
+        stream.vjp(slopes, drows)
+        value -= divergence(rows, pi, drows, stream.blocks)
         values, gradients = (map(np.ravel, arrays_of(each)[1:]) for each in (rows, drows))
         chained = zip(_TRANSFORMATIONS, values, gradients, strict=False)
         others = (transformation.gradfactor(*pair) for transformation, *pair in chained)
-        return -float(value), -np.concatenate([drows.mean.ravel(), *others])
+        return -value, -np.concatenate([drows.mean.ravel(), *others])
 
     def metric_at(x: Array) -> Array:
         variance = unpack(x).variance

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from psistats import labels
 from psistats.arrays import Array, Indices, as_array
-from psistats.models import labels
 from psistats.models.ranks import Ranks
 
 

@@ -9,8 +9,8 @@ import paramz
 from numpy.typing import ArrayLike
 from paramz.transformations import Logexp, Logistic
 
+from psistats import labels
 from psistats.arrays import Array, Indices, as_array
-from psistats.models import labels
 from psistats.models.changes import Branch, Part
 from psistats.rows import Rows
 

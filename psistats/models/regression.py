@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from psistats import labels
 from psistats.arrays import Array
-from psistats.covariances.kernels import RBF, Kernel
+from psistats.covariances.base import Kernel
+from psistats.covariances.kernels import RBF
 from psistats.inputs import Gaussian
-from psistats.models import arguments, labels, start
+from psistats.models import arguments, start
 from psistats.models.ranks import Ranks
 from psistats.models.sparse_gp import SparseGP
-from psistats.models.streaming import CertainStream, Stream, configured
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
@@ -57,12 +58,8 @@ class SparseGPRegression(SparseGP):
             self._spread = start.moments(mean, ranks)[1]
             kernel = RBF(data.mean_square, self._spread) if kernel is None else kernel
             self._inputs, self._input_names = Rows(mean, variance), names
+            self._has_certain_inputs = not variance.any()
             super().__init__(data, None, points, kernel, noise_variance, jitter, backend, ranks)
-            # The backends are as fast as kernel values are, except where they need quadrature.
-            plan = configured(self._psicomp, memory_limit=None).plan(
-                kernel, points, Gaussian(points, 0.0)
-            )
-            self._skips_quadrature = not plan.exact and not variance.any()
 
     @property
     def X(self) -> Gaussian:
@@ -76,7 +73,3 @@ class SparseGPRegression(SparseGP):
 
     def _position_uncertainties(self) -> dict[str, Array]:
         return {"Z": self._spread**2 / self._data.total_rows}
-
-    def _stream(self, kernel: Kernel, Z: Array, reserved: int) -> Stream:
-        kind = CertainStream if self._skips_quadrature else Stream
-        return kind(self._psicomp, kernel, Z, self._inputs, self._data, reserved)

@@ -10,17 +10,17 @@ import paramz
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array, as_count, as_shaped, require
-from psistats.covariances.kernels import Kernel
-from psistats.errors import warn
+from psistats.covariances.base import Kernel
+from psistats.errors import JitterWarning, warn
 from psistats.inputs import Gaussian, Inputs, SpikeAndSlab, read_inputs
+from psistats.labels import Names, require_columns_in_step
 from psistats.machine import one_blas_thread
-from psistats.models import archive, encoding, predicting
+from psistats.models import archive, encoding
 from psistats.models.arguments import read_number, read_points
 from psistats.models.bound import Bound, collapse, entries
 from psistats.models.changes import Branch, one_change
 from psistats.models.fitting import Fit, check_gradient, choose_optimizer
 from psistats.models.kernel_parameters import KernelParameters, relevance
-from psistats.models.labels import Names
 from psistats.models.observations import Observations
 from psistats.models.parameters import (
     PROBABILITY,
@@ -33,15 +33,13 @@ from psistats.models.parameters import (
 )
 from psistats.models.plots import plot_relevance
 from psistats.models.ranks import Ranks
-from psistats.models.streaming import Stream, Sums, rule_of
+from psistats.models.streaming import Stream, Sums
+from psistats.prediction.moments import moments
+from psistats.program.arguments import Arguments
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
 _NOISE_SHARE = 0.01  # of the data's mean square, at the start
-
-
-class JitterWarning(RuntimeWarning):
-    """Kuu needed more on its diagonal than the model's ``jitter``."""
 
 
 class Accepted(NamedTuple):
@@ -57,7 +55,7 @@ class SparseGP(Branch, paramz.Model):
     """A sparse Gaussian process whose objective is the collapsed variational bound."""
 
     _saved_as: ClassVar[str]
-    _is_fitting = False
+    _is_fitting = _has_certain_inputs = False
     _accepted: Accepted | None = None  # None until the first evaluation
     _input_names: Names = None
 
@@ -211,16 +209,22 @@ class SparseGP(Branch, paramz.Model):
         if isinstance(X, LatentSpace):
             X = as_inputs(X._rows())
         columns = self.Z.shape[1]
-        inputs: Rows | Array
         if isinstance(X, Inputs):
-            inputs = read_inputs(X)
-            if (given := inputs.mean.shape[1]) != columns:
+            rows = read_inputs(X)
+            if (given := rows.mean.shape[1]) != columns:
                 raise ValueError(f"X has Q = {given} columns; the model takes Q = {columns}")
+            require_columns_in_step("X", X._names, "the model", self._input_names)
         else:
-            inputs = read_points("X", X, "N", columns, self._input_names)
-        kernel, Z, bound = self.kern.to_kernel(), self.Z.values, self._evaluated()
-        mean, variance = predicting.moments(
-            self._psicomp, kernel, Z, bound, self._data.pattern, inputs
+            points = read_points("X", X, "N", columns, self._input_names)
+            rows = Rows(points, points)  # the variances of certain inputs are never read
+        arguments, bound = (
+            Arguments.of(self.kern.to_kernel(), self.Z.values, rows),
+            self._evaluated(),
+        )
+        mean, variance, _ = moments(
+            *(self._psicomp, arguments, bound.woodbury_vector, bound.woodbury_inv),
+            pattern=self._data.pattern,
+            certain=not isinstance(X, Inputs),
         )
         mean += self._data.offset
         if include_noise:
@@ -261,7 +265,7 @@ class SparseGP(Branch, paramz.Model):
                 "model": self._saved_as,
                 "kernel": encoding.encode_kernel(self.kern.to_kernel(), self.Z.shape[1]),
                 "arguments": self._saved_arguments(),
-                "rule": rule_of(self._psicomp),
+                "rule": encoding.encode_rule(self._psicomp),
                 "input_names": self._input_names,
                 "output_names": self._data.names,
                 "constraints": constraints,
@@ -295,17 +299,21 @@ class SparseGP(Branch, paramz.Model):
         """This rank's inputs."""
         raise NotImplementedError
 
-    def _stream(self, kernel: Kernel, Z: Array, reserved: int) -> Stream:
-        return Stream(self._psicomp, kernel, Z, self._rows(), self._data, reserved)
-
-    def _pull(self, stream: Stream, bound: Bound) -> tuple[float, Array, Array]:
+    def _vjp(self, stream: Stream, bound: Bound) -> tuple[float, Array, Array]:
         """This rank's KL term, and its share of the gradients for the kernel and Z."""
-        return 0.0, *stream.pull(bound.dsums, None)
+        return 0.0, *stream.vjp(bound.dsums, None)
 
     def _evaluate(self) -> Bound:
-        Z = self.Z.values
-        stream = self._stream(self.kern.to_kernel(), Z, entries(len(Z), self._data))
-        kernel = stream.call.kernel
+        Z, kernel, data = self.Z.values, self.kern.to_kernel(), self._data
+        stream = Stream(
+            self._psicomp,
+            kernel,
+            Z,
+            self._rows(),
+            data,
+            entries(len(Z), data),
+            self._has_certain_inputs,
+        )
         bound = collapse(
             Sums(*self._ranks.sum(*stream.sums())),
             kernel.covariance(Z, None),
@@ -313,10 +321,10 @@ class SparseGP(Branch, paramz.Model):
             self._jitter,
             self._data,
         )
-        divergence, dtheta, dZ = self._pull(stream, bound)
+        divergence, dtheta, dZ = self._vjp(stream, bound)
         value, dnoise = -divergence, 0.0
         if self._ranks.rank == 0:  # what every rank knows must enter the sum once
-            kernel.pull_covariance(bound.dKuu, Z, None, dtheta, dZ, dZ)
+            dtheta += kernel.covariance_vjp(bound.dKuu, Z, None, dZ, dZ)
             value, dnoise = value + bound.value, bound.dnoise
         totals = self._ranks.sum(value, dtheta, dZ, dnoise)
         if not all(np.isfinite(total).all() for total in totals):
@@ -358,6 +366,17 @@ class SparseGP(Branch, paramz.Model):
 
     def _together(self) -> contextlib.AbstractContextManager[None]:
         return self._ranks.together()
+
+    @property
+    def optimizer_array(self) -> Array:
+        """The free parameters, as the optimiser sees them."""
+        return super().optimizer_array
+
+    @optimizer_array.setter
+    def optimizer_array(self, values: ArrayLike) -> None:
+        # paramz would repeat or drop values to fit.
+        checked = as_shaped("optimizer_array", values, P=(self._size_transformed(),))
+        paramz.Model.optimizer_array.fset(self, checked)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_accepted": None}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from psistats.arrays import as_count
 from psistats.files import replacing
-from psistats.plan import tuned
+from psistats.program.dispatch import tuned
 
 _FORMAT, _VERSION = "psistats tuning", 1
 _COUNTS = ("threads", "block_rows", "launch_threads", "launch_blocks")

@@ -1,6 +1,5 @@
 """Checks a backend against the NumPy reference and against finite differences."""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,14 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats.arrays import Array
-from psistats.call import Call, bind, read_call
-from psistats.covariances.job import Gradients, Statistics
-from psistats.covariances.kernels import Combination, Kernel, leaves
-from psistats.covariances.node import Node
-from psistats.covariances.stationary import StationaryNode
-from psistats.plan import choose
-from psistats.psicomp import PSICOMP, relative_error
+from psistats.arrays import Array, relative_error
+from psistats.device import devices_of
+from psistats.program.arguments import SUMMED, Arguments, Statistics, read_arguments
+from psistats.psicomp import PSICOMP
 from psistats.tools.table import format_table
 
 _REFERENCE_TOLERANCE = 1e-9
@@ -67,9 +62,8 @@ class GradientReport:
 
 class _Parameter(NamedTuple):
     name: str
-    value: Array
-    gradient: Callable[[Gradients], Any]
-    moved: Callable[[Array], Call]  # the call with another value for it
+    field: str  # of the arguments and the gradients
+    part: slice  # of that array
     direction: Callable[[Array], Array]  # from unit noise to a move that keeps the value valid
 
 
@@ -79,32 +73,27 @@ def checkgrad(kern: Any, Z: ArrayLike, q: Any, backend: str = "auto") -> Gradien
     The gradients are those of a fixed random objective, asymmetric in psi2. Each is compared entry
     by entry with the NumPy backend's, and along random directions with central differences.
     """
-    tested, reference = PSICOMP(backend, cache=False), PSICOMP("numpy", cache=False)
-    reference._warnings_given = tested._warnings_given
-    call = read_call(kern, Z, q)
-    if call.devices:
+    arguments = read_arguments(kern, Z, q)[0]
+    if devices_of(arguments):
         raise TypeError("checkgrad needs Z and q on the host; copy them there")
-    call = call._replace(kernel=_bind_with(kern, None, call))
-    rng = np.random.default_rng(0)
-    upstream = Statistics(*(rng.normal(size=shape) for shape in call.shapes()))
-    values, gradients = tested._forward(call), tested._backward(call, upstream)
-    expected = reference._backward(call, upstream)
+    psicomp = PSICOMP(backend, cache=False)
+    tested = psicomp._program(arguments, SUMMED)
+    reference = psicomp._with(backend="numpy")._program(arguments, SUMMED)
+    values, rng = tested.forward(arguments)[0], np.random.default_rng(0)
+    upstream = Statistics(*(rng.normal(size=value.shape) for value in values))
+    gradients, expected = (each.backward(arguments, upstream) for each in (tested, reference))
     shapes = (values.psi0.shape, values.psi1[:, 0].shape, values.psi2[0].shape)
-    checks = [
-        Check(name, shape, relative_error(value, wanted), None)
-        for name, shape, value, wanted in zip(
-            Statistics._fields, shapes, values, reference._forward(call), strict=True
-        )
-    ]
+    errors = list(map(relative_error, values, reference.forward(arguments)[0]))
+    checks = [Check(*each, None) for each in zip(Statistics._fields, shapes, errors, strict=True)]
     rounding = 1e-15 * sum(np.vdot(abs(a), abs(b)) for a, b in zip(upstream, values, strict=True))
 
-    def disagreement(parameter: _Parameter, direction: Array) -> float:
-        errors = []
+    def disagreement(field: str, direction: Array) -> float:
+        errors, value = [], getattr(arguments, field)
         for step in _STEPS:
-            high, low = parameter.value + step * direction, parameter.value - step * direction
-            ends = tested._forward(parameter.moved(high)), tested._forward(parameter.moved(low))
+            high, low = value + step * direction, value - step * direction
+            ends = (tested.forward(arguments._replace(**{field: end}))[0] for end in (high, low))
             change = sum(np.vdot(g, a - b) for g, a, b in zip(upstream, *ends, strict=True))
-            terms = parameter.gradient(gradients) * (high - low)
+            terms = (getattr(gradients, field) * (high - low))[direction != 0]
             # A change below rounding cannot be measured. Smaller steps get no more leeway for it.
             floor = rounding / _DIFFERENCE_TOLERANCE * step / _STEPS[0]
             errors.append(abs(change - terms.sum()) / (max(np.linalg.norm(terms), floor) or 1.0))
@@ -112,89 +101,38 @@ def checkgrad(kern: Any, Z: ArrayLike, q: Any, backend: str = "auto") -> Gradien
                 break
         return float(np.min(errors))
 
-    for parameter in (*_kernel_parameters(kern, call), *_array_parameters(call)):
-        noise = rng.uniform(-1, 1, (_DIRECTIONS, *parameter.value.shape))
-        noise += np.sign(noise)  # no entry goes untested
-        errors = [disagreement(parameter, parameter.direction(each)) for each in noise]
-        error = relative_error(parameter.gradient(gradients), parameter.gradient(expected))
-        checks.append(Check(parameter.name, parameter.value.shape, error, float(np.max(errors))))
-    return GradientReport(choose(call, tested._options).job.backend.name, checks)
-
-
-def _array_parameters(call: Call) -> Iterator[_Parameter]:
-    mean, variance, on = call.rows
-    spread = np.concatenate([call.Z, mean]).std(axis=0)
-    spread[spread == 0] = 1
-
-    def of_rows(name: str, field: str, direction: Callable[[Array], Array]) -> _Parameter:
-        return _Parameter(
-            name,
-            getattr(call.rows, field),
-            lambda gradients: getattr(gradients.rows, field),
-            lambda value: call._replace(rows=call.rows._replace(**{field: value})),
-            direction,
+    for name, field, part, direction in _parameters(arguments):
+        found, wanted = getattr(gradients, field), getattr(expected, field)
+        noise, moves = rng.uniform(-1, 1, (_DIRECTIONS, *found[part].shape)), []
+        for each in noise + np.sign(noise):  # no entry goes untested
+            moves.append(np.zeros(found.shape))
+            moves[-1][part] = direction(each)
+        worst = float(np.max([disagreement(field, move) for move in moves]))
+        checks.append(
+            Check(name, found[part].shape, relative_error(found[part], wanted[part]), worst)
         )
+    return GradientReport(tested.plan(arguments).backend, checks)
 
-    yield _Parameter("Z", call.Z, lambda g: g.Z, lambda Z: call._replace(Z=Z), spread.__mul__)
-    yield of_rows("q.mean", "mean", spread.__mul__)
+
+def _parameters(arguments: Arguments) -> Iterator[_Parameter]:
+    start, whole, (mean, variance, on) = 0, slice(None), arguments.rows
+    for leaf in arguments.kernel.leaves():
+        for name, value in leaf.parameter_values().items():
+            part = slice(start, start := start + np.size(value))
+            yield _Parameter(f"{leaf.title}.{name}", "theta", part, arguments.theta[part].__mul__)
+    spread = np.concatenate([arguments.Z, mean]).std(axis=0)
+    spread[spread == 0] = 1
+    yield _Parameter("Z", "Z", whole, spread.__mul__)
+    yield _Parameter("q.mean", "mean", whole, spread.__mul__)
     if variance.ndim == 3:
-        yield of_rows("q.covariance", "variance", lambda noise: _stretched(variance, noise))
+        yield _Parameter("q.covariance", "variance", whole, lambda each: _stretched(variance, each))
     else:
-        yield of_rows("q.variance", "variance", variance.__mul__)
+        yield _Parameter("q.variance", "variance", whole, variance.__mul__)
     if on is not None:
-        yield of_rows("q.binary_prob", "probability", (on * (1 - on)).__mul__)
+        yield _Parameter("q.binary_prob", "probability", whole, (on * (1 - on)).__mul__)
 
 
 def _stretched(covariance: Array, noise: Array) -> Array:
     """A symmetric move within the covariance's range, so that a singular one stays valid."""
     move = covariance @ (noise + noise.swapaxes(1, 2)) @ covariance
     return move / np.abs(covariance).sum(axis=(1, 2), keepdims=True).clip(min=1e-300)
-
-
-def _kernel_parameters(kern: Any, call: Call) -> Iterator[_Parameter]:
-    if isinstance(kern, Kernel):
-        named = [
-            (f"{type(leaf).__name__}.{name}", getattr(leaf, name))
-            for leaf in leaves(kern)
-            for name in leaf._parameter_names
-        ]
-    else:
-        named = list(
-            zip(kern.parameter_names(add_self=True), kern.flattened_parameters, strict=True)
-        )
-    values = [np.array(value, dtype=np.float64).ravel() for _, value in named]
-
-    def at(index: int) -> _Parameter:
-        start, value = sum(map(len, values[:index])), values[index]
-
-        def moved(new: Array) -> Call:
-            theta = np.concatenate([*values[:index], new, *values[index + 1 :]])
-            return call._replace(kernel=_bind_with(kern, theta, call))
-
-        slots = slice(start, start + len(value))
-        return _Parameter(named[index][0], value, lambda g: g.theta[slots], moved, value.__mul__)
-
-    return map(at, range(len(named)))
-
-
-def _bind_with(kern: Any, theta: Array | None, call: Call) -> Node:
-    """The node of a copy of ``kern`` that has the parameters ``theta``."""
-    if theta is not None and isinstance(kern, Kernel):
-        kern = _rebuilt(kern, iter(theta))
-    elif theta is not None:
-        kern = kern.copy()
-        kern[:] = theta
-    node, _ = bind(kern, call.Z.shape[1])
-    if isinstance(node, StationaryNode):  # the gradient must be for what theta holds
-        node.by_precision = getattr(kern, "use_invLengthscale", False)
-    return node
-
-
-def _rebuilt(kern: Any, theta: Iterator[float]) -> Kernel:
-    if isinstance(kern, Combination):
-        return type(kern)(*(_rebuilt(part, theta) for part in kern.parts))
-    leaf = copy.copy(kern)
-    for name in leaf._parameter_names:
-        old = np.asarray(getattr(leaf, name))
-        setattr(leaf, name, np.fromiter(theta, float, old.size).reshape(old.shape))
-    return leaf

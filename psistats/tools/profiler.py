@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from psistats import tracing
 from psistats.locks import LOCK
 from psistats.machine import format_bytes
-from psistats.plan import blocking
 from psistats.tools.table import format_seconds, format_table
 from psistats.tracing import Trace
 
@@ -69,7 +68,7 @@ class Profile(tracing.Listener):
                 tally.seconds += seconds
                 tally.hits += stage == "cache" and trace.hit
                 if stage in ("forward", "backward"):
-                    _add_computation(tally, trace, stage, peak + trace.native_bytes)
+                    _add_computation(tally, trace, peak + trace.native_bytes)
 
     def _stop_watching(self, thread: int) -> None:
         self._running.remove(thread)
@@ -119,15 +118,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_other_threads)
 
 
-def _add_computation(tally: _Tally, trace: Trace, stage: str, peak: int) -> None:
-    blocks = blocking(trace.strategy)
-    outputs = trace.call.value_bytes() if stage == "forward" else trace.call.gradient_bytes()
+def _add_computation(tally: _Tally, trace: Trace, peak: int) -> None:
     # The planned least is a bound for both passes, which one pass may already be under.
-    least = min(peak, outputs + blocks.least_own_bytes + blocks.footprint.least_host_bytes)
-    least_device = min(trace.device_bytes, blocks.footprint.least_device_bytes)
+    planned = trace.program.plan(trace.arguments).min_peak_bytes
+    least, least_device = min(peak, planned.host), min(trace.device_bytes, planned.device)
     memory = (peak, least, trace.device_bytes, least_device)
     tally.memory = tuple(map(max, tally.memory, memory))
-    tally.backends.add(trace.strategy.job.backend.name)
+    tally.backends.add(trace.dispatch.backend.name)
     tally.transfers += trace.transfers
     tally.transfer_bytes += trace.transfer_bytes
 

@@ -1,6 +1,5 @@
 """Benchmarks a whole model's objective and gradient on each backend."""
 
-import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats import backends as registry
-from psistats.arrays import Array, as_count
+from psistats.arrays import Array, as_count, relative_error
 from psistats.gpy.accelerate import install, kernels_of
 from psistats.machine import one_blas_thread
-from psistats.psicomp import PSICOMP, relative_error
+from psistats.psicomp import PSICOMP
 from psistats.tools.table import format_seconds, format_table
 
 SPACES = ("linked", "not_linked")
@@ -58,8 +57,7 @@ class _Case:
     def _switch_backend(self, part: Any) -> None:
         for name, value in list(vars(part).items()):
             if isinstance(value, PSICOMP):
-                vars(part)[name] = psicomp = copy.copy(value)
-                psicomp._options = psicomp._options._replace(backend=self.backend)
+                vars(part)[name] = psicomp = value._with(backend=self.backend)
                 self.psicomps.append(psicomp)
 
     def evaluate(self) -> tuple[float, tuple[float, Array]]:

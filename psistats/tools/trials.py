@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psistats import backends, execute, resident
-from psistats.arrays import Array
+from psistats import backends
+from psistats.arrays import Array, relative_error
 from psistats.backends.base import DEFAULT_MEMORY_LIMIT
-from psistats.call import Call
-from psistats.covariances.job import Statistics
+from psistats.backends.cuda.array_functions import DeviceFunctions
+from psistats.device import devices_of
 from psistats.errors import BackendError
-from psistats.plan import Options, choose
-from psistats.psicomp import relative_error
-from psistats.rows import Rows
+from psistats.expectations.graph import with_rows
+from psistats.program.arguments import Arguments, Statistics
+from psistats.program.dispatch import Options
+from psistats.program.program import Program, compile_program
 from psistats.tools.choices import TuningChoices
 from psistats.tracing import Trace
 
@@ -37,25 +38,29 @@ class Outcome(NamedTuple):
 class _Trial:
     """Fresh data in the shapes of a call, and the passes that were asked of it."""
 
-    def __init__(self, call: Call, options: Options, passes: Mapping[str, int]) -> None:
-        self.call, self.options, self.passes = call, options, passes
-        rng = np.random.default_rng(0)
-        self.upstream = Statistics(*(rng.normal(size=shape) for shape in call.shapes()))
+    def __init__(self, program: Program, arguments: Arguments, passes: Mapping[str, int]) -> None:
+        self.program, self.arguments, self.passes = program, arguments, passes
+        rng, count = np.random.default_rng(0), len(arguments.mean)
+        shapes = program.formulas.forward(False).shapes
+        self.upstream = Statistics(
+            *(each and rng.normal(size=with_rows(each, count)) for each in shapes)
+        )
 
     def run(self, choice: Choice) -> tuple[float, list[Array]]:
         """The time that all the passes would take, and the results of one of each."""
-        choices = TuningChoices({self.call.signature: choice} if choice else {})
-        strategy = choices.apply(choose)(self.call, self.options)
+        signature = self.program.structure.signature(len(self.arguments.mean))
+        return TuningChoices({signature: choice} if choice else {}).apply(self._run)()
+
+    def _run(self) -> tuple[float, list[Array]]:
         seconds, results = 0.0, list[Array]()
         for stage, count in self.passes.items():
             began = time.perf_counter()
             if stage == "forward":
-                results += execute.forward(self.call, strategy)
+                results += self.program.forward(self.arguments)[0]
             else:
-                theta, Z, rows, _ = execute.backward(self.call, strategy, self.upstream)
-                results += [theta, Z, *(array for array in rows if array is not None)]
+                results += self.program.backward(self.arguments, self.upstream)
             seconds += count * (time.perf_counter() - began)
-        return seconds, results
+        return seconds, [each for each in results if each is not None]
 
     def gain(self, choice: Choice, over: Choice) -> float:
         """Taking turns, and the best time of each, keep the machine's noise out."""
@@ -70,19 +75,25 @@ class _Trial:
 
 def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
     """The fastest choice that agrees with the reference."""
-    options, call = example.options, example.call
-    if call.devices or options.direct:  # trials take host arrays, but must stay on that GPU
-        settings = options.settings._replace(device=example.strategy.job.settings.device)
-        options = options._replace(settings=settings, direct=False, gpu_only=True)
-        call = resident.to_host(call, example.strategy)
-    call = _fresh(call)
-    head = slice(1 + _CHECKED_PAIRS // len(call.Z) ** 2)
-    sample = call._replace(
-        rows=call.rows.cut(head), first=call.first.cut(head), second=call.second.cut(head)
+    structure, options, arguments = (
+        example.program.structure,
+        example.program.options,
+        example.arguments,
     )
-    trial, check = _Trial(call, options, passes), _Trial(sample, options, passes)
-    numpy_seconds, expected = _Trial(sample, Options("numpy", rule=options.rule), passes).run({})
-    best = default = {"backend": example.strategy.job.backend.name}
+    if (
+        devices_of(arguments) or options.direct
+    ):  # trials take host arrays, but must stay on that GPU
+        settings = options.settings._replace(device=example.dispatch.settings.device)
+        options = options._replace(settings=settings, direct=False, gpu_only=True)
+        functions = DeviceFunctions(example.dispatch.backend.gpu(settings.device))
+        with functions.gpu.session():
+            arguments = arguments._make(map(functions.to_host, arguments))
+    arguments, program = _fresh(arguments), compile_program(structure, options)
+    sample = arguments.cut(slice(1 + _CHECKED_PAIRS // len(arguments.Z) ** 2))
+    trial, check = _Trial(program, arguments, passes), _Trial(program, sample, passes)
+    reference = compile_program(structure, Options("numpy", rule=options.rule))
+    numpy_seconds, expected = _Trial(reference, sample, passes).run({})
+    best = default = {"backend": example.dispatch.backend.name}
     default_results = trial.run(default)[1]
     tried, dropped = 1, []
 
@@ -110,7 +121,7 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
             if (
                 is_allowed
                 and name != default["backend"]
-                and call.rows.form in backends.load(name).forms
+                and structure.form in backends.load(name).forms
             ):
                 best = consider({"backend": name})
     for setting, values in backends.load(best["backend"]).alternatives().items():
@@ -120,7 +131,8 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
     for subscripts, order in _other_orders(example):
         best = consider({**best, "orders": {**best.get("orders", {}), subscripts: order}})
 
-    gain = 0.0 if best is default else trial.gain(best, over=default)  # a win by luck ends here
+    # The winner is timed afresh, as it may have won by chance.
+    gain = 0.0 if best is default else trial.gain(best, over=default)
     return (
         Outcome(best, gain, tried, dropped)
         if gain >= _LEAST_GAIN
@@ -132,17 +144,16 @@ def _agree(results: list[Array], expected: list[Array]) -> bool:
     return all(error <= _TOLERANCE for error in map(relative_error, results, expected))
 
 
-def _fresh(call: Call) -> Call:
+def _fresh(arguments: Arguments) -> Arguments:
     """Rows drawn anew from the call's own, since speed depends a little on the values."""
-    rng, count = np.random.default_rng(1), len(call.rows.mean)
-    picked = rng.integers(count, size=count)
-    rows = Rows(*(array[picked] for array in call.rows if array is not None))
-    rows.mean[:] += 0.01 * call.Z.std(axis=0) * rng.normal(size=rows.mean.shape)
-    return call._replace(rows=rows)
+    rng, count = np.random.default_rng(1), len(arguments.mean)
+    fresh = arguments.cut(rng.integers(count, size=count))
+    fresh.mean[:] += 0.01 * fresh.Z.std(axis=0) * rng.normal(size=fresh.mean.shape)
+    return fresh
 
 
 def _other_orders(example: Trace) -> Iterator[tuple[str, list[list[int]]]]:
-    if not example.contractions:
+    if not (contractions := example.program.formulas.graph.contractions):
         return
     try:
         import opt_einsum
@@ -150,9 +161,9 @@ def _other_orders(example: Trace) -> Iterator[tuple[str, list[list[int]]]]:
         raise ImportError(
             "tuning linear kernels needs opt_einsum: pip install opt_einsum"
         ) from None
-    limit = example.options.settings.memory_limit or DEFAULT_MEMORY_LIMIT
-    for subscripts, shapes in dict(sorted(example.contractions)).items():
-        seen = []
+    limit = example.program.options.settings.memory_limit or DEFAULT_MEMORY_LIMIT
+    for subscripts, templates in sorted(contractions.items()):
+        seen, shapes = [], [with_rows(shape, len(example.arguments.mean)) for shape in templates]
         for method in ("optimal", "greedy", "dp", "branch-1"):
             path, costs = opt_einsum.contract_path(
                 subscripts, *shapes, shapes=True, optimize=method

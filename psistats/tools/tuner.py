@@ -36,12 +36,11 @@ class _Recorder(tracing.Listener):
         self.workloads: dict[tuple[str, str], _Workload] = {}
 
     def call_ended(self, trace: Trace) -> None:
-        if trace.strategy is None:
+        if trace.program is None:
             return
-        key = trace.call.signature, repr(trace.options)
+        key = trace.signature, repr(trace.program.options)
         workload = self.workloads.setdefault(key, _Workload(trace))
         workload.sites[os.path.basename(trace.site)] = None
-        workload.example.contractions |= trace.contractions
         for stage in trace.seconds.keys() & {"forward", "backward"}:
             workload.passes[stage] += 1
             workload.seconds += trace.seconds[stage]
@@ -60,7 +59,7 @@ class Tuning:
     def __repr__(self) -> str:
         rows, notes = [], []
         for workload in self._workloads:
-            outcome, signature = workload.outcome, workload.example.call.signature
+            outcome, signature = workload.outcome, workload.example.signature
             if outcome is None:
                 verdict = f"not tuned: under {_LEAST_SHARE:.0%}"
             else:
@@ -99,7 +98,7 @@ def tune(function: Callable[..., Any], *args: Any) -> Tuning:
     choices = TuningChoices()
     workloads = sorted(recorder.workloads.values(), key=lambda workload: -workload.seconds)
     for workload in workloads:
-        signature = workload.example.call.signature
+        signature = workload.example.signature
         if workload.seconds > _LEAST_SHARE * seconds and signature not in choices:
             workload.outcome = search(workload.example, workload.passes)
             if workload.outcome.choice:

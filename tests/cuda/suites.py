@@ -13,13 +13,13 @@ import pytest
 
 import psistats as ps
 from psistats import tracing
+from psistats.arrays import as_array
 from psistats.backends import Settings
 from psistats.backends.reference import NumpyBackend
-from psistats.call import read_call
-from psistats.covariances.job import Reduction, Statistics
 from psistats.device import DeviceArray
 from psistats.errors import MemoryLimitError
 from psistats.gpy.constructors import PSICOMP_RBF_GPU, PSICOMP_SSRBF_GPU
+from psistats.program.arguments import SUMS, Gradients, Outputs, Statistics, read_arguments
 from psistats.rows import Form
 from tests.cases import evaluate, inputs_of, random_case
 from tests.conformance import PAIRS, REDUCTIONS, Conformance, random_problem, run
@@ -31,6 +31,10 @@ REFERENCE = ps.PSICOMP("numpy", cache=False)
 LONE_KERNELS = {
     "rbf": ps.RBF(1.3, [0.9, 1.4], active_dims=[0, 2]),
     "linear": ps.Linear([0.7, 1.2], active_dims=[2, 0]),
+}
+COMBINED_KERNELS = {
+    "sum": LONE_KERNELS["rbf"] + ps.RBF(0.6, 2.0, [2, 0]) + LONE_KERNELS["linear"] + ps.White(0.2),
+    "product": (LONE_KERNELS["rbf"] + ps.Bias(0.3)) * ps.Linear(0.5, 1) + ps.Bias(0.2),
 }
 
 
@@ -130,6 +134,30 @@ class Interface(Forms):
         found = evaluate(ps.PSICOMP(backend.name), kern, *case)
         assert_all_close(found, evaluate(REFERENCE, kern, *case), 1e-12)
 
+    @pytest.mark.parametrize("per_row", [False, True])
+    @pytest.mark.parametrize("name", COMBINED_KERNELS)
+    def test_sums_and_products_stay_on_the_device(self, backend, form, name, per_row, traces):
+        kern, moved = COMBINED_KERNELS[name], []
+        for count in (3, 40):
+            case = random_case(form, count, 2, 3, per_row=per_row)
+            found = evaluate_on(ps.PSICOMP(GPU_direct=True), kern, *put_case(backend, *case))
+            moved.append([trace.transfer_bytes for trace in traces[-2:]])
+            assert_all_close(on_host(found), evaluate(REFERENCE, kern, *case), 1e-12)
+        assert moved[0] == moved[1]
+
+    @pytest.mark.parametrize("on_device", [False, True])
+    def test_cross_terms_and_psi1(self, backend, form, on_device):
+        kernels, (Z, q, upstream) = COMBINED_KERNELS.values(), random_case(form, 37, 5, 3)
+        there = put_case(backend, Z, q, upstream)[1] if on_device else q
+        for kern in kernels:
+            sides = kern, Z, COMBINED_KERNELS["sum"], Z[:2] + 1
+            found = (
+                ps.psi1(kern, Z, there, backend.name),
+                ps.cross_psi2(*sides, there, backend.name),
+            )
+            expected = ps.psi1(kern, Z, q, "numpy"), ps.cross_psi2(*sides, q, "numpy")
+            assert_all_close(found, expected, 1e-12)
+
     @pytest.mark.parametrize("weighted", [False, True])
     @pytest.mark.parametrize("per_row", [False, True])
     def test_device_arrays_in_and_out(self, backend, form, kern, per_row, weighted):
@@ -183,12 +211,15 @@ class Interface(Forms):
         """What the streamed models and the PyTorch bridge ask for."""
         Z, q, (dpsi0, dpsi1, dpsi2) = random_case(form, 37, 5, 3)
         weights, Y = np.linspace(0.5, 2, 37), np.random.default_rng(1).normal(size=(37, 4))
-        upstream, with_weights = (dpsi0, dpsi1[:4, None], dpsi2[None]), isinstance(kern, ps.RBF)
+        upstream = dpsi0, dpsi1[:4, None], dpsi2[None]
 
         def results(psicomp, Z, q, upstream, weights):
-            call = read_call(kern, Z, q, weights)._replace(first=Reduction(Y))
-            theta, dZ, rows, dweights = psicomp._backward(call, Statistics(*upstream), with_weights)
-            found = *psicomp._forward(call), theta, dZ, *rows, dweights
+            arguments = read_arguments(kern, Z, q, weights)[0]._replace(psi1_weights=Y)
+            program = psicomp._program(arguments, Outputs(psi1=SUMS))
+            given = (as_array("upstream", each, device_ok=True) for each in upstream)
+            wanted = frozenset(Gradients._fields)
+            gradients = program.backward(arguments, Statistics(*given), wanted)
+            found = *program.forward(arguments)[0], *gradients
             return [each for each in found if each is not None]
 
         there = *put_case(backend, Z, q, upstream), Foreign(backend, weights)
@@ -229,7 +260,13 @@ class Interface(Forms):
     )
     def test_bad_values_are_named_as_on_the_host(self, backend, name, value):
         Z, q, _ = random_case(Form.SPIKE_AND_SLAB, 200)
-        arrays = {**vars(q), "Z": Z, "weights": np.ones(200)}
+        arrays = {
+            "mean": q.mean,
+            "variance": q.variance,
+            "binary_prob": q.binary_prob,
+            "Z": Z,
+            "weights": np.ones(200),
+        }
         arrays[name].flat[[7, -1]] = value
 
         def message(mean, variance, binary_prob, Z, weights):
@@ -242,8 +279,9 @@ class Interface(Forms):
         there = {key: Foreign(backend, array, "fortran") for key, array in arrays.items()}
         assert message(**there) == message(**arrays)
 
-    def test_other_kernels_are_copied_with_a_warning(self, backend, form):
-        kern, case = ps.RBF() + ps.Bias(), random_case(form, columns=2)
+    @pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
+    def test_quadrature_is_copied_with_a_warning(self, backend, form):
+        kern, case = ps.Matern32(active_dims=0) + ps.Bias(), random_case(form, columns=2)
         with pytest.warns(ps.FallbackWarning, match="copied between the GPU and the host"):
             found = evaluate_on(ps.PSICOMP(GPU_direct=True), kern, *put_case(backend, *case))
         assert isinstance(found[1], DeviceArray)

@@ -69,18 +69,18 @@ def agreement(folder):
 
 def errors(folder):
     """Each goes wrong on the last rank alone. What every rank then raises is returned."""
-    model, forward = build("gplvm", rows=mine(30), comm=COMM), streaming.Stream._forward
+    model, forward = build("gplvm", rows=mine(30), comm=COMM), streaming.Stream.sums
     first, calls = model.log_likelihood(), []
 
     def fit_with(mishap):
-        def failing(stream, call):
-            calls.append(call)
+        def failing(stream):
+            calls.append(stream)
             if IS_LAST and len(calls) == 5:
                 mishap()
-            return forward(stream, call)
+            return forward(stream)
 
         calls.clear()
-        streaming.Stream._forward = failing
+        streaming.Stream.sums = failing
         model.optimize(max_iters=20)
 
     def break_down():

@@ -8,7 +8,9 @@ import pytest
 from scipy import stats
 
 import psistats as ps
-from psistats.models import BayesianGPLVM, JitterWarning, SparseGPRegression, streaming
+from psistats.models import BayesianGPLVM, JitterWarning, SparseGPRegression
+from psistats.program.arguments import Arguments
+from psistats.program.tape import Demand
 from tests.models.dense import assert_gradient_of, plain_bound
 from tests.models.problems import KINDS, arrays, assert_close, build
 
@@ -99,16 +101,16 @@ def test_certain_inputs_at_the_inducing_points_give_the_exact_gp(kernel):
 @pytest.mark.parametrize("kind", KINDS)
 def test_streamed_equals_unstreamed(kind, gaps, monkeypatch):
     given = arrays(rows=1003, gaps=gaps)
-    whole, sizes, forward = build(kind, given), [], ps.PSICOMP._forward
+    whole, sizes, cut = build(kind, given), [], Arguments.cut
 
-    def counting(psicomp, call):
-        sizes.append(len(call.rows.mean))
-        return forward(psicomp, call)
+    def counting(arguments, block):
+        sizes.append(block.stop - block.start)
+        return cut(arguments, block)
 
-    monkeypatch.setattr(streaming, "BLOCK_ROWS", 100)
-    monkeypatch.setattr(ps.PSICOMP, "_forward", counting)
+    monkeypatch.setattr(Demand, "default_rows", lambda demand, count: 100)
+    monkeypatch.setattr(Arguments, "cut", counting)
     streamed = build(kind, given)
-    assert sizes == [100] * 10 + [3]
+    assert sizes == ([100] * 10 + [3]) * 2
     assert_close(streamed.log_likelihood(), whole.log_likelihood(), 1e-12)
     assert_close(streamed.gradient, whole.gradient, 1e-11)
 

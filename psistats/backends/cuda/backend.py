@@ -3,23 +3,27 @@
 import importlib
 import os
 import threading
+from typing import Any
 
 from psistats import tracing
 from psistats.arrays import Array
 from psistats.backends.base import Backend, Footprint, NoGpuError, Problem, Sensitivities, Settings
+from psistats.backends.cuda.array_functions import DeviceFunctions
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.passes import Pass
 from psistats.backends.cuda.schedule import WARPS_PER_PROCESSOR, Schedule, Scheduler
 from psistats.backends.cuda.self_check import first_fault
+from psistats.device import DeviceArray
 from psistats.errors import BackendError, MemoryLimitError
-from psistats.rows import Form
+from psistats.rows import Form, Rows
 
 
 class CudaBackend(Backend):
     """Starts and checks each device on its first use. A subclass names the library."""
 
     forms = frozenset({Form.GAUSSIAN, Form.SPIKE_AND_SLAB})
+    takes_left_Z = True
     adapter: str  # module:class, of a Driver
     needs: str  # to compile
 
@@ -122,6 +126,11 @@ class CudaBackend(Backend):
         gpu, schedule = self._prepare(problem, True, settings)
         with gpu.session():
             return Pass(gpu, problem, schedule).backward(upstream, into)
+
+    def _array_functions(self, rows: Rows, settings: Settings) -> Any:
+        if isinstance(rows.mean, DeviceArray):
+            return DeviceFunctions(self.gpu(settings.device))
+        return super()._array_functions(rows, settings)
 
     def _prepare(
         self, problem: Problem, backward: bool, settings: Settings

@@ -24,9 +24,14 @@ def active_columns(problem: Problem) -> Indices:
     return np.flatnonzero(~np.isinf(_lengths(problem)).all(axis=0))
 
 
-def table_size(points: int, dims: int) -> int:
+def point_lines(problem: Problem) -> int:
+    """The right points, and after them any that the left side has to itself."""
+    return len(problem.Z) + (0 if problem.left_Z is None else len(problem.left_Z))
+
+
+def table_size(problem: Problem, dims: int) -> int:
     """The entries of `table`."""
-    return (2 * _DIMENSION_ENTRIES + points + 1) * dims
+    return (2 * _DIMENSION_ENTRIES + point_lines(problem) + 1) * dims
 
 
 def table(problem: Problem, columns: Indices) -> Array:
@@ -43,7 +48,8 @@ def table(problem: Problem, columns: Indices) -> Array:
     dimensions["column"] = columns
     dimensions["own_root_share"], dimensions["other_root_share"] = root_shares, root_shares[::-1]
     dimensions["own_inverse_length"], dimensions["other_inverse_length"] = inverses, inverses[::-1]
-    parts = dimensions.ravel().view(np.float64), problem.Z[:, columns], np.zeros(len(columns))
+    points = [Z[:, columns] for Z in (problem.Z, problem.left_Z) if Z is not None]
+    parts = dimensions.ravel().view(np.float64), *points, np.zeros(len(columns))
     return np.concatenate(parts, axis=None)
 
 
@@ -62,7 +68,8 @@ def sides(problem: Problem, dims: int, table_pointer: int, own: int) -> Sides:
     """The constant kernel has one point, at the origin."""
     one_side = 8 * _DIMENSION_ENTRIES * dims
     z = table_pointer + 2 * one_side
-    starts = z + 8 * dims * len(problem.Z) * (problem.left is None), z
+    is_apart = problem.left is None or problem.left_Z is not None
+    starts = z + 8 * dims * len(problem.Z) * is_apart, z
     counts, other = problem.shape[1:], 1 - own
     return Sides(
         table_pointer + own * one_side, starts[own], starts[other], counts[own], counts[other], own

@@ -21,6 +21,7 @@ _THREADS = 128  # a block, in array operations
 _BLOCKS_PER_PROCESSOR = 32
 _LEAST_TERMS = 256  # a thread's share of a long sum
 SUM_BYTES = 2**20  # the most working memory that a long sum takes
+PRODUCT, QUOTIENT, WIDTH = range(3)  # what a contraction does with its two operands
 
 
 class Gpu:
@@ -126,16 +127,16 @@ class Gpu:
         subscripts: str,
         *operands: DeviceArray,
         into: DeviceArray,
-        scale: float = 1.0,
+        operation: int = PRODUCT,
         in_slices: bool = True,
     ) -> None:
-        """``into += scale * numpy.einsum(subscripts, *operands)``, summed in a fixed order.
+        """``into += numpy.einsum(subscripts, *operands)``, summed in a fixed order.
 
-        ``into`` is packed, and may have axes that no operand has. With ``in_slices`` a long sum
-        with few results is shared between threads, which takes up to `SUM_BYTES`.
+        ``operation`` may stand in for the product of two operands. With ``in_slices`` a long sum
+        with few results is shared between threads, which takes `SUM_BYTES` and a packed target.
         """
         inputs, kept = subscripts.split("->")
-        labels = inputs.split(",") if operands else []
+        labels = inputs.split(",")
         sizes = dict(zip(kept, into.shape, strict=True))
         for axes, operand in zip(labels, operands, strict=True):
             sizes.update(zip(axes, operand.shape, strict=True))
@@ -157,9 +158,10 @@ class Gpu:
             target=target,
             operands=[each.pointer for each in operands] + [0] * (OPERANDS - len(operands)),
             strides=strides,
+            target_strides=[0] * (KEPT_AXES - into.ndim) + [step // 8 for step in into.strides],
             sizes=[sizes.get(axis, 1) for axis in order],
             slices=slices,
-            scale=scale,
+            operation=operation,
         )
         if slices > 1:
             self.add_slices(target, into)

@@ -56,20 +56,25 @@ class Pass:
 
     def backward(self, upstream: Any, into: Sensitivities) -> Array:
         gpu, problem, schedule, dims = self._gpu, self._problem, self._schedule, len(self._columns)
-        dz = gpu.zeros(schedule.groups, len(problem.Z), dims)
+        left_points = 0 if problem.left_Z is None else len(problem.left_Z)
+        dzs = [gpu.zeros(schedule.groups, count, dims) for count in (left_points, len(problem.Z))]
         dparameters = gpu.zeros(schedule.splits * schedule.groups, 2 * dims + 1)
         upstream = upstream if problem.per_row else gpu.packed(upstream)
         for block in self._blocks:
             given = upstream[block] if problem.per_row else upstream
-            self._pull(block, into, upstream=gpu.packed(given), dz=dz, dparameters=dparameters)
+            self._vjp(block, into, dzs, upstream=gpu.packed(given), dparameters=dparameters)
 
-        into.Z[:, self._columns] += problem.scale * gpu.download(gpu.fold(dz))
+        for dZ, dz in zip((into.left_Z, into.Z), dzs, strict=True):
+            if dZ is not None:
+                dZ[:, self._columns] += problem.scale * gpu.download(gpu.fold(dz))
         totals = gpu.download(gpu.fold(dparameters))
         dlog_lengths = np.zeros((2, problem.Z.shape[1]))
         dlog_lengths[:, self._columns] = problem.scale * totals[:-1].reshape(2, dims)
         return np.append(dlog_lengths, totals[-1])
 
-    def _pull(self, block: slice, into: Sensitivities, **fields: DeviceArray) -> None:
+    def _vjp(
+        self, block: slice, into: Sensitivities, dzs: list[DeviceArray], **fields: DeviceArray
+    ) -> None:
         gpu, splits = self._gpu, self._schedule.splits
         names = "dmean", "dvariance", "dprobability", "dweights"
         targets: dict[str, Any] = {
@@ -86,7 +91,8 @@ class Pass:
         is_constant = self._problem.left is None
         inputs, portion = self._inputs(block), 1.0 if is_constant else 0.5
         for side in (RIGHT,) if is_constant or self._symmetric else (LEFT, RIGHT):
-            self._sweep("psi_backward", side, inputs, portion=portion, **fields, **partials)
+            dz = dzs[RIGHT if self._problem.left_Z is None else side]
+            self._sweep("psi_backward", side, inputs, portion=portion, dz=dz, **fields, **partials)
         for name, target in targets.items():
             if not self._resident:
                 target += gpu.download(gpu.fold(partials[name]))

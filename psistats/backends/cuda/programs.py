@@ -9,7 +9,7 @@ import numpy as np
 from psistats.rows import Form
 
 LANES = 32
-OPERANDS, KEPT_AXES, SUMMED_AXES = 4, 3, 2  # the most that a contraction has
+OPERANDS, KEPT_AXES, SUMMED_AXES = 2, 4, 3  # the most that a contraction has
 
 # With more dimensions a row's numbers move from registers and shared memory to scratch memory.
 _MOST_DIMS_IN_REGISTERS = {Form.GAUSSIAN: 32, Form.SPIKE_AND_SLAB: 16}
@@ -43,9 +43,9 @@ STRUCTS = {
         _fields("target", _POINTER)
         + _fields("operands", _POINTER, OPERANDS)
         + _fields("strides", _INDEX, OPERANDS, KEPT_AXES + SUMMED_AXES)
+        + _fields("target_strides", _INDEX, KEPT_AXES)
         + _fields("sizes", _INDEX, KEPT_AXES + SUMMED_AXES)
-        + _fields("slices", _INDEX)
-        + _fields("scale", _REAL)
+        + _fields("slices operation", _INDEX)
     ),
     "Conversion": np.dtype(
         _fields("target source", _POINTER)

@@ -64,17 +64,17 @@ class Scheduler:
         (points, columns), sums = problem.Z.shape, problem.weight_columns
         pairs = problem.shape[1] * points
         summed = 0 if problem.per_row else sums * pairs
-        by_group = points * dims if backward else summed
+        by_group = geometry.point_lines(problem) * dims if backward else summed
 
         tiles = _divide_up(rows, LANES)
         groups = max(1, min(tiles, warps, partial_bytes // max(1, 8 * by_group)))
         groups = _divide_up(tiles, _divide_up(tiles, groups))  # as few as finish equally soon
-        own_points = points if backward else problem.shape[1]
+        own_points = max(problem.shape[1:]) if backward else problem.shape[1]
         splits = min(warps // groups, _divide_up(own_points, _LEAST_OWN_POINTS), _MOST_SPLITS)
 
         lines = scratch_lines(problem.rows.form, dims, sums, backward)
         by_warp = lines * LANES + backward * (2 * dims + 1)
-        table = geometry.table_size(points, dims)
+        table = geometry.table_size(problem, dims)
         grid = table + groups * (by_group + splits * by_warp)
         inputs = sum(array is not None for array in problem.rows) * columns + sums
         by_row = backward * splits * inputs

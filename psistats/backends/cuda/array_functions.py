@@ -1,0 +1,116 @@
+"""The functions of `psistats.backends.array_functions`, for arrays on a GPU."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from psistats.backends import array_functions as on_host
+from psistats.backends.cuda.gpu import PRODUCT, QUOTIENT, WIDTH, Gpu
+from psistats.device import DeviceArray
+
+_AXES = "abcd"
+
+
+def _on_device(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Work on host arrays alone, such as Z and theta, stays on the host."""
+
+    def dispatch(self: "DeviceFunctions", *arguments: Any) -> Any:
+        if not any(isinstance(each, DeviceArray) for each in arguments):
+            return getattr(on_host, method.__name__)(*arguments)
+        return method(self, *arguments)
+
+    return dispatch
+
+
+class DeviceFunctions:
+    """Every method must be called inside a session of the GPU."""
+
+    transpose = staticmethod(on_host.transpose)
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.packed = gpu, gpu.packed
+
+    def zeros(self, shape: tuple[int, ...]) -> DeviceArray:
+        return self.gpu.zeros(*shape)
+
+    def to_host(self, array: Any) -> Any:
+        return self.gpu.download(array) if isinstance(array, DeviceArray) else array
+
+    @_on_device
+    def add(self, left: Any, right: Any) -> DeviceArray:
+        result = self.zeros(np.broadcast_shapes(left.shape, right.shape))
+        self.add_to(result, left)
+        self.add_to(result, right)
+        return result
+
+    @_on_device
+    def multiply(self, left: Any, right: Any) -> DeviceArray:
+        return self._entry_by_entry(PRODUCT, left, right)
+
+    @_on_device
+    def divide(self, left: Any, right: Any) -> DeviceArray:
+        return self._entry_by_entry(QUOTIENT, left, right)
+
+    @_on_device
+    def width(self, variance: Any, length: Any) -> DeviceArray:
+        return self._entry_by_entry(WIDTH, variance, length)
+
+    @_on_device
+    def einsum(self, subscripts: str, left: Any, right: Any) -> DeviceArray:
+        labels, kept = subscripts.replace(",", "").split("->")
+        sizes = dict(zip(labels, left.shape + right.shape, strict=True))
+        result = self.zeros(tuple(sizes[axis] for axis in kept))
+        self.gpu.contract(subscripts, self._view(left), self._view(right), into=result)
+        return result
+
+    @_on_device
+    def take(self, columns: Any, array: DeviceArray) -> DeviceArray:
+        if isinstance(columns, slice):
+            return array[..., columns]
+        result = self.zeros((*array.shape[:-1], len(columns)))
+        for place, column in enumerate(columns):
+            self.add_to(result[..., place], array[..., column])
+        return result
+
+    @_on_device
+    def scatter(self, columns: Any, size: int, array: DeviceArray) -> DeviceArray:
+        result = self.zeros((*array.shape[:-1], size))
+        is_slice = isinstance(columns, slice)
+        for place, column in [(slice(None), columns)] if is_slice else enumerate(columns):
+            self.add_to(result[..., column], array[..., place])
+        return result
+
+    @_on_device
+    def reshape(self, shape: tuple[int, ...], array: DeviceArray) -> DeviceArray:
+        return self.packed(array).reshape(*(len(array) if size < 0 else size for size in shape))
+
+    @_on_device
+    def broadcast(self, shape: tuple[int, ...], array: Any, rows: Any) -> DeviceArray:
+        result = self.zeros(tuple(len(rows) if size < 0 else size for size in shape))
+        self.add_to(result, array)
+        return result
+
+    @_on_device
+    def sum_to(self, axes: tuple[int, ...], shape: tuple[int, ...], array: Any) -> DeviceArray:
+        is_kept = [axis not in axes for axis in range(array.ndim)]
+        result = self.zeros(tuple(itertools.compress(array.shape, is_kept)))
+        kept = "".join(itertools.compress(_AXES, is_kept))
+        self.gpu.contract(f"{_AXES[: array.ndim]}->{kept}", array, into=result)
+        return self.reshape(shape, result)
+
+    @_on_device
+    def add_to(self, target: DeviceArray, array: Any) -> None:
+        axes = _AXES[: target.ndim]
+        self.gpu.contract(f"{axes}->{axes}", self._view(array, target.shape), into=target)
+
+    def _entry_by_entry(self, operation: int, *operands: Any) -> DeviceArray:
+        result = self.zeros(np.broadcast_shapes(*(each.shape for each in operands)))
+        axes, views = _AXES[: result.ndim], (self._view(each, result.shape) for each in operands)
+        self.gpu.contract(f"{axes},{axes}->{axes}", *views, into=result, operation=operation)
+        return result
+
+    def _view(self, array: Any, shape: tuple[int, ...] | None = None) -> DeviceArray:
+        there = array if isinstance(array, DeviceArray) else self.packed(array)
+        return there if shape is None else there.broadcast_to(shape)

@@ -1,0 +1,330 @@
+"""What every kernel is: a tree that flattens to a hashable structure and a parameter vector."""
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from psistats.arrays import Array, Indices, all_meet, as_array, as_points, require
+
+MOST_LEAVES, MOST_DEPTH = 4096, 64
+
+ActiveDims = int | Sequence[int] | Indices | slice | None
+_Result = TypeVar("_Result")
+
+
+class Spec(NamedTuple):
+    """A kernel on Q columns without its values. Kernels of equal specs share one program."""
+
+    family: type["Kernel"]
+    name: str
+    dims: tuple[int, ...] = ()  # the columns that a leaf reads
+    edges: tuple[int, ...] = ()  # where each of its parameters starts in theta, and the last ends
+    parts: tuple["Spec", ...] = ()
+    identity: Hashable = None  # whatever else decides a leaf's values
+
+    @property
+    def slots(self) -> list[range]:
+        """Each parameter's places in theta."""
+        return list(itertools.starmap(range, itertools.pairwise(self.edges)))
+
+    @property
+    def columns(self) -> frozenset[int]:
+        return frozenset(self.dims).union(*(part.columns for part in self.parts))
+
+    @property
+    def label(self) -> str:
+        """As messages and tuning files name it."""
+        labels = [f"({part.label})" if part.parts else part.label for part in self.parts]
+        return f" {self.name} ".join(labels) or self.name
+
+
+class Parameter(NamedTuple):
+    condition: str  # a key of `psistats.arrays.RANGES`
+    per_dimension: bool = False  # whether it may have an entry for each active dimension
+
+
+class Kernel:
+    """A covariance function. Combine kernels with ``+`` and ``*``; parameters may be edited.
+
+    Its own methods take points with all Q columns. Each ``_vjp`` method differentiates
+    ``sum(upstream * value)``: it adds to ``dX`` and ``dZ``, and returns the gradient for theta.
+    """
+
+    families: ClassVar[dict[str, type["Kernel"]]] = {}  # by the name that saved files use
+    family: ClassVar[type["Kernel"]]  # the nearest class that defines the function
+    family_name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "K" in vars(cls) or "Kdiag" in vars(cls):
+            raise TypeError(
+                f"{cls.__name__} overrides K or Kdiag, which the psi-statistics would ignore. "
+                "Write it as a GPy kernel instead: any of those is integrated as it is"
+            )
+        if "covariance" in vars(cls) or "profile" in vars(cls):
+            module = "" if cls.__module__.startswith("psistats.") else f"{cls.__module__}."
+            cls.family, cls.family_name = cls, module + cls.__qualname__
+            cls.families[cls.family_name] = cls
+
+    def K(self, X: ArrayLike, Z: ArrayLike | None = None) -> Array:
+        """The (N, M) covariance of ``X`` (N, Q) with ``Z`` (M, Q), or (N, N) with itself."""
+        points = as_points("X", X, "N")
+        others = None if Z is None else as_points("Z", Z, "M", points.shape[1])
+        with np.errstate(over="ignore"):
+            return self.with_theta(self.flatten(points.shape[1])[1]).covariance(points, others)
+
+    def Kdiag(self, X: ArrayLike) -> Array:
+        """The (N,) variances at ``X`` (N, Q)."""
+        points = as_points("X", X, "N")
+        return self.with_theta(self.flatten(points.shape[1])[1]).diagonal(points)
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __mul__(self, other: "Kernel") -> "Kernel":
+        return Product(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def walk(
+        self,
+        at_leaf: Callable[["Leaf"], _Result],
+        at_combination: Callable[["Combination", list[_Result]], _Result],
+    ) -> _Result:
+        """Folds the tree, in the order of theta. A leaf that is used twice is visited twice."""
+        return _walk(self, at_leaf, at_combination, 0, itertools.count(1))
+
+    def leaves(self) -> list["Leaf"]:
+        return self.walk(lambda leaf: [leaf], lambda _, parts: list(itertools.chain(*parts)))
+
+    def flatten(self, columns: int) -> tuple[Spec, Array]:
+        """The structure on Q columns, and the checked parameters, laid out as their gradient."""
+        theta: list[float] = []
+        spec = self.walk(lambda leaf: leaf.spec(columns, theta), _combination_spec)
+        return spec, np.array(theta)
+
+    def with_theta(self, theta: Array) -> "Kernel":
+        """A copy with other parameters, which are not checked. It shares no leaf."""
+        values = iter(theta.tolist())
+        return self.walk(lambda leaf: leaf.refilled(values), lambda old, new: type(old)(*new))
+
+    def sensitivities(self, x: Array) -> list[tuple["Leaf", float]]:
+        """Each leaf, with the factor by which the others multiply it at the point ``x`` (1, Q)."""
+        raise NotImplementedError
+
+    def covariance(self, X: Array, Z: Array | None) -> Array:
+        """(N, M). With ``Z=None``, X against itself, which alone includes white noise."""
+        raise NotImplementedError
+
+    def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
+        """If ``Z`` is None, ``dZ`` is ``dX``."""
+        raise NotImplementedError
+
+    def diagonal(self, X: Array) -> Array:
+        """(N,): the variance at each point."""
+        raise NotImplementedError
+
+    def diagonal_vjp(self, upstream: Array, X: Array, dX: Array) -> Array:
+        raise NotImplementedError
+
+
+class Leaf(Kernel):
+    """A kernel with parameters of its own."""
+
+    parameter_table: ClassVar[dict[str, Parameter]]  # in the order of their gradients
+    active_dims: ActiveDims = None
+    _foreign_name: str | None = None  # another library's name for it; its values go unchecked
+
+    def __init__(self, active_dims: ActiveDims = None, **values: Any) -> None:
+        for name, value in values.items():
+            read = self._read(name, value)
+            setattr(self, name, read if type(read) is float else np.array(read))
+        self.active_dims = _read_dims(active_dims)
+
+    def __repr__(self) -> str:
+        fields = [f"{name}={value}" for name, value in self.parameter_values().items()]
+        if self.active_dims is not None:
+            fields.append(f"active_dims={self.active_dims}")
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return self._foreign_name or type(self).__name__
+
+    def parameter_values(self) -> dict[str, Any]:
+        """By name, each a float or a list of them."""
+        return {name: np.asarray(getattr(self, name)).tolist() for name in self.parameter_table}
+
+    def columns_of(self, columns: int) -> tuple[int, ...]:
+        """Those that it reads, out of Q."""
+        dims: Any = self.active_dims
+        if dims is None:
+            return _resolve(None, columns)
+        if isinstance(dims, slice):
+            dims = range(columns)[dims]
+        elif type(dims) is not list or set(map(type, dims)) != {int}:
+            dims = _read_dims(dims)
+        return _resolve(tuple(dims), columns)
+
+    def flatten(self, columns: int) -> tuple[Spec, Array]:
+        theta: list[float] = []
+        return self.spec(columns, theta), np.array(theta)
+
+    def spec(self, columns: int, theta: list[float]) -> Spec:
+        """Appends its parameters to ``theta``."""
+        dims, edges = self.columns_of(columns), [len(theta)]
+        for name in self.parameter_table:
+            value = self._read(name, getattr(self, name))
+            if type(value) is float:
+                theta.append(value)
+            elif len(value) == len(dims):
+                theta += value
+            else:
+                raise ValueError(
+                    f"{name} of {self.title} has shape ({len(value)},); expected a "
+                    f"scalar or ({len(dims)},), one for each active dimension"
+                )
+            edges.append(len(theta))
+        return Spec._make((self.family, self.title, dims, tuple(edges), (), None))
+
+    def refilled(self, theta: Iterator[float]) -> "Leaf":
+        """A copy whose parameters come next in ``theta``."""
+        twin = copy.copy(self)
+        for name, parameter in self.parameter_table.items():
+            size = np.size(getattr(self, name))
+            is_vector = parameter.per_dimension and np.ndim(getattr(self, name))
+            setattr(twin, name, np.fromiter(theta, float, size) if is_vector else next(theta))
+        return twin
+
+    def sensitivities(self, x: Array) -> list[tuple["Leaf", float]]:
+        return [(self, 1.0)]
+
+    def _read(self, name: str, value: Any) -> Any:
+        """A float, or a list of them."""
+        if self._foreign_name or (type(value) is float and 0 < value < math.inf):
+            return value.tolist() if type(value) is np.ndarray else value
+        condition, per_dimension = self.parameter_table[name]
+        array = as_array(name, value)
+        if array.size == 0 or (array.ndim > 1 if per_dimension else array.size > 1):
+            expected = "a scalar or a vector (Q,)" if per_dimension else "a scalar"
+            raise ValueError(f"{name} has shape {array.shape}; expected {expected}")
+        entries = array.tolist() if per_dimension and array.ndim else None
+        if not entries or not all_meet(entries, condition):
+            require(name, array, condition)
+        return entries or array.item()
+
+
+class Combination(Kernel):
+    """Its ``parts`` are shared, not copied, and their gradients follow one another in order."""
+
+    sign: ClassVar[str]
+
+    def __init__(self, *parts: Kernel) -> None:
+        self.parts: list[Kernel] = []
+        for part in parts:
+            self.parts += part.parts if isinstance(part, type(self)) else [part]
+
+    def __repr__(self) -> str:
+        def join(kernel: Combination, texts: list[str]) -> str:
+            pairs = zip(kernel.parts, texts, strict=True)
+            shown = (f"({text})" if isinstance(part, Sum) else text for part, text in pairs)
+            return f" {kernel.sign} ".join(shown)
+
+        return self.walk(repr, join)
+
+    def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
+        shares = self._shares(upstream, lambda part: part.covariance(X, Z))
+        return np.concatenate([part.covariance_vjp(share, X, Z, dX, dZ) for part, share in shares])
+
+    def diagonal_vjp(self, upstream: Array, X: Array, dX: Array) -> Array:
+        shares = self._shares(upstream, lambda part: part.diagonal(X))
+        return np.concatenate([part.diagonal_vjp(share, X, dX) for part, share in shares])
+
+    def sensitivities(self, x: Array) -> list[tuple[Leaf, float]]:
+        shares = self._shares(1.0, lambda part: part.diagonal(x).item())
+        return [
+            (leaf, share * own) for part, share in shares for leaf, own in part.sensitivities(x)
+        ]
+
+    def _shares(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
+        """Each part, with the gradient for its value."""
+        raise NotImplementedError
+
+
+class Sum(Combination):
+    sign = "+"
+
+    def covariance(self, X: Array, Z: Array | None) -> Array:
+        return np.asarray(sum(part.covariance(X, Z) for part in self.parts))
+
+    def diagonal(self, X: Array) -> Array:
+        return np.asarray(sum(part.diagonal(X) for part in self.parts))
+
+    def _shares(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
+        return ((part, upstream) for part in self.parts)
+
+
+class Product(Combination):
+    sign = "*"
+
+    def covariance(self, X: Array, Z: Array | None) -> Array:
+        return np.asarray(math.prod(part.covariance(X, Z) for part in self.parts))
+
+    def diagonal(self, X: Array) -> Array:
+        return np.asarray(math.prod(part.diagonal(X) for part in self.parts))
+
+    def _shares(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
+        values = [value(part) for part in self.parts]
+        for index, part in enumerate(self.parts):  # not by dividing, as a value may be 0
+            yield part, upstream * math.prod(values[:index] + values[index + 1 :])
+
+
+class Pair(Sum):
+    """The two kernels of a cross term, held apart so that one theta serves both."""
+
+    sign = "with"
+
+
+def refuse_depth() -> NoReturn:
+    raise ValueError(f"the kernel is nested more than {MOST_DEPTH} deep, which is the limit")
+
+
+def _walk(kernel: Any, at_leaf: Any, at_combination: Any, depth: int, seen: Iterator[int]) -> Any:
+    if isinstance(kernel, Leaf):
+        if next(seen) > MOST_LEAVES:
+            raise ValueError(f"the kernel has more than {MOST_LEAVES} parts, which is the limit")
+        return at_leaf(kernel)
+    if depth == MOST_DEPTH:
+        refuse_depth()
+    parts = [_walk(part, at_leaf, at_combination, depth + 1, seen) for part in kernel.parts]
+    return at_combination(kernel, parts)
+
+
+def _combination_spec(kernel: Combination, parts: list[Spec]) -> Spec:
+    return Spec(kernel.family, kernel.sign, parts=tuple(parts))
+
+
+def _read_dims(value: ActiveDims) -> ActiveDims:
+    if value is None or isinstance(value, slice):
+        return value
+    dims = np.atleast_1d(np.asarray(value))
+    if dims.ndim != 1 or dims.size == 0 or dims.dtype.kind not in "iu":
+        raise ValueError(f"active_dims is {value!r}; expected a slice or a list of column numbers")
+    return dims.tolist()
+
+
+@functools.lru_cache(maxsize=1024)
+def _resolve(dims: tuple[int, ...] | None, columns: int) -> tuple[int, ...]:
+    if dims is None:
+        return tuple(range(columns))
+    if not all(-columns <= dim < columns for dim in dims):
+        raise ValueError(f"active_dims is {list(dims)}, but the inputs have Q = {columns}")
+    if not 0 < len(dims) == len({dim % columns for dim in dims}):
+        raise ValueError(
+            f"active_dims is {list(dims)}; expected one or more distinct columns of Q = {columns}"
+        )
+    return tuple(dim % columns for dim in dims)

@@ -1,0 +1,267 @@
+"""Expressions over arrays. A formula is written once, forward, and its gradient follows from it."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psistats.backends.base import Order
+
+N = -1  # in a shape: the number of rows, which is known only when a program runs
+_TYPICAL_ROWS = 1000
+
+Shape = tuple[int, ...]
+Vjp = Callable[[Any], Sequence["Node | None"]]  # from the gradient for a node, those for its inputs
+
+
+def with_rows(shape: Shape, count: int) -> Shape:
+    """The shape for that many rows."""
+    return tuple(count if size == N else size for size in shape)
+
+
+class Memory(NamedTuple):
+    """In float64 entries."""
+
+    fixed: int = 0
+    per_row: int = 0
+
+    @classmethod
+    def of(cls, *shapes: Shape) -> "Memory":
+        sizes = [math.prod(shape) for shape in shapes]
+        return cls(
+            sum(size for size in sizes if size > 0), -sum(size for size in sizes if size < 0)
+        )
+
+    def plus(self, other: "Memory", times: int = 1) -> "Memory":
+        return Memory(self.fixed + times * other.fixed, self.per_row + times * other.per_row)
+
+    def bytes(self, rows: int) -> int:
+        return 8 * (self.fixed + rows * self.per_row)
+
+
+class Node:
+    """An array: ``function(*settings, *inputs)``.
+
+    A function given by name is one of `psistats.backends.array_functions`, and so runs wherever its
+    inputs are. Any other runs on the host. With no function the node is an input of the graph.
+    """
+
+    def __init__(
+        self,
+        graph: "Graph",
+        shape: Shape,
+        function: Any = None,
+        inputs: Sequence["Node"] = (),
+        settings: tuple[Any, ...] = (),
+        vjp: Vjp | None = None,
+    ) -> None:
+        self.graph, self.shape, self.function = graph, shape, function
+        self.inputs, self.settings, self.vjp = list(inputs), settings, vjp
+
+    def apply(
+        self,
+        shape: Shape,
+        function: Any,
+        *settings: Any,
+        to: Sequence["Node"] = (),
+        vjp: Any = None,
+    ) -> "Node":
+        """The function of this node and those in ``to``. Equal expressions are one node."""
+        key = function, repr(settings), self, *to
+        if key not in self.graph.nodes:
+            self.graph.nodes[key] = Node(self.graph, shape, function, (self, *to), settings, vjp)
+        return self.graph.nodes[key]
+
+    def __add__(self, other: "Node") -> "Node":
+        return self.with_each("add", other, lambda g: (g.sum_to(self), g.sum_to(other)))
+
+    def __mul__(self, factor: "Node | float") -> "Node":
+        other = factor if isinstance(factor, Node) else self.graph.constant([factor])
+        return self.with_each(
+            "multiply", other, lambda g: ((g * other).sum_to(self), (g * self).sum_to(other))
+        )
+
+    def __truediv__(self, other: "Node") -> "Node":
+        """It passes no gradient: see `with_vjp`."""
+        return self.with_each("divide", other)
+
+    def with_each(self, function: str, other: "Node", vjp: Vjp | None = None) -> "Node":
+        """Entry by entry, with NumPy's broadcasting."""
+        pairs = itertools.zip_longest(self.shape[::-1], other.shape[::-1], fillvalue=1)
+        shape = tuple(a if b == 1 else b for a, b in pairs)[::-1]
+        return self.apply(shape, function, to=[other], vjp=vjp)
+
+    def with_vjp(self, inputs: Sequence["Node"], vjp: Vjp) -> "Node":
+        """The same value, with a gradient written by hand where the automatic one loses digits."""
+        return self.apply(self.shape, "same", to=inputs, vjp=lambda g: (None, *vjp(g)))
+
+    @property
+    def T(self) -> "Node":
+        """With the last two axes exchanged."""
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        return self.apply(shape, "transpose", vjp=lambda g: [g.T])
+
+    def reshape(self, *shape: int) -> "Node":
+        if shape == self.shape:
+            return self
+        return self.apply(shape, "reshape", shape, vjp=lambda g: [g.reshape(*self.shape)])
+
+    def take(self, columns: Sequence[int]) -> "Node":
+        """Distinct entries of the last axis."""
+        *others, size = self.shape
+        if list(columns) == list(range(size)):
+            return self
+        shape = (*others, len(columns))
+        return self.apply(shape, "take", _key(columns), vjp=lambda g: [g.scatter(columns, size)])
+
+    def scatter(self, columns: Sequence[int], size: int) -> "Node":
+        """The adjoint of `take`."""
+        shape = (*self.shape[:-1], size)
+        return self.apply(shape, "scatter", _key(columns), size, vjp=lambda g: [g.take(columns)])
+
+    def append(self, other: "Node") -> "Node":
+        """Along the last axis. The others are broadcast."""
+        own, size = self.shape[-1], self.shape[-1] + other.shape[-1]
+        return self.scatter(range(own), size) + other.scatter(range(own, size), size)
+
+    def broadcast(self, *shape: int) -> "Node":
+        """A new array, even if it has that shape already."""
+        rows = self.graph.rows
+        return self.apply(
+            shape, "broadcast", shape, to=[rows], vjp=lambda g: (g.sum_to(self), None)
+        )
+
+    def sum_to(self, like: "Node") -> "Node":
+        """The adjoint of broadcasting ``like``."""
+        padded = (1,) * (len(self.shape) - len(like.shape)) + like.shape
+        axes = tuple(axis for axis, size in enumerate(padded) if size != self.shape[axis])
+        if not axes:
+            return self.reshape(*like.shape)
+        return self.apply(like.shape, "sum_to", axes, like.shape)
+
+    def packed(self) -> "Node":
+        """In C order."""
+        return self.apply(self.shape, "packed", vjp=lambda g: [g]) if self.function else self
+
+
+class Joint(Node):
+    """One call that gives several arrays, of which it computes only those that are used."""
+
+    on_host = True  # whether it needs its inputs there
+    scratch = Memory()  # beyond its inputs and results, in either pass
+    most_rows = 2**62  # in a block, beyond which it is only slower
+
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        super().__init__(inputs[0].graph, (), "joint", inputs, vjp=self._vjp)
+
+    def item(self, index: int, shape: Shape) -> Node:
+        return self.apply(shape, "item", index)
+
+    def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
+        """A function from the inputs to the items that are ``used``, which are in order."""
+        raise NotImplementedError
+
+    def backward(self, given: list[int], wanted: list[int], functions: Any) -> Callable[..., Any]:
+        """One from the inputs and the ``given`` items' gradients to the ``wanted`` inputs'."""
+        raise NotImplementedError
+
+    def _vjp(self, gradients: dict[int, Node]) -> list[Node]:
+        adjoint = _Adjoint(self, gradients)
+        return [adjoint.item(index, node.shape) for index, node in enumerate(self.inputs)]
+
+
+class _Adjoint(Joint):
+    def __init__(self, of: Joint, gradients: dict[int, Node]) -> None:
+        super().__init__([*of.inputs, *gradients.values()])
+        self.on_host, self.scratch, self.most_rows = of.on_host, of.scratch, of.most_rows
+        self._backward = functools.partial(of.backward, list(gradients))
+
+    def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
+        return self._backward(used, functions)
+
+
+class Graph:
+    """The nodes of one program. ``orders`` are the tuner's, for `einsum`."""
+
+    def __init__(self, columns: int, orders: Mapping[str, Order]) -> None:
+        self.nodes: dict[Any, Node] = {}
+        self.rows = Node(self, (N, columns))  # the inputs' means, whose length is N
+        self.contractions: dict[str, tuple[Shape, ...]] = {}  # that have a choice of order
+        self._orders = orders
+
+    def constant(self, value: Any) -> Node:
+        array = np.array(value, dtype=np.float64)
+        node = Node(self, array.shape, "constant", settings=(array,))
+        return self.nodes.setdefault((array.shape, array.tobytes()), node)
+
+    def einsum(self, subscripts: str, *operands: Node) -> Node:
+        """Two operands at a time. Every axis must be in the result or in a second operand."""
+        inputs, output = subscripts.split("->")
+        waiting = list(zip(inputs.split(","), operands, strict=True))
+        order: Any = [(0, 1)]
+        if len(operands) > 2:
+            self.contractions[subscripts] = tuple(operand.shape for operand in operands)
+            shapes = (with_rows(operand.shape, _TYPICAL_ROWS) for operand in operands)
+            stand_ins = (np.broadcast_to(0.0, shape) for shape in shapes)
+            cheapest = np.einsum_path(subscripts, *stand_ins, optimize=("optimal", 2**62))[0][1:]
+            order = self._orders.get(subscripts, cheapest)
+        for step in order:
+            (axes, node), *taken = (waiting.pop(index) for index in sorted(step, reverse=True))
+            while taken:
+                other_axes, other = taken.pop()
+                later = output + "".join(each for each, _ in waiting + taken)
+                kept = "".join(sorted(set(axes + other_axes) & set(later), key=_rows_first(later)))
+                axes, node = kept, _contract(axes, node, other_axes, other, kept)
+            waiting.append((axes, node))
+        return waiting[0][1]
+
+
+def in_order(results: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
+    """The nodes that the results need beyond those known, each after its inputs."""
+    order, seen = [], set(known)
+    stack = [(node, False) for node in reversed(list(results))]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack += [(node, True), *((each, False) for each in reversed(node.inputs))]
+    return order
+
+
+def differentiate(upstream: Mapping[Node, Node]) -> dict[Node, Any]:
+    """The gradient of the sum of ``sum(upstream[result] * result)``, for each node with one."""
+    gradients: dict[Node, Any] = dict(upstream)
+    for node in reversed(in_order(upstream)):
+        if node in gradients and node.function == "item":
+            gradients.setdefault(node.inputs[0], {})[node.settings[0]] = gradients[node]
+        elif node in gradients and node.vjp:
+            for each, gradient in zip(node.inputs, node.vjp(gradients[node]), strict=True):
+                if gradient:
+                    gradients[each] = gradients[each] + gradient if each in gradients else gradient
+    return gradients
+
+
+def _contract(left_axes: str, left: Node, right_axes: str, right: Node, axes: str) -> Node:
+    sizes = dict(zip(left_axes + right_axes, left.shape + right.shape, strict=True))
+
+    def vjp(g: Node) -> tuple[Node, Node]:
+        dleft = _contract(axes, g, right_axes, right, left_axes)
+        return dleft, _contract(axes, g, left_axes, left, right_axes)
+
+    shape = tuple(sizes[axis] for axis in axes)
+    return left.apply(shape, "einsum", f"{left_axes},{right_axes}->{axes}", to=[right], vjp=vjp)
+
+
+def _rows_first(axes: str) -> Callable[[str], int]:
+    return ("n" + axes).index
+
+
+def _key(columns: Sequence[int]) -> slice | list[int]:
+    """A slice where that will do, as it needs no copy."""
+    run = range(columns[0], columns[-1] + 1)
+    return slice(run.start, run.stop) if list(columns) == list(run) else list(columns)

@@ -1,0 +1,206 @@
+"""Closed forms: a table of rules for E[left(x, z_i) right(x, z_j)], by the kinds of the two terms.
+
+Each gives (K or N, I, J), or something that broadcasts to it, and serves both orders of its pair.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from psistats.covariances.base import Product, Spec
+from psistats.covariances.kernels import Linear
+from psistats.expectations.graph import N, Node
+from psistats.expectations.operands import (
+    PER_ROW,
+    InputNodes,
+    Reduction,
+    lengths,
+    look_up,
+    scales,
+    slopes,
+)
+from psistats.expectations.primitive import Primitive
+from psistats.expectations.terms import (
+    Constant,
+    Disjoint,
+    LinearTerm,
+    RbfProduct,
+    Sum,
+    Term,
+    columns_of,
+    product_of,
+)
+from psistats.expectations.tilt import tilts
+
+MOST_PAIRS = 5000
+ONE: Sum = (Constant(),)
+
+
+@dataclass(frozen=True)
+class Rbfs(Term):
+    """All the RBFs of a sum, which a backend takes together."""
+
+    terms: Sum = ()
+
+
+class Side(NamedTuple):
+    term: Any
+    Z: Node
+
+
+class ClosedForm:
+    """Builds the expectations of one program."""
+
+    def __init__(self, dispatch: Node, theta: Node, rows: InputNodes) -> None:
+        self.theta, self.rows, self.graph = theta, rows, theta.graph
+        self.primitive = functools.cache(functools.partial(Primitive, dispatch))  # by the rows
+        self._pairs = itertools.count(1)
+
+    def diagonal(self, spec: Spec) -> Node:
+        """E k(x, x), (N or 1,). In a closed form the factors of a product are independent."""
+        if spec.parts:
+            combine = operator.mul if spec.family is Product else operator.add
+            return functools.reduce(combine, map(self.diagonal, spec.parts))
+        if spec.family is not Linear:
+            return look_up(self.theta, spec.slots[0])
+        mean, slots = self.rows.means(spec.dims), itertools.cycle(spec.slots[0])
+        variances = look_up(self.theta, [next(slots) for _ in spec.dims])
+        return self.graph.einsum("nq,q->n", mean * mean + self.rows.variances(spec.dims), variances)
+
+    def expect(self, left: Sum, right: Sum, Zs: tuple[Node, Node], reduction: Reduction) -> Node:
+        """For two sums of terms, at their points ``Zs``. A square is exactly symmetric."""
+        lefts, rights = _sides(left, Zs[0]), _sides(right, Zs[1])
+        if lefts != rights:
+            return self.total(
+                self.pair(*each, reduction) for each in itertools.product(lefts, rights)
+            )
+        # The backend makes its square symmetric. The rest is H + Hᵀ, with half of each square in H.
+        whole, half = [], []
+        for first, second in itertools.combinations_with_replacement(lefts, 2):
+            value = self.pair(first, second, reduction)
+            if first is second and type(first.term) is Rbfs:
+                whole.append(value)
+            else:
+                half.append(value * 0.5 if first is second else value)
+        return self.total([*whole, *([(summed := self.total(half)) + summed.T] if half else [])])
+
+    def pair(self, left: Side, right: Side, reduction: Reduction) -> Node:
+        if next(self._pairs) > MOST_PAIRS:
+            raise ValueError(f"the kernel has over {MOST_PAIRS} pairs of terms, which is the limit")
+        for kinds in (type(left.term), type(right.term)), (type(left.term), Term):
+            if kinds in RULES:
+                return RULES[kinds](self, left, right, reduction)
+        return self.pair(right, left, reduction).T
+
+    def total(self, nodes: Iterable[Node]) -> Node:
+        ordered = _smallest_first(nodes)
+        return functools.reduce(operator.add, ordered) if ordered else self.graph.constant([[[0]]])
+
+    def rbfs(self, left: Side | None, right: Side, reduction: Reduction, rows: Any = None) -> Node:
+        primitive = self.primitive(rows or self.rows)
+        left_sum = primitive.rbf_sum(self.theta, left.term.terms, left.Z) if left else None
+        right_sum = primitive.rbf_sum(self.theta, right.term.terms, right.Z)
+        return primitive.expect(left_sum, right_sum, reduction)
+
+    def scaled(self, value: Node, constant: Term) -> Node:
+        return value * scales(self.theta, [constant.scale]) if constant.scale else value
+
+
+def _smallest_first(nodes: Iterable[Node]) -> list[Node]:
+    """Combining them in this order saves passes over the large ones."""
+    return sorted(nodes, key=lambda node: sum(size != 1 for size in node.shape))
+
+
+def _sides(terms: Sum, Z: Node) -> list[Side]:
+    rbfs = tuple(term for term in terms if type(term) is RbfProduct)
+    others = [term for term in terms if type(term) is not RbfProduct]
+    return [Side(term, Z) for term in ([Rbfs(terms=rbfs)] if rbfs else []) + others]
+
+
+def _constant_constant(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+    ones = reduction.apply(form.graph.constant([[[1]]]))
+    return form.scaled(form.scaled(ones, left.term), right.term)
+
+
+def _constant_rbfs(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+    return form.scaled(form.rbfs(None, right, reduction), left.term)
+
+
+def _constant_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+    columns = sorted(right.term.columns)
+    matrix = slopes(form.theta, right.term, right.Z, columns)
+    value = reduction.contract("jq,nq->j", matrix, form.rows.means(columns))
+    return form.scaled(value.reshape(value.shape[0], 1, value.shape[1]), left.term)
+
+
+def _linear_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+    """Only the inputs' first two moments matter."""
+    rows, down, across = form.rows, sorted(left.term.columns), sorted(right.term.columns)
+
+    def matrices(*columns: list[int]) -> list[Node]:
+        return [
+            slopes(form.theta, *each, used)
+            for each, used in zip((left, right), columns, strict=True)
+        ]
+
+    means = rows.means(down), rows.means(across)
+    value = reduction.contract("iq,jr,nq,nr->ij", *matrices(down, across), *means)
+    if rows.are_correlated:
+        spread = rows.covariances(down, across)
+        return value + reduction.contract("iq,jr,nqr->ij", *matrices(down, across), spread)
+    if shared := sorted({*down} & {*across}):
+        spread = rows.variances(shared)
+        return value + reduction.contract("iq,jq,nq->ij", *matrices(shared, shared), spread)
+    return value
+
+
+def _rbfs_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+    einsum, (points, size), values = form.graph.einsum, left.Z.shape, []
+    for term in left.term.terms:
+        rbf, length = Side(Rbfs(terms=(term,)), left.Z), lengths(form.theta, [term], size)
+        seen, read = sorted(term.columns), sorted(right.term.columns)
+        for columns, rows, coefficients, basis in tilts(
+            form.rows, read, seen, length.reshape(size), left.Z
+        ):
+            if reduction.per_row:
+                psi1 = form.rbfs(None, rbf, reduction, rows).T
+                moments = psi1 * einsum("nqc,iqc->niq", coefficients, basis)
+            else:
+                features = coefficients.reshape(N, len(columns) * basis.shape[2])
+                sums = reduction.weights.shape[1] if reduction.weights else 1
+                if reduction.weights:
+                    features = einsum("nk,nf->nkf", reduction.weights, features)
+                weights = features.reshape(N, sums * features.shape[-1])
+                psi1 = form.rbfs(None, rbf, Reduction(weights, per_row=False), rows)
+                moments = einsum(
+                    "kqci,iqc->kiq", psi1.reshape(sums, *basis.shape[1:], points), basis
+                )
+            values.append(einsum("kiq,jq->kij", moments, slopes(form.theta, *right, columns)))
+    return form.total(values)
+
+
+def _disjoint_any(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+    """Factors on disjoint columns are independent, so their expectations multiply row by row."""
+    cells, values = [columns_of(factor) for factor in left.term.factors], []
+    for term in right.term.terms if type(right.term) is Rbfs else [right.term]:
+        for pieces in term.split(cells):
+            partners = [[each for each in pieces if columns_of(each) & cell] for cell in cells]
+            pairs = list(zip(left.term.factors, map(product_of, partners), strict=True))
+            pairs += [(ONE, each) for each in pieces if not any(each in met for met in partners)]
+            factors = (form.expect(*pair, (left.Z, right.Z), PER_ROW) for pair in pairs)
+            values.append(functools.reduce(operator.mul, _smallest_first(factors)))
+    return reduction.apply(form.total(values))
+
+
+RULES: dict[tuple[type, type], Callable[[ClosedForm, Side, Side, Reduction], Node]] = {
+    (Constant, Constant): _constant_constant,
+    (Constant, Rbfs): _constant_rbfs,
+    (Constant, LinearTerm): _constant_linear,
+    (Rbfs, Rbfs): ClosedForm.rbfs,
+    (Rbfs, LinearTerm): _rbfs_linear,
+    (LinearTerm, LinearTerm): _linear_linear,
+    (Disjoint, Term): _disjoint_any,
+}

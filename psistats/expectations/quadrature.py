@@ -1,0 +1,140 @@
+"""Psi-statistics of any kernel, by quadrature.
+
+One rule integrates the whole kernel, exact terms included. The statistics are then those of a true
+distribution, so ``psi2n - psi1 psi1ᵀ`` stays positive semi-definite, as variational bounds need.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from psistats.arrays import Array
+from psistats.covariances.base import Kernel, Pair, Spec
+from psistats.expectations.graph import Joint, Memory, N, Node
+from psistats.expectations.operands import InputNodes
+from psistats.expectations.placement import PLACEMENTS, GaussianPlacement
+from psistats.expectations.rules import RuleSize, normal_rule
+from psistats.rows import Form, Rows, blocks
+
+PSI0, PSI1, PSI2 = range(3)
+_CHUNK = 2**15  # kernel values at a time, which keeps them in the cache
+_MOST_POINTS = 1024  # at a time, as some GPy kernels take their diagonal from a square matrix
+
+
+class Quadrature(Joint):
+    """Each row's statistics. For a `Pair` of kernels, with a Z for each, psi2 is their cross term.
+
+    With no ``size`` the inputs are certain, and psi1 holds the kernel's values at their means.
+    """
+
+    def __init__(
+        self,
+        kernel: Node,
+        theta: Node,
+        Zs: Sequence[Node],
+        rows: InputNodes,
+        spec: Spec,
+        form: Form,
+        size: RuleSize | None,
+    ) -> None:
+        super().__init__([kernel, theta, *Zs, *filter(None, rows)])
+        self._sides, self._dims = len(Zs), np.array(sorted(spec.columns), dtype=np.intp)
+        self._placement = PLACEMENTS[form]
+        copies = self._placement.copies(len(self._dims))
+        self.rule = normal_rule(len(self._dims), size, copies)
+        self.method = self.rule.name + (f", times {copies} on/off patterns" if copies > 1 else "")
+
+        self._count, points = copies * len(self.rule.weights), sum(Z.shape[0] for Z in Zs)
+        at_once = min(max(64, _CHUNK // points), _MOST_POINTS)
+        self._chunk, self.most_rows = min(self._count, at_once), max(1, at_once // self._count)
+        # GPy's kernels may build one (points, M) array for each dimension, several times over.
+        arrays = 12 + 4 * len(self._dims) + 2 * spec.label.count(" ")
+        by_row = arrays * self._chunk * points + 12 * self._count * rows.mean.shape[1]
+        self.scratch = Memory(0, by_row + 8 * len(self._dims) ** 2 * rows.are_correlated)
+        self._shapes = (N,), (N, 1, Zs[0].shape[0]), (N, Zs[0].shape[0], Zs[-1].shape[0])
+
+    def statistic(self, which: int) -> Node:
+        if which == PSI2:
+            self.scratch = self.scratch.plus(Memory.of(self._shapes[PSI2]), 2)
+        return self.item(which, self._shapes[which])
+
+    def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
+        return functools.partial(self._statistics, used)
+
+    def backward(self, given: list[int], wanted: list[int], functions: Any) -> Callable[..., Any]:
+        return functools.partial(self._gradients, given, wanted)
+
+    def _statistics(self, used: list[int], kernel: Kernel, _: Array, *arrays: Array) -> list[Array]:
+        sides, placed = self._place(kernel, arrays)
+        totals = {which: np.zeros((len(placed.points), *self._shapes[which][1:])) for which in used}
+        for chunk, X in self._chunks(placed.points):
+            weights, values = placed.weights[:, chunk], _values(sides, X, len(placed.points))
+            weighted = weights[:, :, None] * values[0]
+            if PSI0 in totals:
+                totals[PSI0] += np.sum(weights * kernel.diagonal(X).reshape(weights.shape), axis=1)
+            if PSI1 in totals:
+                totals[PSI1] += weighted.sum(axis=1, keepdims=True)
+            if PSI2 in totals:
+                totals[PSI2] += weighted.swapaxes(1, 2) @ values[-1]
+        return list(totals.values())
+
+    def _gradients(
+        self, given: list[int], wanted: list[int], kernel: Kernel, theta: Array, *arrays: Array
+    ) -> list[Any]:
+        upstream = dict(zip(given, arrays[-len(given) :], strict=True))
+        sides, placed = self._place(kernel, arrays[: -len(given)])
+        # What multiplies the other side's values, in the gradient for each side's.
+        squares = [upstream[PSI2].swapaxes(1, 2), upstream[PSI2]] if PSI2 in upstream else []
+        squares = [squares[0] + squares[1]] if squares and len(sides) == 1 else squares
+
+        has_dweights = placed.rows.probability is not None  # only those move the nodes' weights
+
+        def differentiate(points: Array) -> tuple[Array, Array, list[Array]]:
+            dpoints, dweights = np.empty(points.shape), np.zeros(points.shape[:2])
+            dtheta, dZs = np.zeros(len(theta)), [np.zeros(Z.shape) for _, Z in sides]
+            for chunk, X in self._chunks(points):
+                weights, dX, parts = placed.weights[:, chunk], np.zeros_like(X), []
+                values = _values(sides, X, len(points)) if squares or has_dweights else []
+                for index, ((part, Z), dZ) in enumerate(zip(sides, dZs, strict=True)):
+                    linear = upstream.get(PSI1, np.zeros(len(Z)))
+                    quadratic = values[-1 - index] @ squares[index] if squares else 0.0
+                    if has_dweights:
+                        dweights[:, chunk] += np.sum(values[index] * (linear + quadratic / 2), -1)
+                    dvalues = (weights[:, :, None] * (linear + quadratic)).reshape(len(X), -1)
+                    parts.append(part.covariance_vjp(dvalues, X, Z, dX, dZ))
+                dtheta += np.concatenate(parts)
+                if PSI0 in upstream:
+                    dpsi0 = upstream[PSI0][:, None]
+                    if has_dweights:
+                        dweights[:, chunk] += dpsi0 * kernel.diagonal(X).reshape(weights.shape)
+                    dtheta += kernel.diagonal_vjp((weights * dpsi0).ravel(), X, dX)
+                dpoints[:, chunk] = dX[:, self._dims].reshape(*weights.shape, -1)
+            return dpoints, dweights, [dtheta, *dZs]
+
+        dpoints, dweights, shared = differentiate(placed.points)
+        drows = placed.rows.zeros()
+        if max(wanted) > len(shared):
+            placed.vjp(dpoints, dweights, lambda points: differentiate(points)[0], drows)
+        return [(None, *shared, *drows)[index] for index in wanted]
+
+    def _place(self, kernel: Any, arrays: Sequence[Array]) -> tuple[list[Any], GaussianPlacement]:
+        Zs, rows = arrays[: self._sides], Rows(*arrays[self._sides :])
+        sides = list(zip(kernel.parts if isinstance(kernel, Pair) else [kernel], Zs, strict=True))
+        spread = np.concatenate(Zs)[:, self._dims].std(axis=0)
+        return sides, self._placement(
+            self.rule, rows, self._dims, np.where(spread > 0, spread, 1.0)
+        )
+
+    def _chunks(self, points: Array) -> Iterator[tuple[slice, Array]]:
+        """Some of the nodes at a time, with their points (N P, Q)."""
+        for chunk in blocks(self._count, self._chunk):
+            X = np.zeros((len(points) * (chunk.stop - chunk.start), self.graph.rows.shape[1]))
+            X[:, self._dims] = points[:, chunk].reshape(len(X), -1)
+            yield chunk, X
+
+
+def _values(sides: list[Any], X: Array, count: int) -> list[Array]:
+    """(N, P, M) for each side."""
+    return [kernel.covariance(X, Z).reshape(count, -1, len(Z)) for kernel, Z in sides]

@@ -1,0 +1,86 @@
+"""Quadrature rules for the standard normal: positive weights, and nodes in every dimension."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from psistats.arrays import Array
+
+MOST_NODES = 2**20
+MOST_COORDINATES = 2**25  # of all of one row's points
+_MOST_GRID_DIMS = 3  # beyond this, Sobol points are more accurate than a grid of as many nodes
+_MOST_GRID_NODES = 4096  # for a grid asked for by degree
+
+
+class Rule(NamedTuple):
+    name: str
+    size: int  # nodes, before the negligible ones are dropped
+    nodes: Array  # (P, dims), with zero mean and unit covariance
+    weights: Array  # (P,), summing to 1
+
+
+class RuleSize(NamedTuple):
+    """How fine a rule to use. None leaves the number of nodes to the input form."""
+
+    nodes: int | None = None
+    degree: int | None = None  # nodes in each dimension of a grid, where a grid is affordable
+    seed: int = 0
+    is_forced: bool = False  # on closed forms too, which shows the rule's error
+
+
+def normal_rule(dims: int, size: RuleSize | None, copies: int) -> Rule:
+    """A tensor Gauss-Hermite grid in few dimensions, and scrambled Sobol points in many.
+
+    The default is coarser if each node will be used in several ``copies``. With no ``size`` the
+    only node is the mean.
+    """
+    if size is None or dims == 0:
+        return Rule("the mean", 1, np.zeros((1, dims)), np.ones(1))
+    default = 1024 if dims <= _MOST_GRID_DIMS else min(1024 * dims, 16384)
+    nodes, degree = size.nodes or default // min(copies, 8), size.degree
+    if degree and degree**dims > _MOST_GRID_NODES and dims > 1:
+        degree = None
+    elif not degree and dims <= _MOST_GRID_DIMS:
+        degree = max(2, int(nodes ** (1 / dims) + 1e-9))
+    # Sobol points balance at powers of 2.
+    count = degree**dims if degree else 1 << (max(nodes, 4 * dims) - 1).bit_length()
+    if count > MOST_NODES or count * copies * dims > MOST_COORDINATES:
+        raise ValueError(
+            f"quadrature would take {count:,} nodes, with {count * copies * dims:,} coordinates "
+            f"a row. The limits are {MOST_NODES:,} and {MOST_COORDINATES:,}; lower `nodes`"
+        )
+    return _grid(dims, degree) if degree else _sobol(dims, count, size.seed)
+
+
+def sobol_points(dims: int, count: int, seed: int) -> Array:
+    """(count, dims), uniform in the open unit cube."""
+    from scipy.stats import qmc
+
+    points = qmc.Sobol(dims, seed=seed, bits=30).random_base2((count - 1).bit_length())
+    return points[:count] + 2.0**-31
+
+
+@functools.lru_cache(maxsize=16)
+def _grid(dims: int, degree: int) -> Rule:
+    from scipy.special import roots_hermitenorm
+
+    line, line_weights = roots_hermitenorm(degree)
+    index = np.indices((degree,) * dims).reshape(dims, -1).T
+    weights = np.prod(line_weights[index] / line_weights.sum(), axis=1)
+    felt = weights > 1e-30  # the far corners cannot move a sum
+    name = f"a Gauss-Hermite grid of {degree} nodes in each of {dims} dimensions"
+    return Rule(name, degree**dims, line[index][felt], weights[felt])
+
+
+@functools.lru_cache(maxsize=16)
+def _sobol(dims: int, count: int, seed: int) -> Rule:
+    from scipy.special import ndtri
+
+    nodes = ndtri(sobol_points(dims, count, seed))
+    # Centred and whitened, the rule is exact for quadratics, and so right as the variance vanishes.
+    nodes -= nodes.mean(axis=0)
+    eigenvalues, vectors = np.linalg.eigh(nodes.T @ nodes / count)
+    nodes = nodes @ (vectors / np.sqrt(eigenvalues)) @ vectors.T
+    name = f"{count} scrambled Sobol nodes in {dims} dimensions"
+    return Rule(name, count, nodes, np.full(count, 1 / count))

@@ -1,0 +1,183 @@
+"""A kernel as a sum of terms that have closed forms. Terms hold positions in theta, not values."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from psistats.covariances.base import Product, Spec
+from psistats.covariances.kernels import RBF, Bias, Linear, White
+
+MOST_TERMS = 1024
+_FEW_TERMS = 8  # up to which a product is faster multiplied out than taken row by row
+
+Slots = tuple[int, ...]  # the scale is the product of these entries of theta
+ByColumn = tuple[tuple[int, int], ...]  # pairs of a column and the slot of its parameter
+Columns = frozenset[int]
+
+
+class NoClosedFormError(Exception):
+    """Its message names the term that has none."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """``scale``, times a function of the columns in ``parameters``."""
+
+    scale: Slots = ()
+    parameters: ByColumn = ()
+
+    @property
+    def columns(self) -> Columns:
+        return frozenset(column for column, _ in self.parameters)
+
+    def split(self, cells: Sequence[Columns]) -> list[list["Sum"]]:
+        """A sum of products whose factors each lie in one of the cells, or in none of them."""
+        return [[(self,)]]
+
+    def _pieces(self, cells: Sequence[Columns]) -> list[Any]:
+        cut = [tuple(each for each in self.parameters if each[0] in cell) for cell in cells]
+        rest = tuple(each for each in self.parameters if not any(each in part for part in cut))
+        return [replace(self, parameters=part) for part in (*cut, rest) if part]
+
+
+Sum = tuple[Term, ...]
+
+
+class Constant(Term):
+    """It has only a scale."""
+
+
+class RbfProduct(Term):
+    """A product of RBFs, which is one RBF. A column has a lengthscale for each that reads it."""
+
+    def split(self, cells: Sequence[Columns]) -> list[list[Sum]]:
+        first, *others = self._pieces(cells)
+        return [[(first,), *((replace(piece, scale=()),) for piece in others)]]
+
+
+class LinearTerm(Term):
+    """The sum over its columns of variance × x × z."""
+
+    def split(self, cells: Sequence[Columns]) -> list[list[Sum]]:
+        return [[(piece,)] for piece in self._pieces(cells)]
+
+
+@dataclass(frozen=True)
+class Disjoint(Term):
+    """A product of sums on disjoint columns of independent inputs. Its factors hold its scale."""
+
+    factors: tuple[Sum, ...] = ()
+
+    @property
+    def columns(self) -> Columns:
+        return columns_of(itertools.chain(*self.factors))
+
+    def split(self, cells: Sequence[Columns]) -> list[list[Sum]]:
+        options = [split(factor, cells) for factor in self.factors]
+        _require_few(math.prod(map(len, options)))
+        return [list(itertools.chain(*choice)) for choice in itertools.product(*options)]
+
+
+def _by_column(spec: Spec, slots: range) -> ByColumn:
+    return tuple(sorted(zip(spec.dims, itertools.cycle(slots))))
+
+
+# White noise is 0 away from the diagonal, and psi0 is found from the kernel itself.
+LEAF_TERMS: dict[type, Callable[[Spec], Sum]] = {
+    RBF: lambda spec: (RbfProduct(tuple(spec.slots[0]), _by_column(spec, spec.slots[1])),),
+    Linear: lambda spec: (LinearTerm((), _by_column(spec, spec.slots[0])),),
+    Bias: lambda spec: (Constant(tuple(spec.slots[0])),),
+    White: lambda spec: (),
+}
+
+
+def terms_of(spec: Spec, are_independent: bool) -> Sum:
+    """Raises `NoClosedFormError` if the kernel has no such form, for these inputs."""
+    for leaf in _leaves(spec):
+        if leaf.family not in LEAF_TERMS:
+            raise NoClosedFormError(leaf.label)
+    if spec.family is Product:
+        return _product_terms(spec, are_independent)
+    if not spec.parts:
+        return LEAF_TERMS[spec.family](spec)
+    terms: Sum = ()
+    for part in spec.parts:
+        terms += terms_of(part, are_independent)
+        _require_few(len(terms))
+    return terms
+
+
+def columns_of(terms: Iterable[Term]) -> Columns:
+    return frozenset().union(*(term.columns for term in terms))
+
+
+def split(terms: Sum, cells: Sequence[Columns]) -> list[list[Sum]]:
+    """`Term.split` for a sum, which stays whole if it can."""
+    columns = columns_of(terms)
+    if all(columns <= cell or columns.isdisjoint(cell) for cell in cells):
+        return [[terms]]
+    return [product for term in terms for product in term.split(cells)]
+
+
+def product_of(factors: Sequence[Sum]) -> Sum:
+    """Of sums on disjoint columns."""
+    if len(factors) > 1:
+        return (Disjoint(factors=tuple(factors)),) if all(factors) else ()
+    return factors[0] if factors else (Constant(),)
+
+
+def _product_terms(spec: Spec, are_independent: bool) -> Sum:
+    groups: list[Spec] = []  # of the parts that share columns
+    for part in spec.parts if are_independent and _count(spec) > _FEW_TERMS else ():
+        met = [group for group in groups if group.columns & part.columns]
+        joined = spec._replace(parts=(*(each for group in met for each in group.parts), part))
+        groups = [*(group for group in groups if group not in met), joined]
+    if len(groups) > 1:
+        alone = (group if len(group.parts) > 1 else group.parts[0] for group in groups)
+        return product_of([terms_of(group, True) for group in alone])
+    _require_few(_count(spec))
+    products = (_multiply(leaves, are_independent) for leaves in _multiply_out(spec))
+    return tuple(itertools.chain(*products))
+
+
+def _multiply(leaves: Sequence[Spec], are_independent: bool) -> Sum:
+    sums = [LEAF_TERMS[leaf.family](leaf) for leaf in leaves]
+    terms = list(itertools.chain(*sums))
+    scale = tuple(slot for term in terms for slot in term.scale)
+    lengths = [each for term in terms if type(term) is RbfProduct for each in term.parameters]
+    factors = [term for term in terms if type(term) not in (Constant, RbfProduct)]
+    factors += [RbfProduct((), tuple(sorted(lengths)))] if lengths else []
+    label = " * ".join(leaf.label for leaf in leaves)
+    if len(factors) > 1 and not are_independent:
+        raise NoClosedFormError(f"{label} under correlated inputs")
+    if len(columns_of(factors)) < sum(len(factor.columns) for factor in factors):
+        raise NoClosedFormError(f"{label} on shared dimensions")
+    first, *others = factors or [Constant()]
+    scaled = [replace(first, scale=scale), *(replace(each, scale=()) for each in others)]
+    return product_of([(each,) for each in scaled]) if all(sums) else ()
+
+
+def _leaves(spec: Spec) -> list[Spec]:
+    return [leaf for part in spec.parts for leaf in _leaves(part)] if spec.parts else [spec]
+
+
+def _count(spec: Spec) -> int:
+    """Of the terms that `_multiply_out` would give."""
+    return (math.prod if spec.family is Product else sum)(map(_count, spec.parts)) or 1
+
+
+def _multiply_out(spec: Spec) -> list[tuple[Spec, ...]]:
+    parts = [_multiply_out(part) for part in spec.parts]
+    if spec.family is Product:
+        return [tuple(itertools.chain(*choice)) for choice in itertools.product(*parts)]
+    return list(itertools.chain(*parts)) or [(spec,)]
+
+
+def _require_few(count: int) -> None:
+    if count > MOST_TERMS:
+        raise ValueError(
+            f"the kernel multiplies out to at least {count} terms, and the limit is {MOST_TERMS}. "
+            "Only factors on disjoint dimensions of independent inputs need no multiplying out"
+        )

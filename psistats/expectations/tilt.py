@@ -1,0 +1,116 @@
+"""Weighting a Gaussian by an RBF tilts its mean towards that RBF's centre:
+
+    E[x_q k(x, z_m)] = psi1[n, m] * sum over c of coefficients[n, q, c] * basis[m, q, c]
+
+So the coefficients serve as row weights of psi1, and the backend's primitive does the rest.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psistats.arrays import Array
+from psistats.backends.reference import Whitening
+from psistats.expectations.graph import Joint, Memory, N, Node
+from psistats.expectations.operands import InputNodes
+
+
+class Tilt(NamedTuple):
+    columns: list[int]
+    rows: InputNodes  # whose psi1 it multiplies
+    coefficients: Node  # (N, columns, C)
+    basis: Node  # (M, columns, C)
+
+
+def tilts(
+    rows: InputNodes, columns: list[int], seen: list[int], lengths: Node, Z: Node
+) -> Iterator[Tilt]:
+    """Of ``columns``, by an RBF that reads those ``seen`` and has these ``lengths`` (Q,)."""
+    graph, points = Z.graph, Z.shape[0]
+    one = graph.constant([1.0])
+    if rows.are_correlated:  # mean + gain (z - mean)
+        gain = _gain(rows.variance, lengths, columns, seen)
+        moved = graph.einsum("nqr,nr->nq", gain, rows.mean.take(seen))
+        offset = (rows.mean.take(columns) + moved * -1.0).reshape(N, len(columns), 1)
+        basis = one.append(Z.take(seen)).reshape(points, 1, 1 + len(seen))
+        basis = basis.broadcast(points, len(columns), 1 + len(seen))
+        yield Tilt(columns, rows, offset.append(gain), basis)
+        return
+    # Of a spike-and-slab column only the slab counts: its probability times psi1 given the slab.
+    for group in ([column] for column in columns) if rows.probability else [columns]:
+        sharpness, blur = _shares(rows.variance.take(group), lengths.take(group))
+        parts = [sharpness * rows.mean.take(group), blur]  # mean + blur (z - mean)
+        tilted = rows
+        if rows.probability:
+            parts = [part * rows.probability.take(group) for part in parts]
+            is_on = np.arange(Z.shape[1]) == group[0]
+            given_on = rows.probability * graph.constant(~is_on) + graph.constant(is_on)
+            tilted = rows._replace(probability=given_on)
+        offset, gain = (part.reshape(N, len(group), 1) for part in parts)
+        basis = one.append(Z.take(group).reshape(points, len(group), 1))
+        yield Tilt(group, tilted, offset.append(gain), basis)
+
+
+def _shares(variance: Node, length: Node) -> tuple[Node, Node]:
+    """length² and the variance, as fractions of their sum."""
+    finite = length.apply(length.shape, _finite)
+    width = variance.with_each("width", finite)
+    sharpness, blur = (finite / width) * (finite / width), variance / width / width
+
+    def vjp(dblur: Node) -> tuple[Node, Node]:
+        slope = dblur * sharpness
+        return slope / width / width, (slope * blur).sum_to(length) * -2.0 / finite
+
+    blur_with_vjp = blur.with_vjp([variance, length], vjp)
+    return sharpness.with_vjp([blur_with_vjp], lambda g: [g * -1.0]), blur_with_vjp
+
+
+def _finite(lengths: Array) -> Array:
+    return np.minimum(np.maximum(np.abs(lengths), 5e-324), 1e300)
+
+
+def _gain(covariance: Node, lengths: Node, columns: list[int], seen: list[int]) -> Node:
+    """covariance (covariance + length²)⁻¹, from the columns that the RBF has ``seen`` to others."""
+    solved, size, count = _Solution(covariance, lengths, columns, seen), lengths.shape[0], len(seen)
+    shapes = (N, len(columns), count), (N, count, count), (N, 1, count), (N, 1, count)
+    gain, precision, width, height = map(solved.item, range(4), shapes)
+
+    def vjp(dgain: Node) -> tuple[Node, Node]:
+        dscaled = gain.graph.einsum("nqr,nrs->nqs", dgain / width, precision)
+        dcross = dscaled / width
+        djoint = gain.graph.einsum("nqr,nqs->nrs", gain, dcross) * -1.0
+        whole = (dcross.T.scatter(columns, size) + djoint.T.scatter(seen, size)).T.scatter(
+            seen, size
+        )
+        dlengths = (height * gain * dscaled).sum_to(lengths.take(seen)) * -2.0
+        return (whole + whole.T) * 0.5, dlengths.scatter(seen, size)
+
+    return gain.with_vjp([covariance, lengths], vjp)
+
+
+class _Solution(Joint):
+    """The gain, and the seen columns' precision, width and height in `Whitening`'s units."""
+
+    def __init__(
+        self, covariance: Node, lengths: Node, columns: list[int], seen: list[int]
+    ) -> None:
+        super().__init__([covariance, lengths])
+        self._both = both = np.union1d(seen, columns)
+        self._down, self._across = np.searchsorted(both, columns), np.searchsorted(both, seen)
+        self.scratch = Memory(0, 20 * len(both) ** 2)
+
+    def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
+        return functools.partial(self._solve, used)
+
+    def _solve(self, used: list[int], covariance: Array, lengths: Array) -> list[Array]:
+        both, down, across = self._both, self._down, self._across
+        covariance, lengths = covariance[:, both[:, None], both], np.abs(lengths[both])
+        # To a column that the RBF ignores, this length is as good as infinite.
+        endless = 1e20 * np.sqrt(np.abs(np.einsum("nqq->nq", covariance))) + 1
+        white = Whitening(covariance, np.where(np.isinf(lengths), endless, lengths.clip(5e-324)))
+        width, height = white.width[:, None, across], white.height[:, None, across]
+        gain = white.gain[:, down[:, None], across] * white.width[:, down, None] / width
+        results = gain, white.precision[:, across[:, None], across], width, height
+        return [results[index] for index in used]

@@ -1,0 +1,53 @@
+"""Shares the memory limit between a program's own arrays and its backend, by blocks of rows."""
+
+from typing import NamedTuple
+
+from psistats.backends import Footprint
+from psistats.backends.cuda.gpu import SUM_BYTES
+from psistats.errors import MemoryLimitError
+from psistats.program.arguments import Arguments
+from psistats.program.dispatch import Dispatch
+from psistats.program.formulas import Formulas
+from psistats.program.tape import Demand
+
+_SMALL_OBJECTS = 2**16  # bytes allowed for Python's own objects and NumPy's buffers
+
+
+class Blocking(NamedTuple):
+    rows: int
+    dispatch: Dispatch  # with the backend's share of the limit
+    footprint: Footprint  # the backend's and our own together
+    least: int = 0  # the limit that these blocks need
+
+
+def fit_blocks(
+    demand: Demand, formulas: Formulas, arguments: Arguments, dispatch: Dispatch, on_device: bool
+) -> Blocking:
+    """The largest blocks within the limit, if there is one. Raises if none will do."""
+    count, (backend, settings, _) = len(arguments.mean), dispatch
+    limit = settings.memory_limit
+
+    def arrange(rows: int) -> Blocking:
+        own = demand.bytes(rows, count) + (SUM_BYTES if on_device else _SMALL_OBJECTS)
+        given = arguments.rows.cut(slice(rows))
+        left = settings._replace(memory_limit=limit and max(1, limit - own))
+        theirs = Footprint.largest(
+            backend.footprint_many(*primitive.shapes(given), backward, left)
+            for primitive in formulas.primitives
+            for backward in (False, True)
+        )
+        least = own + max(theirs.least_host_bytes, theirs.least_device_bytes)
+        return Blocking(rows, dispatch._replace(settings=left), theirs.plus(own, on_device), least)
+
+    best = arrange(demand.default_rows(count))
+    smallest = min(best, arrange(1), key=lambda blocking: blocking.least)
+    if limit and limit < smallest.least:
+        raise MemoryLimitError(limit, smallest.least)
+    # Half of what is spare is left to the backend.
+    room = demand.bytes(smallest.rows, count) + ((limit or 0) - smallest.least) // 2
+    while limit and (best.least > limit or demand.bytes(best.rows, count) > room):
+        best = arrange((best.rows + 1) // 2)
+    fields = {
+        name: getattr(smallest.footprint, name) for name in Footprint._fields if "least" in name
+    }
+    return best._replace(footprint=best.footprint._replace(**fields))

@@ -1,0 +1,116 @@
+"""Chooses the backend and the settings for one run."""
+
+import functools
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from psistats import backends
+from psistats.backends import Backend, Settings
+from psistats.errors import BackendError, FallbackWarning, warn
+from psistats.expectations.rules import RuleSize
+from psistats.program.arguments import SUMS
+from psistats.program.formulas import Formulas, Structure
+from psistats.rows import Form
+
+_LEAST_GPU_WORK = 1e9  # N M² Q for which "auto" looks for a GPU, which takes seconds to start
+
+# The tuner's choices by call signature: "backend" and fields of Settings. Only `tune` sets this.
+tuned: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("psistats_tuned")
+
+
+class Options(NamedTuple):
+    """What the user asked of a PSICOMP."""
+
+    backend: str = "auto"
+    settings: Settings = Settings()
+    rule: RuleSize = RuleSize()
+    direct: bool = False  # results stay on the GPU
+    gpu_only: bool = False  # "auto" may not choose the host
+
+
+class Dispatch(NamedTuple):
+    backend: Backend
+    settings: Settings
+    reason: str  # for the backend
+
+
+def choose(
+    structure: Structure,
+    formulas: Formulas,
+    options: Options,
+    count: int,
+    devices: tuple[Any, ...],
+    choices: Mapping[str, Any],
+) -> Dispatch:
+    """For ``count`` rows, the ``devices`` that arguments are on, and the tuner's ``choices``."""
+    name, settings, _, direct, gpu_only = options
+    if devices:
+        settings = settings._replace(device=_common_device(devices, settings.device))
+    needs_gpu, reason = bool(devices) or direct or gpu_only, "it was named"
+    choice = choices and choices.get(structure.signature(count))
+    if choice and _applies(choice["backend"], name, needs_gpu, settings.device):
+        name, reason = choice["backend"], "the tuner chose it" if name == "auto" else reason
+        unset = (
+            key for key in Settings._fields if key in choice and getattr(settings, key) is None
+        )
+        settings = settings._replace(**{key: choice[key] for key in unset})
+
+    if name == "auto" and needs_gpu:
+        backend, reason = backends.load_gpu(settings.device), "it is the first that works on a GPU"
+    elif name == "auto":
+        backend, reason = _automatic(structure, formulas, count, settings.device)
+    elif needs_gpu and name not in backends.GPU_NAMES:
+        raise BackendError(
+            f"backend {name!r} does not take arrays on a GPU; "
+            "use backend='auto', or copy them to the host"
+        )
+    else:
+        backend = backends.load(name)
+    if structure.form not in backend.forms:
+        raise BackendError(
+            f"backend {backend.name!r} does not take {structure.form.name.lower()} inputs; "
+            "use backend='cpu' or 'auto' for them"
+        )
+    return Dispatch(backend, settings, reason)
+
+
+def _applies(chosen: str, asked: str, needs_gpu: bool, device: int | None) -> bool:
+    """The tuner's choice may not go against what the user asked for."""
+    if asked not in ("auto", chosen) or (needs_gpu and chosen not in backends.GPU_NAMES):
+        return False
+    if obstacle := backends.why_not(chosen, device):
+        warn(f"a tuned choice is ignored: {obstacle}", FallbackWarning)
+    return not obstacle
+
+
+def _common_device(given: tuple[Any, ...], wanted: int | None) -> int | None:
+    devices = sorted(device for device in {*given, wanted} if device is not None)
+    if len(devices) > 1:
+        raise ValueError(f"the arrays and `device` name the GPUs {devices}; expected only one")
+    return devices[0] if devices else None
+
+
+def _automatic(
+    structure: Structure, formulas: Formulas, count: int, device: int | None
+) -> tuple[Backend, str]:
+    points, columns = structure.Z
+    # Only RBFs need a backend, and what is kept by row takes longer to copy back than to compute.
+    if (
+        count * points * (structure.other_points or points) * columns >= _LEAST_GPU_WORK
+        and formulas.primitives
+        and structure.outputs.psi2 == SUMS
+        and structure.form != Form.FULL_GAUSSIAN
+        and (gpu := backends.find_gpu(device))
+    ):
+        return gpu, "the problem is large enough for a GPU"
+    return _host_backend()
+
+
+@functools.cache  # so that the warning comes once
+def _host_backend() -> tuple[Backend, str]:
+    try:
+        return backends.load("cpu"), "it is the fastest on the host"
+    except BackendError as error:
+        warn(f"using the far slower NumPy backend, because {error}", FallbackWarning)
+        return backends.load("numpy"), str(error)

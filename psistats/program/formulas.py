@@ -1,0 +1,171 @@
+"""The statistics of one structure as expressions, and the tapes that compute them."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from psistats.backends.base import Order
+from psistats.covariances.base import Spec
+from psistats.expectations.graph import Graph, Memory, N, Node, differentiate, in_order
+from psistats.expectations.operands import InputNodes, Reduction
+from psistats.expectations.pairs import ONE, ClosedForm
+from psistats.expectations.primitive import Primitive
+from psistats.expectations.quadrature import PSI0, PSI1, PSI2, Quadrature
+from psistats.expectations.rules import RuleSize
+from psistats.expectations.terms import NoClosedFormError, terms_of
+from psistats.program.arguments import (
+    ROWS,
+    USUAL_GRADIENTS,
+    Arguments,
+    Gradients,
+    Outputs,
+    Statistics,
+)
+from psistats.program.tape import Demand, Tape
+from psistats.rows import Form, form_of
+
+_FEW_PRODUCTS = 2**17  # of N M Q
+
+
+class Structure(NamedTuple):
+    """All that decides a program's formulas: a call without its values and its number of rows."""
+
+    spec: Spec
+    outputs: Outputs
+    form: Form
+    parameters: int
+    Z: tuple[int, ...]  # its shape
+    other_points: int | None
+    psi1_sums: int | None  # the columns of the weights, if there are any
+    psi2_sums: int | None
+
+    @classmethod
+    def of(cls, arguments: Arguments, outputs: Outputs) -> "Structure":
+        _, spec, theta, Z, other_Z, _, variance, probability, psi1_weights, psi2_weights = arguments
+        others = None if other_Z is None else len(other_Z)
+        psi1_sums = None if psi1_weights is None else psi1_weights.shape[1]
+        psi2_sums = None if psi2_weights is None else psi2_weights.shape[1]
+        form = form_of(variance, probability)
+        return cls._make((spec, outputs, form, len(theta), Z.shape, others, psi1_sums, psi2_sums))
+
+    def signature(self, count: int) -> str:
+        """What decides the speed. Tuning files are keyed on this text."""
+        points = f"{self.Z[0]}x{self.other_points}" if self.other_points else self.Z[0]
+        sizes = f"N={count} M={points} Q={self.Z[1]}"
+        sums = f" sums={self.psi2_sums}" if (self.psi2_sums or 1) > 1 else ""
+        ending = {ROWS: " per-row", None: " psi1"}.get(self.outputs.psi2, "")
+        return f"{self.spec.label}, {self.form.name.lower()}, {sizes}{sums}{ending}"
+
+
+class Formulas:
+    """Closed forms where the kernel has them, and otherwise quadrature.
+
+    A tape is given the `Arguments` and the `Dispatch`. A backward tape is then given the upstream
+    `Statistics`, and last any values that a forward tape kept for it.
+    """
+
+    kept: list[Node]  # what the backward pass would compute again
+
+    def __init__(self, structure: Structure, rule: RuleSize, orders: dict[str, Order]) -> None:
+        self._structure, (points, columns) = structure, structure.Z
+        self.graph = graph = Graph(columns, orders)
+
+        def given(*shape: Any) -> Any:
+            return None if None in shape else Node(graph, shape)
+
+        covariance = [columns] * (structure.form == Form.FULL_GAUSSIAN)
+        probability = given(N, columns) if structure.form == Form.SPIKE_AND_SLAB else None
+        self._rows = InputNodes(graph.rows, given(N, columns, *covariance), probability)
+        self._given: list[Any] = [given(), given(), given(structure.parameters)]
+        self._given += given(points, columns), given(structure.other_points, columns), *self._rows
+        self._given += given(N, structure.psi1_sums), given(N, structure.psi2_sums), given()
+        self._nodes: Any = SimpleNamespace(
+            **dict(zip(Arguments._fields, self._given, strict=False))
+        )
+        if structure.outputs.certain:
+            self._rows = self._rows._replace(variance=graph.constant([0]).broadcast(N, columns))
+        self.method, self.warning, self.nodes = "closed form", "", 0
+        try:
+            values = self._in_closed_form() if not rule.is_forced else self._by_quadrature(rule, "")
+        except NoClosedFormError as error:
+            values = self._by_quadrature(rule, str(error))
+        self._values = [
+            node and (node if node.shape == shape else node.broadcast(*shape))
+            for node, shape in zip(values, self._shapes(), strict=True)
+        ]
+        self._upstream = [node and given(*node.shape) for node in self._values]
+        used = in_order(filter(None, self._values))
+        self.primitives = [node for node in used if isinstance(node, Primitive)]
+        self.evaluates_kernel = self._nodes.kernel in used
+        self.forward = functools.cache(self._forward)
+        self.backward = functools.cache(self._backward)
+        self._gradients = differentiate(
+            {node: up for node, up in zip(self._values, self._upstream, strict=True) if node}
+        )
+        usual = self.backward(USUAL_GRADIENTS, False)
+        self.kept = [item for item in usual.items if item in self.forward(False).items]
+        self.demand = Demand.of(self.forward(False), usual)
+        # So few rows are one block of small results, for which BLAS starts no threads.
+        few = min(_FEW_PRODUCTS // (points * columns), 2**22 // self.demand.in_blocks.per_row)
+        self.few_rows = min(few, self.demand.most_rows) * (self.demand.in_blocks.fixed < 2**22)
+        self.kept_memory = Memory.of(*(node.shape for node in self.kept))
+
+    def _forward(self, keep: bool) -> Tape:
+        """With ``keep``, the statistics are followed by those that are `kept`."""
+        return Tape(self._given, [*self._values, *(self.kept if keep else ())])
+
+    def _backward(self, wanted: frozenset[str], has_kept: bool) -> Tape:
+        nodes = (
+            getattr(self._nodes, name) if name in wanted else None for name in Gradients._fields
+        )
+        zero = self.graph.constant([0])
+        results = [
+            node and self._gradients.get(node, zero.broadcast(*node.shape)) for node in nodes
+        ]
+        return Tape([*self._given, *self._upstream, *(self.kept if has_kept else ())], results)
+
+    def _shapes(self) -> Statistics:
+        structure, points = self._structure, self._structure.Z[0]
+        psi1 = N if structure.outputs.psi1 == ROWS else structure.psi1_sums or 1
+        psi2 = N if structure.outputs.psi2 == ROWS else structure.psi2_sums or 1
+        return Statistics((N,), (psi1, 1, points), (psi2, points, structure.other_points or points))
+
+    def _reductions(self) -> tuple[Reduction, Reduction]:
+        outputs, nodes = self._structure.outputs, self._nodes
+        first = Reduction(nodes.psi1_weights, outputs.psi1 == ROWS)
+        return first, Reduction(nodes.psi2_weights, outputs.psi2 == ROWS)
+
+    def _in_closed_form(self) -> Statistics:
+        (spec, outputs, form, *_), nodes = self._structure, self._nodes
+        sides = spec.parts if nodes.other_Z else [spec]
+        terms = [terms_of(side, form != Form.FULL_GAUSSIAN) for side in sides]
+        closed = ClosedForm(self._given[-1], nodes.theta, self._rows)
+        Zs, (of_psi1, of_psi2) = (nodes.Z, nodes.other_Z or nodes.Z), self._reductions()
+        return Statistics(
+            closed.diagonal(spec) if outputs.psi0 else None,
+            outputs.psi1 and closed.expect(ONE, terms[0], Zs, of_psi1),
+            outputs.psi2 and closed.expect(terms[0], terms[-1], Zs, of_psi2),
+        )
+
+    def _by_quadrature(self, rule: RuleSize, reason: str) -> Statistics:
+        (spec, outputs, form, *_), nodes = self._structure, self._nodes
+        Zs, size = list(filter(None, (nodes.Z, nodes.other_Z))), None if outputs.certain else rule
+        rows = Quadrature(nodes.kernel, nodes.theta, Zs, self._rows, spec, form, size)
+        (of_psi1, of_psi2), psi2 = self._reductions(), None
+        if outputs.psi2 and outputs.certain:
+            values = rows.statistic(PSI1).reshape(N, nodes.Z.shape[0])
+            psi2 = of_psi2.contract("ni,nj->ij", values, values)
+        elif outputs.psi2:
+            psi2 = of_psi2.apply(rows.statistic(PSI2))
+        if not outputs.certain:
+            self.method, self.nodes = rows.method, rows.rule.size
+            self.warning = (
+                f"{reason} has no closed-form psi-statistics, so those of {spec.label} are "
+                f"approximated by quadrature, with {rows.method}. PSICOMP(nodes=...) sets the "
+                "number of nodes, and PSICOMP.quadrature_error estimates the error"
+            )
+        return Statistics(
+            rows.statistic(PSI0) if outputs.psi0 else None,
+            outputs.psi1 and of_psi1.apply(rows.statistic(PSI1)),
+            psi2 if not psi2 or nodes.other_Z else (psi2 + psi2.T) * 0.5,
+        )
