@@ -3,6 +3,8 @@
 Settings come before arrays, so that a program can bind them once. In a shape, -1 is N.
 """
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,31 @@ add, multiply, divide, zeros, packed = (
 
 
 def einsum(subscripts: str, left: Array, right: Array) -> Array:
-    return np.einsum(subscripts, left, right, optimize=left.size * right.size > _FEW_PRODUCTS)
+    """Large operands go to BLAS. Asking NumPy for that would cost a search at every call."""
+    if left.size * right.size <= _FEW_PRODUCTS:
+        return np.einsum(subscripts, left, right)
+    orders, shapes = _as_matrices(subscripts, left.shape, right.shape)
+    left = left.transpose(orders[0]).reshape(shapes[0])
+    right = right.transpose(orders[1]).reshape(shapes[1])
+    product = left @ right if left.shape[-1] > 1 else left * right
+    return product.reshape(shapes[2]).transpose(orders[2])
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_matrices(subscripts: str, *shapes: tuple[int, ...]) -> tuple[list[Any], list[Any]]:
+    """The orders of axes and the shapes that make both operands stacks of matrices, and back."""
+    left, right, result = subscripts.replace("->", ",").split(",")
+    sizes = dict(zip(left + right, shapes[0] + shapes[1], strict=True))
+    stack = [axis for axis in result if axis in left and axis in right]
+    down, across = ([axis for axis in result if axis not in other] for other in (right, left))
+    summed = [axis for axis in left if axis not in result]
+    layouts, made = ((stack, down, summed), (stack, summed, across)), stack + down + across
+    orders = [
+        [axes.index(axis) for group in groups for axis in group]
+        for axes, groups in zip((left, right, made), (*layouts, [result]), strict=True)
+    ]
+    stacks = [[math.prod(map(sizes.__getitem__, group)) for group in each] for each in layouts]
+    return orders, [*stacks, [sizes[axis] for axis in made]]
 
 
 def width(variance: Array, length: Array) -> Array:

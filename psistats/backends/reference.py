@@ -222,7 +222,8 @@ class Whitening:
         unit = np.fmax(-1, np.fmin(covariance / width[:, :, None] / width[:, None], 1))
         np.einsum("nqq->nq", unit)[:] = 1
         try:
-            np.linalg.cholesky(unit - _NEARLY_SINGULAR * eye)  # far cheaper than eigenvalues
+            if not (self.height**2 > _NEARLY_SINGULAR).all():  # which bound the eigenvalues
+                np.linalg.cholesky(unit - _NEARLY_SINGULAR * eye)
             factor = np.linalg.cholesky(unit).swapaxes(1, 2)
         except np.linalg.LinAlgError:  # the sum may have rounded the lengths away
             lost = np.linalg.eigvalsh(unit)[:, 0] < _NEARLY_SINGULAR
@@ -230,7 +231,7 @@ class Whitening:
             factor = np.linalg.cholesky(unit).swapaxes(1, 2)
             root = covariance_root(covariance[lost]) / width[lost, None]
             factor[lost] = _widen(root, self.height[lost].clip(min=_LEAST_HEIGHT))
-        self.matrix = np.linalg.inv(factor)
+        self.matrix = _inverse_of_triangle(factor)
         self.precision = self.matrix @ self.matrix.swapaxes(1, 2)
         self.gain = eye - self.height[:, :, None] ** 2 * self.precision
         # That diagonal cancels at long lengths, where this equal one does not.
@@ -242,6 +243,16 @@ class Whitening:
         small = (blur - np.einsum("nrq,nrq->nq", before, before)) * own**2
         small -= self.height**2 * np.einsum("nqr,nqr->nq", after, after)
         np.copyto(np.einsum("nqq->nq", self.gain), small, where=blur < 0.5)
+
+
+def _inverse_of_triangle(factor: Array) -> Array:
+    """Of upper triangles (N, Q, Q), all at once: LAPACK would take them one by one."""
+    inverse, factor = np.zeros(factor.shape[::-1]), np.ascontiguousarray(np.moveaxis(factor, 0, 2))
+    for q in reversed(range(len(factor))):
+        inverse[q, q] = 1
+        inverse[q] -= np.einsum("rn,rsn->sn", factor[q, q + 1 :], inverse[q + 1 :])
+        inverse[q] /= factor[q, q]
+    return np.ascontiguousarray(np.moveaxis(inverse, 2, 0))
 
 
 def covariance_root(
