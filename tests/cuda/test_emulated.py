@@ -71,7 +71,7 @@ BARRIERS += ["the pairs are staged, and the last lines", "the last point's lines
 def test_a_missing_barrier_is_noticed(barrier, monkeypatch):
     problem = random_problem(Form.GAUSSIAN, "symmetric", "sum", (67, 13, 2))
     expected, source = run(NumpyBackend(), problem), programs.Program.source
-    monkeypatch.setattr("psistats.backends.cuda.backend.first_fault", lambda *_: None)
+    monkeypatch.setattr("psistats.backends.cuda.startup.first_fault", lambda *_: None)
     monkeypatch.setattr(
         programs.Program,
         "source",

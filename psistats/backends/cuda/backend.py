@@ -1,109 +1,25 @@
 """The ``cupy`` and ``pycuda`` backends."""
 
-import importlib
-import os
-import threading
 from typing import Any
 
 from psistats import tracing
 from psistats.arrays import Array
-from psistats.backends.base import Backend, Footprint, NoGpuError, Problem, Sensitivities, Settings
+from psistats.backends.base import Footprint, Problem, Sensitivities, Settings
 from psistats.backends.cuda.array_functions import DeviceFunctions
-from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.passes import Pass
 from psistats.backends.cuda.schedule import WARPS_PER_PROCESSOR, Schedule, Scheduler
-from psistats.backends.cuda.self_check import first_fault
+from psistats.backends.cuda.startup import StartsGpus
 from psistats.device import DeviceArray
-from psistats.errors import BackendError, MemoryLimitError
+from psistats.errors import MemoryLimitError
 from psistats.rows import Form, Rows
 
 
-class CudaBackend(Backend):
-    """Starts and checks each device on its first use. A subclass names the library."""
+class CudaBackend(StartsGpus):
+    """Computes the primitive with one set of CUDA kernels, whichever library launches them."""
 
     forms = frozenset({Form.GAUSSIAN, Form.SPIKE_AND_SLAB})
     takes_left_Z = True
-    adapter: str  # module:class, of a Driver
-    needs: str  # to compile
-
-    def __init__(self) -> None:
-        self._driver_type = self._import_driver()
-        try:
-            self._devices = self._driver_type.count_devices()
-        except self._driver_type.failures as error:
-            raise self._no_gpu(error) from error
-        if self._devices == 0:
-            raise self._no_gpu("the driver lists none")
-        self._process, self._starting = os.getpid(), threading.RLock()
-        self._gpus: dict[int, Gpu] = {}
-        self._faults: dict[int, str] = {}
-
-    def _import_driver(self) -> type[Driver]:
-        module, _, attribute = self.adapter.partition(":")
-        try:
-            return getattr(importlib.import_module(module), attribute)
-        except ImportError as error:
-            if error.name == self.name:
-                raise NoGpuError(
-                    f"backend {self.name!r} needs a library that is not installed. "
-                    f"Install it with: pip install 'psistats[{self.name}]'"
-                ) from error
-            if "libcuda.so" in str(error):
-                raise self._no_gpu(error) from error
-            raise BackendError(
-                f"backend {self.name!r} cannot import its library ({error}). "
-                "Reinstall it for this machine's version of CUDA"
-            ) from error
-
-    def _no_gpu(self, reason: object) -> NoGpuError:
-        return NoGpuError(
-            f"backend {self.name!r} finds no GPU ({reason}). It needs an NVIDIA GPU and its "
-            "driver: check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use backend='cpu'"
-        )
-
-    def gpu(self, device: int | None) -> Gpu:
-        """That device, or the first, once it has passed the self-check."""
-        if os.getpid() != self._process:
-            raise BackendError(
-                f"backend {self.name!r} was started before this process was forked, which CUDA "
-                "does not survive. Start processes with 'spawn', or use backend='cpu'"
-            )
-        device = device or 0
-        with self._starting:  # re-entered by the self-check, while other threads wait for it
-            if device not in self._gpus and device not in self._faults:
-                self._start(device)
-        if device in self._faults:
-            raise BackendError(self._faults[device])
-        return self._gpus[device]
-
-    def _start(self, device: int) -> None:
-        if device >= self._devices:
-            raise BackendError(
-                f"backend {self.name!r} has no GPU {device}; device must be below {self._devices}"
-            )
-        try:
-            self._gpus[device] = Gpu(self.name, self._driver_type(device), device)
-            fault = first_fault(self, Settings(device=device))
-        except BaseException as error:
-            self._gpus.pop(device, None)  # unchecked, so the next use starts again
-            if not isinstance(error, (BackendError, MemoryError, *self._driver_type.failures)):
-                raise
-            raise BackendError(
-                f"backend {self.name!r} could not start GPU {device}: {error.__cause__ or error}. "
-                f"It needs free memory there, and {self.needs}"
-            ) from error
-        if fault:
-            self._faults[device] = (
-                f"backend {self.name!r} failed its self-check on GPU {device}: {fault}. "
-                "Use backend='cpu', and report this with the output of `python -m psistats`"
-            )
-
-    def verify(self, device: int | None = None) -> None:
-        self.gpu(device)
-
-    def describe(self) -> str:
-        return self.gpu(None).driver.description
 
     def alternatives(self) -> dict[str, list[int]]:
         usual = WARPS_PER_PROCESSOR * self.gpu(None).driver.processors
