@@ -9,7 +9,7 @@ from benchmarks.handwritten import in_jax, in_torch
 from benchmarks.harness import Side, Workload, check_agreement, multiply_adds, peak_memory, race
 
 LARGE = Workload(10_000, 100, 10)
-WORKLOADS = [LARGE, Workload(1000, 50, 10), Workload(1000, 50, 10, slab=True), Workload(1, 20, 3)]
+WORKLOADS = [LARGE, Workload(1000, 50, 10), Workload(1000, 50, 10, slab=True)]
 
 
 def _fastest(candidates: list[Side], workload: Workload) -> Side:
@@ -40,19 +40,18 @@ def against_peers() -> dict[str, Any]:
             "GPy": sides.gpy,
             "GPy tuned": partial(sides.gpy, tuned=True),
         }
-        if workload.N > 1:
-            field |= _handwritten(workload)
+        field |= _handwritten(workload)
         if workload == LARGE:
             field |= {"psistats.torch": sides.through_torch, "psistats.jax": sides.through_jax}
         check_agreement(field, workload)
-        timed = {**field, "FMA floor": multiply_adds} if workload.N > 1 else field
+        timed = {**field, "FMA floor": multiply_adds}
         times: dict[str, Any] = race(
             {name: (side, workload) for name, side in timed.items()}, 5, 1.5
         )
         for name, entry in times.items():
             entry["over psistats"] = entry["best"] / times["psistats"]["best"]
             entry["median over psistats"] = entry["median"] / times["psistats"]["median"]
-            if name in field and workload.N > 1:
+            if name in field:
                 entry["share of FMA peak"] = times["FMA floor"]["best"] / entry["best"]
                 entry["memory"] = peak_memory(field[name], workload)
                 entry["settings"] = getattr(field[name], "keywords", {})

@@ -12,21 +12,25 @@ from psistats.machine import default_threads, one_blas_thread
 Run = Callable[[], Any]
 
 
-def _both_calls(psicomp: Any, kern: Any, Z: Any, q: Any, data: Data) -> Run:
+def both_calls(psicomp: Any, kern: Any, Z: Any, q: Any, data: Data) -> Run:
     return lambda: (
         *psicomp.psicomputations(kern, Z, q),
         *psicomp.psiDerivativecomputations(kern, *data.upstream, Z, q),
     )
 
 
-def ours(data: Data, threads: int | None = None, plus: Any = None) -> Run:
-    """With the cache on, as users have it: it hashes every input, and never hits."""
-    kern = ps.RBF(data.variance, data.lengthscale)
-    q = (ps.Gaussian if len(data.rows) == 2 else ps.SpikeAndSlab)(*data.rows)
-    return _both_calls(ps.PSICOMP("cpu", threads), kern + plus if plus else kern, data.Z, q, data)
+def inputs(data: Data) -> Any:
+    return (ps.Gaussian if len(data.rows) == 2 else ps.SpikeAndSlab)(*data.rows)
 
 
-def gpy(data: Data, tuned: bool = False) -> Run:
+def ours(data: Data, threads: int | None = None, plus: Any = None, cache: bool = True) -> Run:
+    """By default with the cache on, as users have it: it hashes every input, and never hits."""
+    kern, psicomp = ps.RBF(data.variance, data.lengthscale), ps.PSICOMP("cpu", threads, cache=cache)
+    return both_calls(psicomp, kern + plus if plus else kern, data.Z, inputs(data), data)
+
+
+def gpy(data: Data, tuned: bool = False, psicomp: Any = None) -> Run:
+    """GPy's objects, with its own computations unless a ``psicomp`` is given."""
     import GPy
     from GPy.core.parameterization import Param, variational
 
@@ -35,7 +39,7 @@ def gpy(data: Data, tuned: bool = False) -> Run:
     q = (variational.SpikeAndSlabPosterior if slab else variational.NormalPosterior)(*data.rows)
     if tuned:
         kern.psicomp = type(kern.psicomp)(chunk_size=256, n_threads=default_threads())
-    run = _both_calls(kern.psicomp, kern, Param("Z", data.Z), q, data)
+    run = both_calls(psicomp or kern.psicomp, kern, Param("Z", data.Z), q, data)
 
     def limited() -> Any:
         with one_blas_thread() if tuned else contextlib.nullcontext():

@@ -12,6 +12,9 @@ from docutils import nodes
 from docutils.core import publish_doctree
 
 import psistats as ps
+from psistats import backends
+from tests.cases import random_case
+from tests.oracles import assert_close
 
 ROOT = Path(__file__).parent.parent
 # A module may import from its own line and those below.
@@ -62,18 +65,35 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
     "page", [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))], ids=lambda p: p.name
 )
 def test_page_parses_links_resolve_and_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+@pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
+def test_the_recipe_gives_a_backend_that_is_right(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(backends._BUILT_IN, "mine", "")
+    monkeypatch.setitem(backends._started, "mine", run_page(ROOT / "docs/extending.rst")["Mine"]())
+    kern, (Z, q, _) = ps.RBF(1.2, [1, 2, 3]) + ps.RBF(active_dims=1) + ps.Linear(), random_case()
+    assert ps.checkgrad(kern, Z, q, "mine")
+    found, expected = (ps.cross_psi2(kern, Z, kern, -Z[:2], q, name) for name in ("mine", "numpy"))
+    assert_close(found, expected, 1e-13)
+
+
+def run_page(page):
+    """Returns the names that its examples define."""
     settings = {"halt_level": 2, "syntax_highlight": "none"}
     tree = publish_doctree(page.read_text(encoding="utf-8"), str(page), settings_overrides=settings)
     for node in tree.findall(lambda node: isinstance(node, nodes.reference | nodes.image)):
         target = node.get("refuri") or node.get("uri") or ""
         assert "://" in target or (page.parent / target).exists(), target
-    monkeypatch.chdir(tmp_path)
-    namespace = {}
+    namespace = {"__name__": "manual"}
     for block in tree.findall(nodes.literal_block):
         if "python" in block["classes"] and "no-test" not in block["classes"]:
             for framework in re.findall(r"^import (torch|jax)$", block.astext(), re.MULTILINE):
                 pytest.importorskip(framework)
             exec(compile(block.astext(), str(page), "exec"), namespace)
+    return namespace
 
 
 def test_api_reference_lists_every_public_name():

@@ -55,8 +55,8 @@ def test_kernels_and_inputs_give_what_they_gave():
     for kern, q, values, gradients in saved["statistics"]:
         found = ps.psiDerivativecomputations(kern, *saved["upstream"], saved["Z"], q)
         assert found._fields == gradients._fields
-        assert_all_close(ps.psicomputations(kern, saved["Z"], q), values, 1e-7)
-        assert_all_close(found, gradients, 1e-5)
+        assert_all_close(ps.psicomputations(kern, saved["Z"], q), values, 1e-12)
+        assert_all_close(found, gradients, 1e-10)
     assert all(repr(kern) == text for kern, text in saved["reprs"])
 
 
