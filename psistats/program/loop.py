@@ -30,6 +30,10 @@ class Consumer(NamedTuple):
     take: Callable[[slice, list[Any]], None]
     memory: Memory  # its own, which counts against the limit
 
+    def after(self, move: Callable[[Any], Any]) -> "Consumer":
+        """The same consumer, which is given ``move`` of each result."""
+        return self._replace(take=lambda block, results: self.take(block, [*map(move, results)]))
+
 
 class Loop(NamedTuple):
     """A tape, run for each block of rows. What is summed over rows is summed over blocks."""

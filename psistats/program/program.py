@@ -180,6 +180,8 @@ class Program:
                 "only closed forms keep them on the device",
                 FallbackWarning,
             )
+        if consumer := loop.consumer:
+            loop = loop._replace(consumer=consumer.after(functions.to_host))
         with functions.gpu.session():
             given = [None if each is None else functions.packed(each) for each in upstream]
             results = loop.run(device.place(arguments, functions), given, functions)
