@@ -1,5 +1,6 @@
 """The sums over rows that the bound needs, and their gradients, a block of rows at a time."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.covariances.base import Kernel
 from psistats.expectations.graph import Memory
+from psistats.models import residence
 from psistats.models.observations import Observations
 from psistats.program.arguments import (
     SUMS,
@@ -54,9 +56,30 @@ class Stream:
         self._memory = Memory(reserved + sums + Kuu + _SMALL_OBJECTS, 4 + 7 * Z.shape[1])
         if self._program.options.settings.memory_limit:  # refused now, before any memory is taken
             self._program.plan(self._arguments, caller=self._memory)
+        self._on_gpu: tuple[Arguments, Memory] | None = None
 
     def sums(self) -> Sums:
-        points, data = len(self._arguments.Z), self._data
+        return self._run(self._sums)
+
+    def vjp(self, upstream: Sums, drows: Rows | None) -> tuple[Array, Array]:
+        """The gradients for the kernel's parameters and Z. Those for rows overwrite ``drows``."""
+        return self._run(self._vjp, upstream, drows)
+
+    def _run(self, method: Callable[..., Any], *given: Any) -> Any:
+        """With the rows on the GPU, if one is in use and has room for them."""
+        try:
+            self._on_gpu = self._on_gpu or residence.move_in(
+                self._program, self._arguments, self._data, self._memory
+            )
+            if self._on_gpu:
+                return method(*self._on_gpu, *given)
+        except MemoryError as error:
+            self._on_gpu = None
+            residence.move_out(self._data, error)
+        return method(self._arguments, self._memory, *given)
+
+    def _sums(self, arguments: Arguments, memory: Memory) -> Sums:
+        points, data = len(arguments.Z), self._data
         shapes = (), (len(data.pattern), points), (len(data.pattern_sizes), points, points)
         totals = Sums(*map(np.zeros, shapes))
 
@@ -65,12 +88,13 @@ class Stream:
             totals.psi1[...] += part[1][:, 0]
             totals.psi2[...] += part[2]
 
-        self._saved = self._program.forward(self._arguments, True, Consumer(take, self._memory))[1]
+        self._saved = self._program.forward(arguments, True, Consumer(take, memory))[1]
         return totals
 
-    def vjp(self, upstream: Sums, drows: Rows | None) -> tuple[Array, Array]:
-        """The gradients for the kernel's parameters and Z. Those for rows overwrite ``drows``."""
-        dtheta, dZ = np.zeros(self._arguments.theta.shape), np.zeros(self._arguments.Z.shape)
+    def _vjp(
+        self, arguments: Arguments, memory: Memory, upstream: Sums, drows: Rows | None
+    ) -> tuple[Array, Array]:
+        dtheta, dZ = np.zeros(arguments.theta.shape), np.zeros(arguments.Z.shape)
         self.blocks = []
 
         def take(block: slice, results: list[Any]) -> None:
@@ -86,7 +110,5 @@ class Stream:
             upstream.psi0 * self._data.row_counts, upstream.psi1[:, None], upstream.psi2
         )
         wanted = USUAL_GRADIENTS if drows else frozenset({"theta", "Z"})
-        self._program.backward(
-            self._arguments, given, wanted, self._saved, Consumer(take, self._memory)
-        )
+        self._program.backward(arguments, given, wanted, self._saved, Consumer(take, memory))
         return dtheta, dZ

@@ -1,0 +1,117 @@
+"""Our models on the emulator: the data go to the device once."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+
+import psistats as ps
+
+pytest.importorskip("paramz")
+from psistats.models import load
+from tests.models.problems import KINDS, arrays, assert_close, build
+
+WIDE = arrays(rows=200, points=2, outputs=30)
+Y_BYTES = WIDE[0].nbytes
+
+
+@pytest.fixture
+def driver(emulated, register):
+    register(emulated)
+    gc.collect()
+    return emulated.gpu(None).driver
+
+
+@pytest.fixture
+def uploaded(driver, monkeypatch):
+    """Gives the bytes that a function sends to the device."""
+    sizes, upload = [], driver.upload
+
+    def record(pointer, source):
+        sizes.append(source.nbytes)
+        upload(pointer, source)
+
+    def uploaded(function):
+        sizes.clear()
+        function()
+        return sum(sizes)
+
+    monkeypatch.setattr(driver, "upload", record)
+    return uploaded
+
+
+def assert_same_evaluation(model, reference):
+    assert_close(model.log_likelihood(), reference.log_likelihood(), 1e-11)
+    assert_close(model.gradient, reference.gradient, 1e-9)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_evaluation_sends_the_inputs_once_and_no_outputs(uploaded, kind):
+    sent = []
+    for rows in 40, 80:
+        given = arrays(rows, 3, 6)
+        given[0][::3, 0] = float("nan")
+        model, reference = (build(kind, given, backend=name) for name in ("emulator", "numpy"))
+        sent.append(uploaded(model.trigger_update))
+        for each in model, reference:
+            each.optimizer_array = each.optimizer_array + 0.1
+        assert_same_evaluation(model, reference)
+    numbers = 2 * (3 if kind == "spike_and_slab" else 2) + 1  # a row, with the gradient for psi0
+    assert sent[1] - sent[0] == 40 * 8 * numbers
+
+
+@pytest.mark.usefixtures("driver")
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_sum_of_kernels_predicts_and_places_new_rows(direct):
+    given, kernel = arrays(12, 3, gaps=0.1), ps.RBF(1.3, [0.9, 1.4]) + ps.Linear(0.2) + ps.White()
+    models = [
+        build("gplvm", given, kernel=kernel, backend=psicomp)
+        for psicomp in (ps.PSICOMP("emulator", GPU_direct=direct), "numpy")
+    ]
+    assert_same_evaluation(*models)
+    assert_close(*(model.predict(model.X) for model in models), 1e-9)
+    assert_close(*(model.infer_newX(given[0][:2], max_iters=2).mean for model in models), 1e-8)
+
+
+@pytest.mark.parametrize("kernel", [ps.Matern32(), ps.Linear()], ids=repr)
+@pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
+def test_what_the_host_computes_is_not_sent(uploaded, kernel):
+    assert uploaded(lambda: build("gplvm", kernel=kernel, backend="emulator")) == 0
+
+
+def test_copies_have_their_own_data_and_free_them(driver, uploaded, tmp_path):
+    before, model = driver.used, build("gplvm", WIDE, backend="emulator")
+    model.save(tmp_path / "model.npz")
+    twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    twins.append(load(tmp_path / "model.npz", backend="emulator"))
+    for twin in twins:
+        assert_same_evaluation(twin, model)
+        assert uploaded(twin.trigger_update) < Y_BYTES
+    assert driver.used - before == 4 * Y_BYTES
+    del model, twins, twin
+    gc.collect()
+    assert driver.used == before
+
+
+@pytest.mark.parametrize(
+    ("limit", "outputs", "stays"), [(5e5, 30, False), (1.8e6, 30, True), (1.8e6, 150, False)]
+)
+def test_the_data_stay_only_within_the_memory_limit(driver, uploaded, limit, outputs, stays):
+    given = arrays(200, 2, outputs)
+    driver.peak = before = driver.used
+    model = build("gplvm", given, backend=ps.PSICOMP("emulator", memory_limit=limit))
+    assert (uploaded(model.trigger_update) < given[0].nbytes) == stays
+    assert driver.peak - before <= limit
+    assert_same_evaluation(model, build("gplvm", given, backend="numpy"))
+
+
+@pytest.mark.parametrize("room", [Y_BYTES - 1, Y_BYTES + 7000], ids=["for Y", "for the work"])
+def test_without_room_the_data_pass_through_with_one_warning(driver, monkeypatch, room):
+    psicomp = ps.PSICOMP("emulator")
+    psicomp = psicomp._with(settings=psicomp._options.settings._replace(block_rows=32))
+    monkeypatch.setattr(driver, "capacity", driver.used + room)
+    with pytest.warns(ps.FallbackWarning, match="Y does not fit on the GPU"):
+        model = build("gplvm", WIDE, backend=psicomp)
+    model.trigger_update()
+    assert_same_evaluation(model, build("gplvm", WIDE, backend="numpy"))
