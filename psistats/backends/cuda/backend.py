@@ -63,7 +63,7 @@ class CudaBackend(StartsGpus):
 class CupyBackend(CudaBackend):
     name = "cupy"
     adapter = "psistats.backends.cuda.cupy_driver:CupyDriver"
-    needs = "the NVRTC library of CuPy's version of CUDA"
+    needs = "NVRTC and CUDA's headers, which CuPy's [ctk] extra installs"
 
 
 class PycudaBackend(CudaBackend):
