@@ -97,6 +97,10 @@ class NoGpuError(BackendError):
     """A GPU backend's library, driver or device is absent, as on most machines."""
 
 
+class BusyGpuError(BackendError):
+    """A GPU is full or taken, so starting it may work later."""
+
+
 class Backend(abc.ABC):
     """Computes `Problem`. It keeps no state between calls, and any thread may call it.
 
