@@ -10,6 +10,7 @@ import os
 
 from psistats.backends.base import (
     Backend,
+    BusyGpuError,
     Footprint,
     NoGpuError,
     Problem,
@@ -41,6 +42,8 @@ _BUILT_IN = {
 }
 GPU_NAMES = ("cupy", "pycuda")  # in order of preference
 _started: dict[str, Backend] = {}
+# Why a GPU backend was last passed over, by name, device and process, since a fork loses the GPU.
+_passed_over: dict[tuple[str, int, int], tuple[type[BackendError], str]] = {}
 
 
 @functools.cache
@@ -78,7 +81,7 @@ def load(name: str) -> Backend:
 
 def load_gpu(device: int | None) -> Backend:
     """The first GPU backend that works on that device. Raises `BackendError` if none does."""
-    backend, obstacles = _search_gpus(device, os.getpid())
+    backend, obstacles = _search_gpus(device)
     if backend is None:
         raise BackendError("no GPU backend works here:\n" + "\n".join(obstacles))
     return backend
@@ -86,20 +89,24 @@ def load_gpu(device: int | None) -> Backend:
 
 def find_gpu(device: int | None) -> Backend | None:
     """Like `load_gpu`, but gives None."""
-    return _search_gpus(device, os.getpid())[0]
+    return _search_gpus(device)[0]
 
 
-@functools.cache  # so that a warning comes once; by process, since a fork loses the GPU
-def _search_gpus(device: int | None, process: int) -> tuple[Backend | None, list[str]]:
+def _search_gpus(device: int | None) -> tuple[Backend | None, list[str]]:
+    """A failure is warned of once, and only a busy GPU is tried again."""
     obstacles = []
     for name in GPU_NAMES:
-        try:
-            load(name).verify(device)
-            return load(name), []
-        except BackendError as error:
-            obstacles.append(str(error))
-            if not isinstance(error, NoGpuError):
-                warn(f"a GPU backend is passed over, because {error}", FallbackWarning)
+        key = name, device or 0, os.getpid()
+        known, reason = _passed_over.get(key, (None, ""))
+        if known in (None, BusyGpuError):
+            try:
+                load(name).verify(device)
+                return load(name), []
+            except BackendError as error:
+                kind, reason = _passed_over[key] = type(error), str(error)
+                if kind not in (known, NoGpuError):
+                    warn(f"a GPU backend is passed over, because {reason}", FallbackWarning)
+        obstacles.append(reason)
     return None, obstacles
 
 

@@ -9,11 +9,14 @@ from psistats import backends
 from psistats.backends import Backend, Settings
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.expectations.rules import RuleSize
+from psistats.machine import default_threads
 from psistats.program.arguments import SUMS
 from psistats.program.formulas import Formulas, Structure
 from psistats.rows import Form
 
 _LEAST_GPU_WORK = 1e9  # N M² Q for which "auto" looks for a GPU, which takes seconds to start
+# Float64 multiply-adds a second that a GPU needs to match one core: AVX2 at 3.75 GHz.
+_CORE_RATE = 30e9
 
 # The tuner's choices by call signature: "backend" and fields of Settings. Only `tune` sets this.
 tuned: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("psistats_tuned")
@@ -59,7 +62,7 @@ def choose(
     if name == "auto" and needs_gpu:
         backend, reason = backends.load_gpu(settings.device), "it is the first that works on a GPU"
     elif name == "auto":
-        backend, reason = _automatic(structure, formulas, count, settings.device)
+        backend, reason = _automatic(structure, formulas, count, settings)
     elif needs_gpu and name not in backends.GPU_NAMES:
         raise BackendError(
             f"backend {name!r} does not take arrays on a GPU; "
@@ -92,7 +95,7 @@ def _common_device(given: tuple[Any, ...], wanted: int | None) -> int | None:
 
 
 def _automatic(
-    structure: Structure, formulas: Formulas, count: int, device: int | None
+    structure: Structure, formulas: Formulas, count: int, settings: Settings
 ) -> tuple[Backend, str]:
     points, columns = structure.Z
     # Only RBFs need a backend, and what is kept by row takes longer to copy back than to compute.
@@ -101,10 +104,20 @@ def _automatic(
         and formulas.primitives
         and structure.outputs.psi2 == SUMS
         and structure.form != Form.FULL_GAUSSIAN
-        and (gpu := backends.find_gpu(device))
+        and (gpu := backends.find_gpu(settings.device))
     ):
-        return gpu, "the problem is large enough for a GPU"
+        return _faster(gpu, settings)
     return _host_backend()
+
+
+def _faster(backend: Any, settings: Settings) -> tuple[Backend, str]:
+    """That GPU backend or the host. Most consumer cards run float64 at 1/64 of their speed."""
+    host, cores = _host_backend()[0], settings.threads or default_threads()
+    if host.name != "cpu":
+        return backend, "the problem is large enough for a GPU"
+    worth = backend.gpu(settings.device).driver.float64_rate / _CORE_RATE
+    balance = f"the GPU's float64 speed is that of {worth:.1f} cores, and the host gives {cores}"
+    return (backend, f"the problem is large, {balance}") if worth > cores else (host, balance)
 
 
 @functools.cache  # so that the warning comes once

@@ -1,6 +1,5 @@
 """``PSISTATS_CUDA_CHECKS=all`` adds the slow checks, and turns every skip into a failure."""
 
-import functools
 import shutil
 
 import pytest
@@ -39,8 +38,7 @@ def register(monkeypatch):
 
     def register(*gpus):
         monkeypatch.setattr(backends, "GPU_NAMES", tuple(gpu.name for gpu in gpus))
-        fresh = functools.cache(backends._search_gpus.__wrapped__)
-        monkeypatch.setattr(backends, "_search_gpus", fresh)
+        monkeypatch.setattr(backends, "_passed_over", {})
         for gpu in gpus:
             monkeypatch.setitem(backends._started, gpu.name, gpu)
             monkeypatch.setitem(backends._BUILT_IN, gpu.name, "started already")

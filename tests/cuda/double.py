@@ -1,10 +1,11 @@
-"""Runs a command in which the real PyCUDA talks to a double of the CUDA driver.
+"""Runs a command in which psistats and the real PyCUDA talk to a double of the CUDA driver.
 
     python -m tests.cuda.double COMMAND...
 
 PyCUDA's "nvcc" is then this file too. It builds for the emulator; test_compilers.py covers nvcc.
 """
 
+import ctypes
 import importlib.util
 import os
 import re
@@ -50,6 +51,15 @@ def environment(directory):
         "PSISTATS_DOUBLE": str(directory / "libcuda.so.1"),
         "PYCUDA_DISABLE_CACHE": "1",  # it must not keep these builds for a real GPU
     }
+
+
+def load():
+    """The double, for the tests that need it. They are skipped if it is not in use."""
+    if "PSISTATS_DOUBLE" not in os.environ:
+        import pytest
+
+        pytest.skip("run it with `python -m tests.cuda.double pytest ...`", allow_module_level=True)
+    return ctypes.CDLL(os.environ["PSISTATS_DOUBLE"])
 
 
 def stand_in_for_nvcc(arguments):

@@ -62,18 +62,22 @@ class EmulatorError(Exception):
 
 class EmulatedDriver(Driver):
     failures = (EmulatorError,)
-    out_of_memory = MemoryError
     description = "CPU emulator (not a GPU)"
     processors = 1
+    float64_rate = 1e15  # a pretence, so that "auto" chooses it on any host
 
     def __init__(self, device):
         self.order, self.capacity = ORDERS["shuffled"], 2**30
         self.used = self.peak = self.queued = 0
         self._local = threading.local()
 
-    @staticmethod
-    def count_devices():
+    @classmethod
+    def count_devices(cls):
         return 2
+
+    @staticmethod
+    def is_busy(error):
+        return False
 
     @contextlib.contextmanager
     def activate(self):
@@ -127,6 +131,9 @@ class EmulatedDriver(Driver):
     def synchronize(self):
         self._require_context()
         self.queued = 0
+
+    def wait_for(self, pointers):
+        self._require_context()
 
 
 class EmulatedBackend(CudaBackend):

@@ -1,36 +1,24 @@
 """The real PyCUDA against the driver double."""
 
-import ctypes
-import gc
-import importlib.util
 import os
 import subprocess
 import sys
-import threading
 
 import pytest
 
-import psistats as ps
 from psistats.backends.cuda.backend import PycudaBackend
-from tests.cases import evaluate, random_case
-from tests.cuda.suites import REFERENCE, Interface, Primitive
-from tests.oracles import assert_all_close
+from tests.cuda.adapters import DOUBLE, Adapter
+from tests.cuda.suites import Interface, Primitive
 
-if not importlib.util.find_spec("pycuda"):
-    pytest.skip("PyCUDA is not installed", allow_module_level=True)
-if "PSISTATS_DOUBLE" not in os.environ:
-    pytest.skip("run it with `python -m tests.cuda.double pytest ...`", allow_module_level=True)
-
-DOUBLE = ctypes.CDLL(os.environ["PSISTATS_DOUBLE"])
 PYCUDA = PycudaBackend()
-CASE = random_case(columns=2)
 
 
 @pytest.fixture
 def backend(register):
     register(PYCUDA)
+    depth = DOUBLE.double_context_depth()
     yield PYCUDA
-    assert DOUBLE.double_context_depth() == 0
+    assert DOUBLE.double_context_depth() == depth
 
 
 class TestPrimitive(Primitive):
@@ -41,28 +29,11 @@ class TestInterface(Interface):
     pass
 
 
-@pytest.mark.usefixtures("backend")
-def test_memory_dropped_on_another_thread_is_freed():
-    gc.collect()
-    before = DOUBLE.double_used_bytes()
-    results = [evaluate(ps.PSICOMP("pycuda", GPU_direct=True), ps.RBF(), *CASE)]
-    assert DOUBLE.double_used_bytes() > before
-    thread = threading.Thread(target=results.clear)
-    thread.start()
-    thread.join()
-    assert DOUBLE.double_used_bytes() == before
-
-
-@pytest.mark.usefixtures("backend")
-def test_running_out_of_memory_leaves_the_object_usable(monkeypatch):
-    psicomp = ps.PSICOMP("pycuda")
-    with monkeypatch.context() as patch:
-        patch.setenv("PSISTATS_DOUBLE_BYTES", "1000")
-        with pytest.raises(MemoryError, match="'pycuda' could not allocate"):
-            evaluate(psicomp, ps.RBF(), *CASE)
-    assert_all_close(
-        evaluate(psicomp, ps.RBF(), *CASE), evaluate(REFERENCE, ps.RBF(), *CASE), 1e-12
-    )
+class TestAdapter(Adapter):
+    @pytest.fixture
+    def backend(self, register):
+        register(gpu := PycudaBackend())
+        return gpu
 
 
 @pytest.mark.parametrize(

@@ -1,48 +1,58 @@
 """The adapter for CuPy, which compiles with NVRTC."""
 
-import contextlib
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from psistats.backends.cuda.driver import COMPILER_OPTIONS, Driver
+from psistats.backends.cuda import libcuda
+from psistats.backends.cuda.driver import COMPILER_OPTIONS
+from psistats.backends.cuda.nvidia import NvidiaDriver
 
 
-class CupyDriver(Driver):
+class CupyDriver(NvidiaDriver):
+    """It enters no `Device` and no `Stream`: leaving those does not restore what the caller had."""
+
     # CUDA's own errors are RuntimeErrors here, and so is a missing NVRTC.
     failures = (RuntimeError, OSError, ImportError, cupy.cuda.compiler.CompileException)
-    out_of_memory = cupy.cuda.memory.OutOfMemoryError
-
-    def __init__(self, device: int) -> None:
-        self._device = device
-        properties = runtime.getDeviceProperties(device)
-        self.description = f"{properties['name'].decode()}, CuPy {cupy.__version__}"
-        self.processors = properties["multiProcessorCount"]
+    library = f"CuPy {cupy.__version__}"
+    for_old_driver = "uninstall CuPy and run: pip install 'psistats[cupy-cuda12]'"
 
     @staticmethod
-    def count_devices() -> int:
-        return runtime.getDeviceCount()
+    def cuda_version() -> int:
+        return runtime.runtimeGetVersion() // 1000
 
-    @contextlib.contextmanager
-    def activate(self) -> Iterator[None]:
-        with cupy.cuda.Device(self._device), cupy.cuda.Stream.null:
-            yield
+    def activate(self) -> AbstractContextManager[None]:
+        # After one launch CuPy takes it that this thread's default GPU has its context bound.
+        if self._device == 0 and not libcuda.current_context():
+            libcuda.bind(self._context)
+        return super().activate()
 
     def compile(self, source: str, names: list[str]) -> list[Any]:
+        # CuPy selects the device as it compiles, which would outlast the call on this thread.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._compile, source, names).result()
+
+    def _compile(self, source: str, names: list[str]) -> list[Any]:
         kernels = [cupy.RawKernel(source, name, options=COMPILER_OPTIONS) for name in names]
-        for kernel in kernels:
-            kernel.compile()  # or errors would wait for the first launch
+        with self.activate():
+            for kernel in kernels:
+                kernel.compile()  # or errors would wait for the first launch
         return kernels
 
     def launch(self, kernel: Any, grid: tuple[int, int], threads: int, job: NDArray[Any]) -> None:
-        kernel(grid, (threads,), (job,))
+        kernel(grid, (threads,), (job,), stream=cupy.cuda.Stream.null)
 
     def allocate(self, size: int) -> tuple[int, Any]:
-        memory = cupy.cuda.alloc(size)
-        return memory.ptr, memory
+        # CuPy's own pool may hold another context's memory, so it is only asked to make room.
+        try:
+            return super().allocate(size)
+        except MemoryError:
+            cupy.get_default_memory_pool().free_all_blocks()
+            return super().allocate(size)
 
     def clear(self, pointer: int, size: int) -> None:
         runtime.memset(pointer, 0, size)
@@ -52,6 +62,3 @@ class CupyDriver(Driver):
 
     def download(self, target: NDArray[Any], pointer: int) -> None:
         runtime.memcpy(target.ctypes.data, pointer, target.nbytes, runtime.memcpyDeviceToHost)
-
-    def synchronize(self) -> None:
-        runtime.deviceSynchronize()

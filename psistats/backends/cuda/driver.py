@@ -1,6 +1,7 @@
 """All that the launch logic needs from a GPU library."""
 
 import abc
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,21 +13,26 @@ COMPILER_OPTIONS = ("--std=c++17",)
 class Driver(abc.ABC):
     """One device's primary context and default stream. Pointers are plain integers.
 
-    Every method but `activate` is called only inside it, from any thread.
+    Every method of an instance is called inside `activate`, from any thread.
     """
 
     failures: tuple[type[Exception], ...]  # what the library raises
-    out_of_memory: type[Exception]
     description: str
     processors: int
+    float64_rate: float  # multiply-adds a second, at the peak
 
     @abc.abstractmethod
     def __init__(self, device: int) -> None: ...
 
+    @classmethod
+    @abc.abstractmethod
+    def count_devices(cls) -> int:
+        """How many GPUs there are. It creates no context, and raises if they cannot be used."""
+
     @staticmethod
     @abc.abstractmethod
-    def count_devices() -> int:
-        """How many GPUs there are. It creates no context."""
+    def is_busy(error: BaseException) -> bool:
+        """Whether one of `failures` says that the device is full or taken, which may pass."""
 
     @abc.abstractmethod
     def activate(self) -> AbstractContextManager[None]:
@@ -42,7 +48,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, size: int) -> tuple[int, Any]:
-        """A pointer to ``size`` > 0 bytes, and an object that frees them when it is dropped."""
+        """A pointer to ``size`` > 0 bytes and an object that keeps them, or a MemoryError."""
 
     @abc.abstractmethod
     def clear(self, pointer: int, size: int) -> None:
@@ -58,4 +64,8 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def synchronize(self) -> None:
-        """Wait for all the work on the device, on every stream."""
+        """Wait for all the work in this context, on every stream."""
+
+    @abc.abstractmethod
+    def wait_for(self, pointers: Iterable[int]) -> None:
+        """Wait for any other contexts that own this memory. Raises if it is out of reach."""

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,12 @@ class Gpu:
         self._compiling = threading.Lock()
 
     @contextlib.contextmanager
-    def session(self) -> Iterator[None]:
-        """Others' work on any stream is complete at the start, and ours is at the end."""
+    def session(self, arguments: Iterable[Any] = ()) -> Iterator[None]:
+        """Others' work here and on ``arguments`` is complete at the start, and ours at the end."""
+        arrays = [each for each in arguments if isinstance(each, DeviceArray) and each.size]
         try:
             with self.driver.activate():
+                self.driver.wait_for([array.pointer for array in arrays])
                 self.driver.synchronize()
                 yield
                 self.driver.synchronize()
@@ -73,7 +75,7 @@ class Gpu:
         size = 8 * math.prod(shape)
         try:
             pointer, owner = self.driver.allocate(size) if size else (0, None)
-        except self.driver.out_of_memory:
+        except MemoryError:
             raise MemoryError(
                 f"backend {self.backend!r} could not allocate {format_bytes(size)} on GPU "
                 f"{self.device}. Lower memory_limit, pass fewer rows, or free memory on that GPU"

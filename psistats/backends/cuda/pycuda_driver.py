@@ -1,10 +1,6 @@
 """The adapter for PyCUDA, which compiles with nvcc."""
 
-import contextlib
 import ctypes
-import os
-import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import pycuda
@@ -12,11 +8,9 @@ import pycuda.driver as cuda
 from numpy.typing import NDArray
 from pycuda.compiler import SourceModule
 
-from psistats.backends.cuda.driver import COMPILER_OPTIONS, Driver
-
-
-class _Lease:
-    """Its end frees an allocation."""
+from psistats.backends.cuda import libcuda
+from psistats.backends.cuda.driver import COMPILER_OPTIONS
+from psistats.backends.cuda.nvidia import NvidiaDriver
 
 
 def _immortal(handle: Any) -> Any:
@@ -25,49 +19,31 @@ def _immortal(handle: Any) -> Any:
     return handle
 
 
-class PycudaDriver(Driver):
-    failures = (cuda.Error, OSError)  # the second is a missing nvcc
-    out_of_memory = cuda.MemoryError
-
-    def __init__(self, device: int) -> None:
-        handle = cuda.Device(device)
-        self._context, self._process = _immortal(handle.retain_primary_context()), os.getpid()
-        self.description = f"{handle.name()}, PyCUDA {pycuda.VERSION_TEXT}"
-        self.processors = handle.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
+class PycudaDriver(NvidiaDriver):
+    failures = (cuda.Error, libcuda.CudaError, OSError)  # the last is a missing nvcc
+    library = f"PyCUDA {pycuda.VERSION_TEXT}"
+    for_old_driver = "build PyCUDA again with a toolkit that is no newer than the driver"
 
     @staticmethod
-    def count_devices() -> int:
-        cuda.init()
-        return cuda.Device.count()
+    def cuda_version() -> int:
+        return cuda.get_version()[0]
 
-    @contextlib.contextmanager
-    def activate(self) -> Iterator[None]:
-        self._context.push()
-        try:
-            yield
-        finally:
-            cuda.Context.pop()
+    @staticmethod
+    def is_busy(error: BaseException) -> bool:
+        return isinstance(error, cuda.MemoryError) or NvidiaDriver.is_busy(error)
 
     def compile(self, source: str, names: list[str]) -> list[Any]:
-        module = _immortal(SourceModule(source, options=list(COMPILER_OPTIONS), no_extern_c=True))
-        return [module.get_function(name) for name in names]
+        # Only a module needs the context on PyCUDA's own stack, which it takes for the driver's.
+        _immortal(cuda.Device(self._device).retain_primary_context()).push()
+        try:
+            module = SourceModule(source, options=list(COMPILER_OPTIONS), no_extern_c=True)
+            return [_immortal(module).get_function(name) for name in names]
+        finally:
+            cuda.Context.pop()
+            libcuda.bind(self._context)
 
     def launch(self, kernel: Any, grid: tuple[int, int], threads: int, job: NDArray[Any]) -> None:
         kernel(job[0], grid=grid, block=(threads, 1, 1))
-
-    def allocate(self, size: int) -> tuple[int, Any]:
-        allocation, lease = cuda.mem_alloc(size), _Lease()
-        weakref.finalize(lease, self._free, allocation)
-        return int(allocation), lease
-
-    def _free(self, allocation: Any) -> None:
-        # Left to itself PyCUDA leaks memory that another thread drops.
-        if os.getpid() != self._process:
-            _immortal(allocation)  # it is the parent's
-            return
-        with self.activate():
-            self.synchronize()  # a queued kernel may still be using it
-            allocation.free()
 
     def clear(self, pointer: int, size: int) -> None:
         cuda.memset_d8(pointer, 0, size)
@@ -77,6 +53,3 @@ class PycudaDriver(Driver):
 
     def download(self, target: NDArray[Any], pointer: int) -> None:
         cuda.memcpy_dtoh(target, pointer)
-
-    def synchronize(self) -> None:
-        cuda.Context.synchronize()

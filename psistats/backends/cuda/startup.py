@@ -4,7 +4,7 @@ import importlib
 import os
 import threading
 
-from psistats.backends.base import Backend, NoGpuError, Settings
+from psistats.backends.base import Backend, BusyGpuError, NoGpuError, Settings
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.self_check import first_fault
@@ -21,12 +21,18 @@ class StartsGpus(Backend):
         self._driver_type = self._import_driver()
         try:
             self._devices = self._driver_type.count_devices()
+        except BackendError as error:
+            raise BackendError(f"backend {self.name!r} cannot run: {error}") from None
         except self._driver_type.failures as error:
-            raise self._no_gpu(error) from error
+            raise self._kind_of(error)(
+                f"backend {self.name!r} could not start NVIDIA's driver: {error}. Check "
+                "`nvidia-smi`, and that this process was not forked from one that used CUDA"
+            ) from error
         if self._devices == 0:
-            raise self._no_gpu("the driver lists none")
+            raise self._no_gpu("no driver lists one")
         self._process, self._starting = os.getpid(), threading.RLock()
         self._gpus: dict[int, Gpu] = {}
+        self._unchecked: dict[int, Gpu] = {}  # with their kernels and memory, for the next attempt
         self._faults: dict[int, str] = {}
 
     def _import_driver(self) -> type[Driver]:
@@ -52,6 +58,10 @@ class StartsGpus(Backend):
             "driver: check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use backend='cpu'"
         )
 
+    def _kind_of(self, cause: BaseException) -> type[BackendError]:
+        may_pass = isinstance(cause, MemoryError) or self._driver_type.is_busy(cause)
+        return BusyGpuError if may_pass else BackendError
+
     def gpu(self, device: int | None) -> Gpu:
         """That device, or the first, once it has passed the self-check."""
         if os.getpid() != self._process:
@@ -73,15 +83,18 @@ class StartsGpus(Backend):
                 f"backend {self.name!r} has no GPU {device}; device must be below {self._devices}"
             )
         try:
-            self._gpus[device] = Gpu(self.name, self._driver_type(device), device)
+            gpu = self._unchecked.pop(device, None)
+            self._gpus[device] = gpu or Gpu(self.name, self._driver_type(device), device)
             fault = first_fault(self, Settings(device=device))
         except BaseException as error:
-            self._gpus.pop(device, None)  # unchecked, so the next use starts again
+            if device in self._gpus:
+                self._unchecked[device] = self._gpus.pop(device)
             if not isinstance(error, (BackendError, MemoryError, *self._driver_type.failures)):
                 raise
-            raise BackendError(
-                f"backend {self.name!r} could not start GPU {device}: {error.__cause__ or error}. "
-                f"It needs free memory there, and {self.needs}"
+            kind = self._kind_of(cause := error.__cause__ or error)
+            needs = "free memory and the right to use it" if kind is BusyGpuError else self.needs
+            raise kind(
+                f"backend {self.name!r} could not start GPU {device}: {cause}. It needs {needs}"
             ) from error
         if fault:
             self._faults[device] = (

@@ -1,40 +1,70 @@
-// A test double of the CUDA driver API, as far as PyCUDA uses it: one device, whose memory is the
-// heap and whose kernels run on the emulator. It is as strict about contexts as the real one.
+// A test double of the CUDA driver API, as far as psistats and PyCUDA use it: two devices, whose
+// memory is the heap and whose kernels run on the emulator. It is as strict about contexts as the
+// real one. Variables whose names start with PSISTATS_DOUBLE_ change it:
 //
-// PSISTATS_DOUBLE_BYTES is the size of the device; 0 means that there is none.
+//   BYTES    the memory of the devices together; 0 means that there are none
+//   VERSION  the newest CUDA that it supports
+//   INIT     the status that starting it returns
+//   TAKEN    a device that another process holds exclusively
+//   RATIO    how many times faster float32 is than float64
 #include <cuda.h>
 #include <dlfcn.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
-struct CUctx_st {};
+struct CUctx_st {
+  CUdevice device;
+  std::vector<std::function<void()>> queued;  // on other streams, until someone waits
+};
+
+struct CUmod_st {
+  CUcontext context;
+  void* library;
+};
+
+struct CUfunc_st {
+  CUcontext context;
+  int (*run)(const unsigned* shape, const void* job, size_t bytes);
+};
 
 namespace {
 
-using Kernel = int (*)(const unsigned* shape, const void* job, size_t bytes);
+struct Allocation {
+  size_t bytes;
+  CUcontext context;
+};
 
-CUctx_st primary;
+CUctx_st primaries[] = {{0}, {1}};
 thread_local std::vector<CUcontext> contexts;
-std::map<CUdeviceptr, size_t> allocations;
-size_t used;
+std::map<CUdeviceptr, Allocation> allocations;
+size_t used, allocated, waits;
 std::mutex mutex;
 
-size_t capacity() {
-  const char* bytes = getenv("PSISTATS_DOUBLE_BYTES");
-  return bytes ? atoll(bytes) : 1 << 30;
+long long setting(const std::string& name, long long usual) {
+  const char* text = getenv(("PSISTATS_DOUBLE_" + name).c_str());
+  return text ? atoll(text) : usual;
 }
 
-bool is_allocated(CUdeviceptr pointer, size_t bytes) {
+size_t capacity() { return setting("BYTES", 1 << 30); }
+
+CUcontext owner(CUdeviceptr pointer, size_t bytes = 1) {
   auto found = allocations.upper_bound(pointer);
-  if (found == allocations.begin()) return false;
+  if (found == allocations.begin()) return nullptr;
   --found;
-  return pointer + bytes <= found->first + found->second;
+  return pointer + bytes <= found->first + found->second.bytes ? found->second.context : nullptr;
+}
+
+bool is_reachable(CUdeviceptr pointer, size_t bytes = 1) {
+  const CUcontext context = owner(pointer, bytes);
+  return context && context->device == contexts.back()->device;
 }
 
 template <class T>
@@ -55,14 +85,27 @@ extern "C" {
 
 // For the tests.
 size_t double_used_bytes() { return used; }
+size_t double_allocations() { return allocated; }
+size_t double_waits() { return waits; }
 size_t double_context_depth() { return contexts.size(); }
 
-CUresult cuInit(unsigned) { return capacity() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
-CUresult cuDriverGetVersion(int* version) { return answer(version, CUDA_VERSION); }
+// A copy on a stream of its own, which is as late as it may be.
+CUresult double_copy_later(void* target, const void* source, size_t bytes) {
+  IN_CONTEXT;
+  contexts.back()->queued.push_back([=] { memcpy(target, source, bytes); });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned) {
+  return capacity() ? CUresult(setting("INIT", 0)) : CUDA_ERROR_NO_DEVICE;
+}
+CUresult cuDriverGetVersion(int* version) {
+  return answer<int>(version, setting("VERSION", CUDA_VERSION));
+}
 CUresult cuGetErrorString(CUresult, const char** text) {
   return answer(text, "the double refuses");
 }
-CUresult cuDeviceGetCount(int* count) { return answer(count, 1); }
+CUresult cuDeviceGetCount(int* count) { return answer(count, 2); }
 CUresult cuDeviceGet(CUdevice* device, int number) { return answer(device, number); }
 
 CUresult cuDeviceGetName(char* name, int size, CUdevice) {
@@ -76,12 +119,25 @@ CUresult cuDeviceComputeCapability(int* major, int* minor, CUdevice) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
-  REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, NOT_SUPPORTED);
-  return answer(value, 1);
+  const std::map<CUdevice_attribute, int> values = {
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 1},
+      {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1'500'000},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
+      {CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO, setting("RATIO", 2)},
+      // A GPUArray asks for these.
+      {CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 1024},
+      {CU_DEVICE_ATTRIBUTE_WARP_SIZE, 32},
+      {CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK, 65536},
+      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK, 49152},
+  };
+  REQUIRE(values.count(attribute), NOT_SUPPORTED);
+  return answer(value, values.at(attribute));
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
-  return answer(context, &primary);
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  REQUIRE(device != setting("TAKEN", -1), DEVICE_UNAVAILABLE);
+  return answer(context, &primaries[device]);
 }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 
@@ -90,6 +146,12 @@ CUresult cuCtxPushCurrent(CUcontext context) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice device) {
+  return cuCtxPushCurrent(*context = new CUctx_st{device});
+}
+
+CUresult cuCtxDetach(CUcontext) { return cuCtxSetCurrent(nullptr); }
+
 CUresult cuCtxPopCurrent(CUcontext* context) {
   IN_CONTEXT;
   if (context) *context = contexts.back();
@@ -97,13 +159,24 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return answer(context, contexts.empty() ? nullptr : contexts.back());
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (!contexts.empty()) contexts.pop_back();
+  return context ? cuCtxPushCurrent(context) : CUDA_SUCCESS;
+}
+
 CUresult cuCtxGetDevice(CUdevice* device) {
   IN_CONTEXT;
-  return answer(device, 0);
+  return answer(device, contexts.back()->device);
 }
 
 CUresult cuCtxSynchronize() {
   IN_CONTEXT;
+  ++waits;
+  for (const auto& work : std::exchange(contexts.back()->queued, {})) work();
   return CUDA_SUCCESS;
 }
 
@@ -112,35 +185,53 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
   REQUIRE(bytes, INVALID_VALUE);
   REQUIRE(used + bytes <= capacity(), OUT_OF_MEMORY);
   *pointer = CUdeviceptr(memset(malloc(bytes), 0xff, bytes));  // NaN
-  used += allocations[*pointer] = bytes;
+  allocations[*pointer] = {bytes, contexts.back()};
+  used += bytes;
+  ++allocated;
   return CUDA_SUCCESS;
 }
 
+// Like the real one, it need not wait for anything.
 CUresult cuMemFree(CUdeviceptr pointer) {
   IN_CONTEXT;
   REQUIRE(allocations.count(pointer), INVALID_VALUE);
-  used -= allocations.extract(pointer).mapped();
-  free(reinterpret_cast<void*>(pointer));
+  const size_t bytes = allocations.extract(pointer).mapped().bytes;
+  used -= bytes;
+  free(memset(reinterpret_cast<void*>(pointer), 0xff, bytes));
   return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** answers,
+                                CUdeviceptr pointer) {
+  IN_CONTEXT;
+  REQUIRE(count == 1 && *attributes == CU_POINTER_ATTRIBUTE_CONTEXT, NOT_SUPPORTED);
+  return answer(static_cast<CUcontext*>(*answers), owner(pointer));
+}
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+  IN_CONTEXT;
+  REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER, NOT_SUPPORTED);
+  REQUIRE(is_reachable(pointer), INVALID_VALUE);
+  return answer(static_cast<CUdeviceptr*>(value), pointer);
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr target, const void* source, size_t bytes) {
   IN_CONTEXT;
-  REQUIRE(is_allocated(target, bytes), INVALID_VALUE);
+  REQUIRE(is_reachable(target, bytes), INVALID_VALUE);
   memcpy(reinterpret_cast<void*>(target), source, bytes);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyDtoH(void* target, CUdeviceptr source, size_t bytes) {
   IN_CONTEXT;
-  REQUIRE(is_allocated(source, bytes), INVALID_VALUE);
+  REQUIRE(is_reachable(source, bytes), INVALID_VALUE);
   memcpy(target, reinterpret_cast<void*>(source), bytes);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemsetD8(CUdeviceptr target, unsigned char value, size_t bytes) {
   IN_CONTEXT;
-  REQUIRE(is_allocated(target, bytes), INVALID_VALUE);
+  REQUIRE(is_reachable(target, bytes), INVALID_VALUE);
   memset(reinterpret_cast<void*>(target), value, bytes);
   return CUDA_SUCCESS;
 }
@@ -153,16 +244,17 @@ CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned count,
     if (options[i] == CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES ||
         options[i] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
       values[i] = nullptr;
-  *module = CUmodule(dlopen(static_cast<const char*>(image), RTLD_NOW));
-  return *module ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+  *module = new CUmod_st{contexts.back(), dlopen(static_cast<const char*>(image), RTLD_NOW)};
+  return (*module)->library ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   IN_CONTEXT;
-  *function = CUfunction(dlsym(module, (std::string("emulate_") + name).c_str()));
-  return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+  void* entry = dlsym(module->library, (std::string("emulate_") + name).c_str());
+  *function = new CUfunc_st{module->context, decltype(CUfunc_st::run)(entry)};
+  return entry ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuFuncSetBlockShape(CUfunction, int, int, int) { return CUDA_SUCCESS; }
@@ -171,6 +263,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned, CUstream,
                         void** arguments, void** extra) {
   IN_CONTEXT;
+  REQUIRE(function->context == contexts.back(), INVALID_HANDLE);
   REQUIRE(!arguments && extra && grid_z * block_y * block_z == 1, NOT_SUPPORTED);
   const void* job = nullptr;
   size_t bytes = 0;
@@ -179,7 +272,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE) bytes = *static_cast<size_t*>(extra[1]);
   }
   const unsigned shape[] = {grid_x, grid_y, block_x, 0};
-  return Kernel(function)(shape, job, bytes) ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
+  return function->run(shape, job, bytes) ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }
 
 }  // extern "C"
