@@ -182,7 +182,7 @@ class Program:
             )
         if consumer := loop.consumer:
             loop = loop._replace(consumer=consumer.after(functions.to_host))
-        with functions.gpu.session():
+        with functions.gpu.session((*arguments, *upstream)):
             given = [None if each is None else functions.packed(each) for each in upstream]
             results = loop.run(device.place(arguments, functions), given, functions)
             deliver = functions.packed if self.options.direct else functions.to_host
