@@ -12,6 +12,7 @@ from ctypes import byref, c_size_t, c_void_p
 from types import SimpleNamespace
 
 import cupy
+import numpy as np
 from cupy.cuda import runtime
 
 from psistats.backends.cuda import libcuda
@@ -142,6 +143,30 @@ def _raw_kernel(code, name, options):
     )
     kernel.compile = checked(_REAL_KERNEL.compile, compile)
     return kernel
+
+
+class Array(np.ndarray):
+    """The double's kernels can read the host's memory, so a CuPy array may be NumPy's."""
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.__array_interface__
+
+    def get(self):
+        return np.array(self)
+
+
+def _asarray(array):
+    # The mark keeps psistats from taking it for a host array before it looks for the interface.
+    return array.astype(np.dtype(array.dtype, metadata={"on": "device"})).view(Array)
+
+
+def install_arrays():
+    """NumPy's functions, in place of those of CuPy's that have their names."""
+    for name in set(vars(cupy)) & set(np.__all__):
+        if callable(getattr(np, name)) and not isinstance(getattr(np, name), type):
+            setattr(cupy, name, getattr(np, name))
+    cupy.asarray = _asarray
 
 
 def install(put=setattr):

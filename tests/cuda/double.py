@@ -56,7 +56,7 @@ def environment(directory):
 def load():
     """The double, for the tests that need it. They are skipped if it is not in use."""
     if "PSISTATS_DOUBLE" not in os.environ:
-        import pytest
+        import pytest  # not above, where it would slow each call of the stand-in for nvcc
 
         pytest.skip("run it with `python -m tests.cuda.double pytest ...`", allow_module_level=True)
     return ctypes.CDLL(os.environ["PSISTATS_DOUBLE"])

@@ -1,5 +1,9 @@
 """The same suites on a real GPU, and what only one can show. `benchmarks/gpu.py` runs them."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -7,7 +11,9 @@ import psistats as ps
 from psistats import backends
 from psistats.backends import Settings
 from psistats.backends.base import NoGpuError
+from psistats.backends.cuda import libcuda, pool
 from psistats.backends.reference import NumpyBackend
+from tests.cases import random_case
 from tests.conformance import PAIRS, random_problem, run
 from tests.cuda.suites import Forms, Interface, Primitive
 from tests.oracles import assert_all_close, assert_close
@@ -28,6 +34,13 @@ def _present():
 NAMES = list(_present())
 if not NAMES:
     pytest.skip("there is no GPU, or no library for it", allow_module_level=True)
+
+# Within a pool's block, compute-sanitizer sees neither an overrun nor an uninitialised read.
+IS_SANITIZED = os.environ.get("PSISTATS_CUDA_CHECKS") == "sanitizer"
+if IS_SANITIZED:
+    pool.MOST_SPARE_BYTES = 0
+    if "cupy" in NAMES:
+        sys.modules["cupy"].cuda.set_allocator(None)
 
 
 @pytest.fixture(params=NAMES)
@@ -77,3 +90,29 @@ def test_cupy_arrays_on_another_stream(backend):
     assert_all_close(
         found, ps.psicomputations(ps.RBF(), Z, ps.Gaussian(2 * mean, 0.3), "numpy"), 1e-11
     )
+
+
+def test_memory_is_pooled_except_under_the_sanitizer(backend):
+    with (gpu := backend.gpu(None)).session():
+        pointer = gpu.empty(2**20).pointer
+        assert bool(libcuda.context_of(pointer)) != IS_SANITIZED
+
+
+def test_a_stream_in_use_stays_in_use(backend):
+    cupy, (Z, q, _) = pytest.importorskip("cupy"), random_case(columns=2)
+    (stream := cupy.cuda.Stream(non_blocking=True)).use()
+    try:
+        ps.psicomputations(ps.RBF(), Z, ps.Gaussian(cupy.asarray(q.mean), 0.3), backend.name)
+        assert cupy.cuda.get_current_stream() is stream
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+def test_calls_work_after_pycudas_autoinit(backend):
+    pytest.importorskip("pycuda")
+    script = f"""import pycuda.autoinit, psistats as ps
+from psistats.backends.cuda import libcuda
+for _ in range(2):
+    print(ps.psi1(ps.RBF(), [[0, 0]], ps.Gaussian([[0, 0]], 0), {backend.name!r}))
+print(libcuda.current_context() == pycuda.autoinit.context.handle)"""
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"[[1.]]\n[[1.]]\nTrue\n"

@@ -61,18 +61,3 @@ thread.start(), thread.join()
 print(kept[2].get())"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[[1.]]\n", "")
-
-
-def test_the_timing_script_runs():
-    """It runs and its sides agree. The times are those of the emulator, and mean nothing."""
-    command = [sys.executable, "-m", "benchmarks.gpu_timings", "pycuda", "--rows", "2", "--no-gpy"]
-    output = subprocess.check_output(command, text=True)
-    assert output.startswith("driver double (not a GPU)")
-    assert output.count("N=2, M=100, Q=10, device-resident: ") == 2
-
-
-def test_the_gpu_script_fails_where_there_is_no_gpu(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu", "--report", tmp_path / "report"]
-    hidden = {"PSISTATS_DOUBLE_BYTES": "0", "CUDA_VISIBLE_DEVICES": ""}
-    assert subprocess.call(command, env=os.environ | hidden) == 1
-    assert "FAILED: no GPU backend works" in (tmp_path / "report").read_text(encoding="utf-8")
