@@ -1,9 +1,14 @@
 """The CuPy adapter on the driver double, through stand-ins for CuPy's runtime."""
 
+import configparser
+import re
+
 import pytest
 
+from psistats import BackendError
 from psistats.backends.cuda import libcuda
 from psistats.backends.cuda.backend import CupyBackend
+from tests.cuda import double
 from tests.cuda.adapters import DOUBLE, Adapter, assert_works, on_a_new_thread
 
 cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
@@ -23,6 +28,15 @@ class TestAdapter(Adapter):
 
 def test_it_names_the_device_and_the_library(backend):
     assert backend.describe() == f"driver double (not a GPU), CuPy {cupy.__version__}"
+
+
+def test_the_extra_advised_for_an_old_driver_brings_the_headers(monkeypatch):
+    monkeypatch.setenv("PSISTATS_DOUBLE_VERSION", "12080")
+    with pytest.raises(BackendError, match="pip install") as caught:
+        CupyBackend()
+    (setup := configparser.ConfigParser()).read(double.ROOT / "setup.cfg", "utf-8")
+    extra = re.search(r"psistats\[(.+)\]", str(caught.value))[1]
+    assert setup["options.extras_require"][extra].startswith("cupy-cuda12x[ctk]")
 
 
 @on_a_new_thread
