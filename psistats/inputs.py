@@ -47,7 +47,7 @@ class Gaussian(Inputs):
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike) -> None:
-        self.mean, self.variance = _to_keep(mean, variance)
+        self.mean, self.variance = _to_keep(_independent(mean, variance), mean, variance)
         self._names = _names(mean, variance=variance)
 
     def _rows(self) -> Rows:
@@ -62,7 +62,8 @@ class SpikeAndSlab(Inputs):
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike, binary_prob: ArrayLike) -> None:
-        self.mean, self.variance, self.binary_prob = _to_keep(mean, variance, binary_prob)
+        given = mean, variance, binary_prob
+        self.mean, self.variance, self.binary_prob = _to_keep(_independent(*given), *given)
         self._names = _names(mean, variance=variance, binary_prob=binary_prob)
 
     def _rows(self) -> Rows:
@@ -73,17 +74,17 @@ class FullGaussian(Inputs):
     """Gaussian inputs with correlated dimensions.
 
     ``mean`` is (N, Q). ``covariance`` is (Q, Q) or (N, Q, Q), and is kept as (N, Q, Q). It must
-    be symmetric and positive semi-definite up to rounding; it may be singular.
+    be symmetric and positive semi-definite up to rounding; it may be singular. Arrays on a GPU are
+    treated as in `Gaussian`.
     """
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
-        self.mean = _mean(mean)
-        self.covariance, self._rounding = _covariance(covariance, self.mean, _ROUNDING)
+        rows, self._rounding = _correlated(mean, covariance, _ROUNDING)
+        self.mean, self.covariance = _to_keep(rows, mean, covariance)
         self._names = _names(mean, covariance=covariance)
 
     def _rows(self) -> Rows:
-        mean = _mean(self.mean)
-        return Rows(mean, _covariance(self.covariance, mean, self._rounding)[0])
+        return _correlated(self.mean, self.covariance, self._rounding)[0]
 
 
 def read_inputs(q: Any, device_ok: bool = False) -> Rows:
@@ -110,21 +111,19 @@ def _names(mean: ArrayLike, **others: ArrayLike) -> labels.Names:
 
 
 def _mean(value: ArrayLike) -> Array:
-    mean = as_points("mean", value, "N")
+    mean = as_points("mean", value, "N", None, True)
     require("mean", mean, "finite")
     return mean
 
 
 def _independent(mean: ArrayLike, variance: ArrayLike, *binary_prob: ArrayLike) -> Rows:
-    means = as_points("mean", mean, "N", None, True)
-    require("mean", means, "finite")
+    means = _mean(mean)
     probability = _per_entry("binary_prob", binary_prob[0], means) if binary_prob else None
     return Rows(means, _per_entry("variance", variance, means), probability)
 
 
-def _to_keep(*given: Any) -> tuple[Any, ...]:
+def _to_keep(rows: Rows, *given: Any) -> tuple[Any, ...]:
     """A device array stays its library's own, so that it can still be edited in place."""
-    rows = _independent(*given)
     return given if devices_of(rows) else rows[: len(given)]
 
 
@@ -133,32 +132,47 @@ def _per_entry(name: str, value: ArrayLike, mean: Array) -> Any:
     if array.shape != mean.shape:
         as_shaped(name, array, True, scalar=(), Q=mean.shape[1:], NQ=mean.shape)
     require(name, array, CONDITIONS[name])
-    if array.ndim == 2:
-        return array
+    return array if array.ndim == 2 else _repeated(array, mean.shape, mean)
+
+
+def _repeated(array: Array, shape: tuple[int, ...], mean: Array) -> Any:
     if isinstance(array, DeviceArray):
-        return array.broadcast_to(mean.shape)
-    repeated = np.broadcast_to(array, mean.shape)
+        return array.broadcast_to(shape)
+    repeated = np.broadcast_to(array, shape)
     return repeated if isinstance(mean, DeviceArray) else repeated.copy()
 
 
-def _covariance(value: ArrayLike, mean: Array, rounding: float) -> tuple[Array, float]:
-    """The checked array, and the rounding that it was forgiven."""
-    count, columns = mean.shape
+def _correlated(mean: ArrayLike, covariance: ArrayLike, rounding: float) -> tuple[Rows, float]:
+    """The checked rows, and the rounding that they were forgiven."""
+    means = _mean(mean)
+    count, columns = means.shape
     shape = (count, columns, columns)
-    array = as_shaped("covariance", value, QQ=shape[1:], NQQ=shape)
-    require("covariance", array, "finite")
-    if np.asarray(value).dtype == np.float32:
-        rounding = _SINGLE_ROUNDING
-    stack = array.reshape(-1, columns, columns)
-    for block in blocks(len(stack), 1 + 2**14 // columns**2):
-        fault = _first_fault(stack[block], rounding)
-        if fault:
-            row = f"row {block.start + fault[0]}" if array.ndim == 3 else "every row"
-            raise ValueError(f"the covariance of {row} is {fault[1]}")
-    return array if array.ndim == 3 else np.broadcast_to(array, shape).copy(), rounding
+    array = as_shaped("covariance", covariance, True, QQ=shape[1:], NQQ=shape)
+    if not isinstance(array, DeviceArray):
+        require("covariance", array, "finite")
+        if np.asarray(covariance).dtype == np.float32:
+            rounding = _SINGLE_ROUNDING
+        stack = array.reshape(-1, columns, columns)
+        for block in blocks(len(stack), 1 + 2**14 // columns**2):
+            require_covariances(stack[block], rounding, block.start if array.ndim == 3 else None)
+    return Rows(means, array if array.ndim == 3 else _repeated(array, shape, means)), rounding
+
+
+def allowances(dtype: np.dtype[Any]) -> tuple[float, float, float]:
+    """For covariances of that type: the rounding, that for single values, and the residue."""
+    rounding = _SINGLE_ROUNDING if dtype == np.float32 else _ROUNDING
+    return rounding, _SINGLE_ROUNDING, _RESIDUE[rounding]
+
+
+def require_covariances(stack: Array, rounding: float, first_row: int | None) -> None:
+    """Raise a ValueError for a faulty one. With no ``first_row``, one matrix serves every row."""
+    if fault := _first_fault(stack, rounding):
+        row = "every row" if first_row is None else f"row {first_row + fault[0]}"
+        raise ValueError(f"the covariance of {row} is {fault[1]}")
 
 
 def _first_fault(stack: Array, rounding: float) -> tuple[int, str] | None:
+    """``kernels/cuda/covariances.cu`` has the same rule."""
     if (stack == stack.swapaxes(1, 2)).all():
         with contextlib.suppress(np.linalg.LinAlgError):
             np.linalg.cholesky(stack)

@@ -1,5 +1,5 @@
 // Array operations around the primitive: enough that no array need visit the host.
-#include "numbers.cuh"
+#include "threads.cuh"
 
 namespace psi {
 
@@ -12,6 +12,7 @@ enum Operation : Index { kProduct = 0, kQuotient = 1, kWidth = 2 };
 // target[slice, kept axes] += the sum over the other axes of the operation on the two operands.
 // Each slice takes every `slices`th step along the first summed axis.
 struct Contraction {
+  Span span;
   double* target;
   const double* operands[kOperands];  // null is 1
   Index strides[kOperands][kAxes];    // in entries
@@ -23,6 +24,7 @@ struct Contraction {
 
 // To C-ordered float64.
 struct Conversion {
+  Span span;
   double* target;
   const char* source;
   Index strides[kKeptAxes];  // in bytes
@@ -30,34 +32,34 @@ struct Conversion {
   Index is_single;  // float32
 };
 
-// Copies the upper triangle of each matrix onto the lower.
-struct Mirror {
+// One level of a tree of sums: entry i gets the sum of every `width`th entry from there on.
+struct Fold {
+  Span span;
+  double* entries;
+  Index size, width;
+  double* target;  // at the root, takes the sums in addition to what it holds
+};
+
+// Adds each matrix's transpose to it.
+struct Symmetrization {
+  Span span;
   double* matrices;
-  Index count, order;
+  Index order;
 };
 
 // Lowers `first` to the index of any entry that is NaN or outside [low, high].
 struct RangeCheck {
+  Span span;
   const double* values;
-  Index size;
   double low, high;
   unsigned long long* first;
 };
 
-template <class Visit>
-PSI_INLINE void for_each_index(Index size, Visit visit) {
-  const Index threads = Index(gridDim.x) * blockDim.x;
-  for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < size; i += threads) visit(i);
-}
-
-PSI_INLINE Index count_kept(const Index* sizes) {
-  return sizes[0] * sizes[1] * sizes[2] * sizes[3];
-}
-
 struct Position {
   PSI_INLINE Position(Index i, const Index* sizes) {
 #pragma unroll
-    for (int axis = kKeptAxes - 1; axis >= 0; --axis) kept[axis] = i % sizes[axis], i /= sizes[axis];
+    for (int axis = kKeptAxes - 1; axis >= 0; --axis)
+      kept[axis] = i % sizes[axis], i /= sizes[axis];
     slice = i;
   }
   PSI_INLINE Index offset(const Index* strides) const {
@@ -79,9 +81,9 @@ PSI_INLINE double combine(Index operation, double left, double right) {
 using psi::Index;
 
 extern "C" __global__ void psi_contract(const psi::Contraction job) {
-  const Index kept = psi::count_kept(job.sizes);
+  const Index kept = job.sizes[0] * job.sizes[1] * job.sizes[2] * job.sizes[3];
   const Index* summed = job.sizes + psi::kKeptAxes;
-  psi::for_each_index(job.slices * kept, [&](Index i) {
+  psi::for_each_index(job.span, [&](Index i) {
     const psi::Position at(i, job.sizes);
     double total = 0;
     for (Index c = 0; c < summed[2]; ++c) {
@@ -102,22 +104,35 @@ extern "C" __global__ void psi_contract(const psi::Contraction job) {
 }
 
 extern "C" __global__ void psi_convert(const psi::Conversion job) {
-  psi::for_each_index(psi::count_kept(job.sizes), [&](Index i) {
+  psi::for_each_index(job.span, [&](Index i) {
     const char* entry = job.source + psi::Position(i, job.sizes).offset(job.strides);
     job.target[i] = job.is_single ? double(*reinterpret_cast<const float*>(entry))
                                   : *reinterpret_cast<const double*>(entry);
   });
 }
 
-extern "C" __global__ void psi_mirror(const psi::Mirror job) {
-  psi::for_each_index(job.count * job.order * job.order, [&](Index i) {
+extern "C" __global__ void psi_fold(const psi::Fold job) {
+  psi::for_each_index(job.span, [&](Index i) {
+    double total = 0;
+#pragma unroll 8
+    for (Index k = i; k < job.size; k += job.width) total += job.entries[k];
+    if (job.target)
+      job.target[i] += total;
+    else
+      job.entries[i] = total;
+  });
+}
+
+extern "C" __global__ void psi_symmetrize(const psi::Symmetrization job) {
+  psi::for_each_index(job.span, [&](Index i) {
     const Index row = i / job.order % job.order, column = i % job.order;
-    if (column < row) job.matrices[i] = job.matrices[i - (row - column) * (job.order - 1)];
+    const Index opposite = i + (column - row) * (job.order - 1);
+    if (row <= column) job.matrices[opposite] = job.matrices[i] += job.matrices[opposite];
   });
 }
 
 extern "C" __global__ void psi_check_range(const psi::RangeCheck job) {
-  psi::for_each_index(job.size, [&](Index i) {
+  psi::for_each_index(job.span, [&](Index i) {
     if (!(job.low <= job.values[i] && job.values[i] <= job.high))
       atomicMin(job.first, static_cast<unsigned long long>(i));
   });

@@ -4,62 +4,65 @@
 // every sum in the pair loop stays in the registers of one lane.
 #pragma once
 
+#include "pairs.cuh"
 #include "upstream.cuh"
 
 namespace psi {
 
-// target[i] += the sum over the warp's rows of lines[i], for i < count.
-template <int kLines>
-PSI_INLINE void sum_over_rows(const Warp& warp, const Transposer<kLines>& by_row, int count,
-                              double* target) {
-  __syncwarp();  // the lines are in
-  for (int i = warp.lane; i < count; i += kLanes) {
-    double total = 0;
-#pragma unroll 8
-    for (int r = 0; r < warp.live; ++r) total += by_row.lines[i][r];
-    accumulate(target + i, total);
-  }
+// `by_row` holds each row's gradient for the point.
+PSI_INLINE void add_to_point(const Warp& warp, const Pairs& pairs, const Transposer<kDims>& by_row,
+                             Index own) {
+  const Sweep& sweep = warp.sweep;
+  if (!sweep.dz) return;
+  double* const dz = sweep.dz + (warp.group * sweep.own_points + own) * sweep.columns;
+  PSI_LOOP for (int q = warp.lane; q < kDims; q += kLanes)
+      accumulate(dz + pairs.dimension(q).column, sweep.scale * warp.sum_over_rows(by_row.lines[q]));
 }
 
-template <class Form>
+PSI_INLINE void add_to_parameter(const Warp& warp, Index parameter, double value) {
+  double* const dparameters = warp.sweep.dparameters;
+  if (dparameters && warp.lane < warp.live)
+    accumulate(dparameters + (warp.id * kLanes + warp.lane) * (2 * kDims + 1) + parameter, value);
+}
+
+template <class Form, bool kPlain>
 PSI_INLINE void backward(const Sweep& sweep) {
-  constexpr int kParameters = 2 * kDims + 1;
   Warp warp(sweep);
-  Form form(sweep, warp);
-  typename Form::Backward gradients(form, warp);
-  auto& by_row = warp.common<Transposer<kParameters>>();
-  Upstream upstream(sweep, warp);
-  warp.for_each_row(sweep.rows, [&] {
+  if (warp.first_own >= sweep.span.end) return;
+  Pairs pairs(warp);
+  Form form(warp, pairs);
+  typename Form::Backward gradients(warp, form);
+  auto& by_row = warp.common<Transposer<kDims>>();
+  Upstream<kPlain> upstream(warp);
+  warp.for_each_row([&] {
     form.load_row();
     gradients.begin_row();
     upstream.begin_row();
     for_each_tile(sweep.other_points, [&](Tile tile) {
-      form.load_tile(tile);
-      for (Index own = blockIdx.y; own < sweep.own_points; own += gridDim.y) {
-        form.load_pairs(own, tile, true);
-        upstream.load_pairs(own, tile);
+      pairs.load_tile(tile);
+      form.load_tile();
+      for (Index own = warp.first_own; own < sweep.span.end; own += gridDim.y) {
+        upstream.begin_pairs(own, tile);
+        pairs.load_own(own);
+        form.load_own();
         gradients.begin_pairs();
-        __syncwarp();  // the pairs are staged, and the last lines are summed
-#pragma unroll 1
-        for (int j = 0; j < tile.count; ++j) {
-          const double value = gradients.differentiate(j, upstream.weighted(own, tile, j));
-          upstream.pull_weights(own, tile, j, value);
-        }
+        __syncwarp();  // the pairs are staged for their gradients
+#pragma unroll kPlain ? Form::Backward::kPairsInFlight : 1
+        for (int j = 0; j < tile.count; ++j)
+          upstream.weights_vjp(j, gradients.pair_vjp(j, upstream.weighted(j)));
         gradients.end_pairs();
-        PSI_EACH_DIM(q) by_row.lines[q][warp.lane] = gradients.pull_point(own, q);
-        sum_over_rows(warp, by_row, kDims,
-                      sweep.dz + (warp.group * sweep.own_points + own) * kDims);
+        PSI_EACH_DIM(q) by_row.lines[q][warp.lane] = gradients.point_vjp(q);
+        __syncwarp();  // the point's gradients are in, and the stage is free
+        add_to_point(warp, pairs, by_row, own);
       }
     });
     upstream.end_row(form.height());
-    __syncwarp();  // the last point's lines are summed
     PSI_EACH_DIM(q) {
-      const auto lengths = gradients.pull_row(q);
-      by_row.lines[sweep.own_side * kDims + q][warp.lane] = lengths.own;
-      by_row.lines[(1 - sweep.own_side) * kDims + q][warp.lane] = lengths.other;
+      const LengthGradients lengths = gradients.row_vjp(q);
+      add_to_parameter(warp, sweep.own_side * kDims + q, lengths.own);
+      add_to_parameter(warp, (1 - sweep.own_side) * kDims + q, lengths.other);
     }
-    by_row.lines[2 * kDims][warp.lane] = sweep.portion * gradients.objective();
-    sum_over_rows(warp, by_row, kParameters, sweep.dparameters + warp.id * kParameters);
+    add_to_parameter(warp, 2 * kDims, sweep.portion * gradients.objective());
   });
 }
 

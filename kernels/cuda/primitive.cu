@@ -1,17 +1,19 @@
 // The expectation of two RBFs, forward and backward, for one input form and number of dimensions.
 #include "backward.cuh"
 #include "forward.cuh"
+#include "full_gaussian.cuh"
 #include "gaussian.cuh"
 #include "spike_and_slab.cuh"
 
-#if PSI_SPIKE_AND_SLAB
-using Form = psi::SpikeAndSlab;
-#else
-using Form = psi::Gaussian;
-#endif
+using Form = psi::PSI_FORM;
+using psi::Sweep;
 
-#define PSI_KERNEL __global__ void __launch_bounds__(psi::kLanes, Form::kWarpsPerProcessor)
+// Eight warps a processor may each have all the registers that a thread can.
+#define PSI_KERNEL extern "C" __global__ void __launch_bounds__(psi::kLanes, 8)
 
-extern "C" PSI_KERNEL psi_forward(const psi::Sweep sweep) { psi::forward<Form>(sweep); }
+PSI_KERNEL psi_forward(const Sweep sweep) { psi::forward<Form, false>(sweep); }
+PSI_KERNEL psi_backward(const Sweep sweep) { psi::backward<Form, false>(sweep); }
 
-extern "C" PSI_KERNEL psi_backward(const psi::Sweep sweep) { psi::backward<Form>(sweep); }
+// For one sum over the rows, as of psi2, where nearly all the time goes.
+PSI_KERNEL psi_plain_forward(const Sweep sweep) { psi::forward<Form, true>(sweep); }
+PSI_KERNEL psi_plain_backward(const Sweep sweep) { psi::backward<Form, true>(sweep); }

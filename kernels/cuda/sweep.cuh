@@ -1,27 +1,29 @@
 // What one launch of the primitive is told, at compile time and at run time.
 #pragma once
 
-#include "numbers.cuh"
+#include "threads.cuh"
 
-// The launch logic defines all three. These values let a file compile on its own.
+// The launch logic defines all four. These values let a file compile on its own.
 #ifndef PSI_DIMS
 #define PSI_DIMS 10
-#define PSI_SPIKE_AND_SLAB 0
-#define PSI_IN_REGISTERS 1
+#define PSI_FORM Gaussian
+#define PSI_TIER 0
+#define PSI_TILE 32
 #endif
 
-#if PSI_IN_REGISTERS
-#define PSI_EACH_DIM(q) _Pragma("unroll") for (int q = 0; q < kDims; ++q)
+#if PSI_TIER < 2
+#define PSI_UNROLL _Pragma("unroll")
 #else
-#define PSI_EACH_DIM(q) _Pragma("unroll 4") for (int q = 0; q < kDims; ++q)
+#define PSI_UNROLL _Pragma("unroll 4")
 #endif
+#define PSI_EACH_DIM(q) PSI_UNROLL for (int q = 0; q < kDims; ++q)
 
 namespace psi {
 
 constexpr int kDims = PSI_DIMS;  // the columns that either kernel reads; may be 0
-// Of a staged line. It is even, so that entries load two at a time.
-constexpr int kPitch = kDims ? kDims + kDims % 2 : 2;
-constexpr bool kInRegisters = PSI_IN_REGISTERS;
+constexpr int kTile = PSI_TILE;  // the most other points that are paired with an own point at once
+// As dimensions grow, a row's numbers move off the chip: some at tier 1, and all at tier 2.
+constexpr int kTier = PSI_TIER;
 
 // One such column. The fields are those of kernels/cpu/geometry.hpp, seen from the own side.
 struct Dimension {
@@ -35,34 +37,36 @@ struct Dimension {
 // Blocks along x are groups, which share out the rows. Along y they are splits, which share out
 // the own points. Every sum has one writer, and the launch logic adds them up in a fixed order.
 struct Sweep {
+  Span span;  // of the own points
   const Dimension* dimensions;
-  const double* own_z;    // (own_points, kDims)
-  const double* other_z;  // (other_points, kDims)
+  const double* own_z;    // (own_points, columns), or null for the origin
+  const double* other_z;  // (other_points, columns), likewise
   Index own_points, other_points;
-  Index own_side;   // 0 for left, 1 for right
-  Index symmetric;  // the sides are one kernel
+  Index own_side;     // 0 for left, 1 for right
+  Index symmetric;    // the sides are one kernel
+  Index symmetrized;  // the result's transpose is added to it afterwards
   double scale;
 
   const double* mean;         // (rows, columns)
-  const double* variance;     // likewise
-  const double* probability;  // likewise, or null
+  const double* variance;     // likewise, or (rows, columns, columns)
+  const double* probability;  // (rows, columns), or null
   const double* weights;      // (rows, sums), or null for ones
   Index rows, columns, sums, per_row;
 
   double* scratch;  // (splits, groups, scratch_lines, 32)
   Index scratch_lines;
 
-  double* values;  // (rows, own, other) to fill, or (groups, sums, own, other) to add to
+  double* values;  // to add to: (rows, own, other) or (groups, sums, own, other)
 
-  // The backward sweep adds to these.
   const double* upstream;  // (rows or sums, left, right)
   double portion;          // this sweep's, of the terms that belong to neither side
-  double* dmean;           // (splits, rows, columns)
-  double* dvariance;       // likewise
-  double* dprobability;    // likewise, or null
-  double* dweights;        // (splits, rows, sums), or null
-  double* dz;              // (groups, own_points, kDims), at unit scale
-  double* dparameters;     // (splits, groups, 2 kDims + 1), at unit scale
+  // The backward sweep adds to those of these that are not null.
+  double* dmean;         // (splits, rows, columns)
+  double* dvariance;     // likewise, or (splits, rows, columns, columns)
+  double* dprobability;  // (splits, rows, columns)
+  double* dweights;      // (splits, rows, sums)
+  double* dz;            // (groups, own_points, columns)
+  double* dparameters;   // (splits, groups, 32, 2 kDims + 1), at unit scale
 };
 
 }  // namespace psi

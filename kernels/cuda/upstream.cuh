@@ -5,47 +5,49 @@
 
 namespace psi {
 
+// `kPlain` is the usual case: one matrix serves every row, and the weights need no gradient.
+template <bool kPlain>
 class Upstream {
  public:
-  PSI_INLINE Upstream(const Sweep& sweep, Warp& warp)
-      : sweep_(sweep),
+  PSI_INLINE explicit Upstream(Warp& warp)
+      : sweep_(warp.sweep),
         warp_(warp),
         staged_(warp.common<Stage>().entries),
-        weights_(warp.lane_array(2 * sweep.sums)) {}
+        weights_(warp.scratch.lane_array(sweep_.sums)),
+        dweights_(warp.scratch.lane_array(sweep_.sums)) {}
 
   PSI_INLINE void begin_row() {
-    for (Index k = 0; k < sweep_.sums; ++k) {
-      weight(k) = sweep_.weights ? sweep_.weights[warp_.row * sweep_.sums + k] : 1;
-      dweight(k) = 0;
+    first_weight_ = given_weight(0);
+    if constexpr (!kPlain) {
+      for (Index k = 0; k < sweep_.sums; ++k) weights_[k] = given_weight(k), dweights_[k] = 0;
     }
-    only_weight_ = weight(0);
   }
 
-  PSI_INLINE void load_pairs(Index own, Tile tile) const {
-    if (is_common() && warp_.lane < tile.count)
-      staged_[warp_.lane] = entry(0, own, tile.first + warp_.lane);
+  PSI_INLINE void begin_pairs(Index own, Tile tile) {
+    own_ = own, first_other_ = tile.first;
+    if (is_common() && warp_.lane < tile.count) staged_[warp_.lane] = entry(0, warp_.lane);
   }
 
-  PSI_INLINE double weighted(Index own, Tile tile, int j) const {
-    if (is_common()) return only_weight_ * staged_[j];
+  PSI_INLINE double weighted(int j) const {
+    if (is_common()) return first_weight_ * staged_[j];
     double total = 0;
-    for (Index k = 0; k < sweep_.sums; ++k)
-      total = fma(weight(k), entry(k, own, tile.first + j), total);
+    for (Index k = 0; k < sweep_.sums; ++k) total = fma(weights_[k], entry(k, j), total);
     return total;
   }
 
-  PSI_INLINE void pull_weights(Index own, Tile tile, int j, double value) const {
-    if (!sweep_.dweights) return;
+  PSI_INLINE void weights_vjp(int j, double value) const {
+    if (!weights_want_gradient()) return;
     for (Index k = 0; k < sweep_.sums; ++k)
-      dweight(k) = fma(is_common() ? staged_[j] : entry(k, own, tile.first + j), value, dweight(k));
+      dweights_[k] = fma(is_common() ? staged_[j] : entry(k, j), value, dweights_[k]);
   }
 
   // `height` is the factor that the values lacked.
   PSI_INLINE void end_row(double height) const {
-    if (!sweep_.dweights || warp_.lane >= warp_.live) return;
-    double* target = sweep_.dweights + (blockIdx.y * sweep_.rows + warp_.row) * sweep_.sums;
-    for (Index k = 0; k < sweep_.sums; ++k)
-      accumulate(target + k, sweep_.scale * sweep_.portion * dweight(k) * height);
+    if (!weights_want_gradient()) return;
+    for (Index k = 0; k < sweep_.sums; ++k) {
+      warp_.add_to_row(sweep_.dweights, sweep_.sums, k,
+                       sweep_.scale * sweep_.portion * dweights_[k] * height);
+    }
   }
 
  private:
@@ -53,27 +55,30 @@ class Upstream {
     double entries[kTile];
   };
 
-  PSI_INLINE double& weight(Index k) const { return weights_[2 * k]; }
-  PSI_INLINE double& dweight(Index k) const { return weights_[2 * k + 1]; }
+  PSI_INLINE bool is_common() const { return kPlain || (sweep_.sums == 1 && !sweep_.per_row); }
 
-  // One matrix serves every row: the usual case.
-  PSI_INLINE bool is_common() const { return sweep_.sums == 1 && !sweep_.per_row; }
+  PSI_INLINE bool weights_want_gradient() const { return !kPlain && sweep_.dweights; }
 
-  // Adding the transpose lets one symmetric sweep stand for the sweeps of both sides.
-  PSI_INLINE double entry(Index k, Index own, Index other) const {
-    const Index slice = sweep_.per_row ? warp_.row : k;
+  PSI_INLINE double given_weight(Index k) const {
+    return sweep_.weights ? sweep_.weights[warp_.row * sweep_.sums + k] : 1;
+  }
+
+  // Adding the transpose also lets one symmetric sweep stand for the sweeps of both sides.
+  PSI_INLINE double entry(Index k, int j) const {
+    const Index slice = !kPlain && sweep_.per_row ? warp_.row : k, other = first_other_ + j;
     const double* matrix = sweep_.upstream + slice * sweep_.own_points * sweep_.other_points;
-    const Index as_left = own * sweep_.other_points + other;
-    const Index as_right = other * sweep_.own_points + own;
-    if (sweep_.symmetric) return matrix[as_left] + matrix[as_right];
+    const Index as_left = own_ * sweep_.other_points + other;
+    const Index as_right = other * sweep_.own_points + own_;
+    if (sweep_.symmetrized) return matrix[as_left] + matrix[as_right];
     return matrix[sweep_.own_side ? as_right : as_left];
   }
 
   const Sweep& sweep_;
   const Warp& warp_;
   double* const staged_;
-  LaneArray weights_;
-  double only_weight_;
+  LaneArray weights_, dweights_;
+  double first_weight_;
+  Index own_, first_other_;
 };
 
 }  // namespace psi

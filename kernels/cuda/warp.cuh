@@ -6,45 +6,42 @@
 namespace psi {
 
 constexpr int kLanes = 32;
-constexpr int kTile = kLanes;  // the most other points that are paired with an own point at once
-
-// An array of a lane's own, in scratch memory. Lanes interleave, so accesses coalesce.
-struct LaneArray {
-  double* first;
-  PSI_INLINE double& operator[](Index i) const { return first[i * kLanes]; }
-};
 
 // Lanes write down a column and read along a line. The odd pitch spares both bank conflicts.
 template <int kLines>
 struct Transposer {
-  double lines[kLines][kLanes + 1];
+  double lines[kLines ? kLines : 1][kLanes + 1];
 };
+
+// Each target has one writer, so sums repeat bit for bit. The atomic only saves waiting for a load.
+PSI_INLINE void accumulate(double* target, double value) { atomicAdd(target, value); }
 
 class Warp {
  public:
   PSI_INLINE explicit Warp(const Sweep& sweep)
-      : lane(threadIdx.x),
+      : sweep(sweep),
+        lane(threadIdx.x),
         group(blockIdx.x),
         id(Index(blockIdx.y) * gridDim.x + group),
-        scratch_(sweep.scratch + id * sweep.scratch_lines * kLanes),
-        capacity_(sweep.scratch_lines) {}
-
-  PSI_INLINE LaneArray lane_array(Index size) { return {take(size) + lane}; }
+        first_own(sweep.span.begin + blockIdx.y),
+        scratch(sweep.scratch + id * sweep.scratch_lines * kLanes, sweep.scratch_lines, kLanes,
+                lane) {}
 
   // One T for all lanes: in shared memory, unless many dimensions make it too large for that.
   template <class T>
   PSI_INLINE T& common() {
-    if constexpr (kInRegisters) {
+    if constexpr (kTier < 2) {
       __shared__ T shared;
       return shared;
     } else {
-      return *reinterpret_cast<T*>(take((sizeof(T) - 1) / sizeof(double[kLanes]) + 1));
+      return *reinterpret_cast<T*>(scratch.take((sizeof(T) - 1) / sizeof(double[kLanes]) + 1));
     }
   }
 
   // Lanes past the last row repeat it, and are left out of every sum.
   template <class Visit>
-  PSI_INLINE void for_each_row(Index rows, Visit visit) {
+  PSI_INLINE void for_each_row(Visit visit) {
+    const Index rows = sweep.rows;
     for (first_row = group * kLanes; first_row < rows; first_row += Index(gridDim.x) * kLanes) {
       live = rows - first_row < kLanes ? int(rows - first_row) : kLanes;
       row = first_row + (lane < live ? lane : live - 1);
@@ -52,39 +49,60 @@ class Warp {
     }
   }
 
-  const int lane;
-  const Index group, id;
-  Index first_row, row;
-  int live;
-
- private:
-  PSI_INLINE double* take(Index lines) {
-    double* taken = scratch_ + used_ * kLanes;
-    used_ += lines;
-    if (used_ > capacity_) __trap();  // the launch logic has miscounted
-    return taken;
+  // Of a line of a `Transposer`.
+  PSI_INLINE double sum_over_rows(const double* line) const {
+    double total = 0;
+#pragma unroll 8
+    for (int r = 0; r < live; ++r) total += line[r];
+    return total;
   }
 
-  double* const scratch_;
-  const Index capacity_;
-  Index used_ = 0;
+  // To one of the `entries` of this lane's row, if that gradient is wanted.
+  PSI_INLINE void add_to_row(double* gradient, Index entries, Index entry, double value) const {
+    if (gradient && lane < live)
+      accumulate(gradient + (blockIdx.y * sweep.rows + row) * entries + entry, value);
+  }
+
+  const Sweep& sweep;
+  const int lane;
+  const Index group, id, first_own;
+  Scratch scratch;
+  Index first_row, row;
+  int live;
 };
 
-// One number a dimension that the pair loop needs: in registers, while they last.
-#if PSI_IN_REGISTERS
-struct HotArray {
-  PSI_INLINE explicit HotArray(Warp&) {}
-  PSI_INLINE double& operator[](int q) { return entries[q]; }
-  double entries[kDims + 1];
-};
-#else
-struct HotArray : LaneArray {
-  PSI_INLINE explicit HotArray(Warp& warp) : LaneArray(warp.lane_array(kDims)) {}
-};
-#endif
+enum Place { kRegisters, kShared, kScratch };
 
-// Each target has one writer, so sums repeat bit for bit. The atomic only saves waiting for a load.
-PSI_INLINE void accumulate(double* target, double value) { atomicAdd(target, value); }
+// Numbers of a lane's own. Each array that may lie in shared memory needs a `Name` to itself.
+template <Place kPlace, class Name, int kSize>
+struct Placed : LaneArray {
+  PSI_INLINE explicit Placed(Warp& warp) : LaneArray(warp.scratch.lane_array(kSize)) {}
+};
+
+template <class Name, int kSize>
+struct Placed<kShared, Name, kSize> : LaneArray {
+  PSI_INLINE explicit Placed(Warp& warp)
+      : LaneArray{warp.common<Lines>().entries + warp.lane, kLanes} {}
+  struct Lines {
+    double entries[(kSize ? kSize : 1) * kLanes];
+  };
+};
+
+template <class Name, int kSize>
+struct Placed<kRegisters, Name, kSize> {
+  PSI_INLINE explicit Placed(Warp&) {}
+  PSI_INLINE double& operator[](int i) { return entries[i]; }
+  double entries[kSize ? kSize : 1];
+};
+
+// In the first place at tier 0, in the second at tier 1, and in scratch memory at tier 2.
+template <Place kFirst, Place kSecond, class Name = void, int kSize = kDims>
+using Tiered = Placed<kTier == 0   ? kFirst
+                      : kTier == 1 ? kSecond
+                                   : kScratch,
+                      Name, kSize>;
+
+using PairArray = Tiered<kRegisters, kRegisters>;  // for what every pair touches
 
 // The next few other points.
 struct Tile {

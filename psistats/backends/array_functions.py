@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from psistats.arrays import Array
+from psistats.backends.reference import Whitening
 
 _FEW_PRODUCTS = 2**16  # of two operands' sizes, below which finding a BLAS call is not repaid
 
@@ -53,6 +54,15 @@ def _as_matrices(subscripts: str, *shapes: tuple[int, ...]) -> tuple[list[Any], 
 def width(variance: Array, length: Array) -> Array:
     """√(variance + length²), though that square may overflow."""
     return np.hypot(length, np.sqrt(variance))
+
+
+def whiten(covariance: Array, lengths: Array) -> list[Array]:
+    """covariance (covariance + length²)⁻¹, then the precision, width and height of `Whitening`."""
+    # To a column that an RBF ignores, this length is as good as infinite.
+    endless = 1e20 * np.sqrt(np.abs(np.einsum("nqq->nq", covariance))) + 1
+    white = Whitening(covariance, np.where(np.isinf(lengths), endless, abs(lengths).clip(5e-324)))
+    gain = white.gain * white.width[:, :, None] / white.width[:, None]
+    return [gain, white.precision, white.width, white.height]
 
 
 def take(columns: Any, array: Array) -> Array:

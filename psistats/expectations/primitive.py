@@ -61,10 +61,10 @@ class Primitive(Joint):
     def backward(self, given: list[int], wanted: list[int], functions: Any) -> Callable[..., Any]:
         batch = Batch(self._rows, [self._expectations[index] for index in given])
         count = len(self.inputs) - 1
-        # Only what has rows may be on a device.
-        makers = [
-            (at - 1, functions.zeros if N in self.inputs[at].shape else np.zeros) for at in wanted
-        ]
+        # Only the kernel's parameters are never on a device.
+        sides = (side for each in self._expectations for side in each[:2] if side)
+        parameters = {position for side in sides for position in (side.scales, side.lengths)}
+        makers = [(at - 1, np.zeros if at - 1 in parameters else functions.zeros) for at in wanted]
 
         def gradients(dispatch: Any, *arrays: Any) -> Sequence[Any]:
             into: list[Any] = [None] * count

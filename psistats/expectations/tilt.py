@@ -5,14 +5,12 @@
 So the coefficients serve as row weights of psi1, and the backend's primitive does the rest.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.backends.reference import Whitening
 from psistats.expectations.graph import Joint, Memory, N, Node
 from psistats.expectations.operands import InputNodes
 
@@ -73,9 +71,13 @@ def _finite(lengths: Array) -> Array:
 
 def _gain(covariance: Node, lengths: Node, columns: list[int], seen: list[int]) -> Node:
     """covariance (covariance + length²)⁻¹, from the columns that the RBF has ``seen`` to others."""
-    solved, size, count = _Solution(covariance, lengths, columns, seen), lengths.shape[0], len(seen)
-    shapes = (N, len(columns), count), (N, count, count), (N, 1, count), (N, 1, count)
-    gain, precision, width, height = map(solved.item, range(4), shapes)
+    both, size = sorted({*seen, *columns}), lengths.shape[0]
+    down, across = ([both.index(column) for column in each] for each in (columns, seen))
+    white = _Whitening(_block(covariance, both, both), lengths.take(both))
+    square, line = (N, len(both), len(both)), (N, len(both))
+    gain = _block(white.item(0, square), down, across)
+    precision = _block(white.item(1, square), across, across)
+    width, height = (white.item(at, line).take(across).reshape(N, 1, len(seen)) for at in (2, 3))
 
     def vjp(dgain: Node) -> tuple[Node, Node]:
         dscaled = gain.graph.einsum("nqr,nrs->nqs", dgain / width, precision)
@@ -90,27 +92,20 @@ def _gain(covariance: Node, lengths: Node, columns: list[int], seen: list[int]) 
     return gain.with_vjp([covariance, lengths], vjp)
 
 
-class _Solution(Joint):
-    """The gain, and the seen columns' precision, width and height in `Whitening`'s units."""
+def _block(matrices: Node, down: list[int], across: list[int]) -> Node:
+    return matrices.T.take(down).T.take(across)
 
-    def __init__(
-        self, covariance: Node, lengths: Node, columns: list[int], seen: list[int]
-    ) -> None:
+
+class _Whitening(Joint):
+    """The four results of the array function ``whiten``."""
+
+    on_host = False
+
+    def __init__(self, covariance: Node, lengths: Node) -> None:
         super().__init__([covariance, lengths])
-        self._both = both = np.union1d(seen, columns)
-        self._down, self._across = np.searchsorted(both, columns), np.searchsorted(both, seen)
-        self.scratch = Memory(0, 20 * len(both) ** 2)
+        self.scratch = Memory(0, 20 * lengths.shape[0] ** 2)
 
     def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
-        return functools.partial(self._solve, used)
-
-    def _solve(self, used: list[int], covariance: Array, lengths: Array) -> list[Array]:
-        both, down, across = self._both, self._down, self._across
-        covariance, lengths = covariance[:, both[:, None], both], np.abs(lengths[both])
-        # To a column that the RBF ignores, this length is as good as infinite.
-        endless = 1e20 * np.sqrt(np.abs(np.einsum("nqq->nq", covariance))) + 1
-        white = Whitening(covariance, np.where(np.isinf(lengths), endless, lengths.clip(5e-324)))
-        width, height = white.width[:, None, across], white.height[:, None, across]
-        gain = white.gain[:, down[:, None], across] * white.width[:, down, None] / width
-        results = gain, white.precision[:, across[:, None], across], width, height
-        return [results[index] for index in used]
+        return lambda *arrays: [
+            each for at, each in enumerate(functions.whiten(*arrays)) if at in used
+        ]

@@ -1,42 +1,75 @@
-"""Moves a run's arrays to the GPU, and its results to where the caller wants them."""
+"""Moves a run's arrays to the GPU, and checks those that were there already."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from psistats.arrays import RANGES, refuse_entry, require
-from psistats.backends.cuda.array_functions import DeviceFunctions
+from psistats.arrays import RANGES, refuse_entry
+from psistats.backends.cuda import covariances
+from psistats.backends.cuda.gpu import Gpu
 from psistats.device import DeviceArray
-from psistats.inputs import CONDITIONS
+from psistats.inputs import CONDITIONS, allowances, require_covariances
 from psistats.program.arguments import Arguments
 
 
-def place(arguments: Arguments, functions: DeviceFunctions) -> Arguments:
-    """All that has rows goes to the device, and Z to the host.
+def place(arguments: Arguments, gpu: Gpu, memory_limit: int | None) -> Arguments:
+    """All but the kernel's parameters goes to the device.
 
     Values on the device are checked here, as no GPU had been chosen before.
     """
-    points = [functions.to_host(Z) for Z in arguments[3:5]]
-    for Z, given in zip(points, arguments[3:5], strict=True):
-        if Z is not given:
-            require("Z", Z, "finite")
-    conditions = [*CONDITIONS.items(), *[("weights", "finite")] * 2]
-    by_row = [
-        None if array is None else _checked(array, *condition, functions)
-        for array, condition in zip(arguments[5:], conditions, strict=True)
+    conditions = [*[("Z", "finite")] * 2, *CONDITIONS.items(), *[("weights", "finite")] * 2]
+    is_full = arguments.variance.ndim == 3
+    if is_full:
+        conditions[3] = "covariance", "finite"
+    given = arguments[3:]
+    placed = Arguments._make([*arguments[:3], *(_packed(array, gpu) for array in given)])
+    unchecked = [
+        (*condition, there)
+        for condition, array, there in zip(conditions, given, placed[3:], strict=True)
+        if isinstance(array, DeviceArray)
     ]
-    return Arguments._make([*arguments[:3], *points, *by_row])
+    if unchecked:
+        _require_ranges(unchecked, gpu)
+    if is_full and isinstance(arguments.variance, DeviceArray):
+        _require_covariances(arguments.variance, placed.variance, gpu, memory_limit)
+    return placed
 
 
-def _checked(array: Any, name: str, condition: str, functions: DeviceFunctions) -> DeviceArray:
-    gpu = functions.gpu
-    if not isinstance(array, DeviceArray):
-        is_repeated = array.size and array.strides[0] == 0  # then only one row travels
-        return gpu.packed(gpu.packed(array[0]).broadcast_to(array.shape) if is_repeated else array)
-    array = gpu.packed(array)
-    index = gpu.first_outside(array, *RANGES[condition])
-    if index is not None:
-        shape = array.shape[:1] if name == "weights" and array.shape[1] == 1 else array.shape
-        value = gpu.download(array.reshape(array.size)[index])
-        refuse_entry(name, np.unravel_index(index, shape), value, condition)
-    return array
+def _packed(array: Any, gpu: Gpu) -> DeviceArray | None:
+    if array is None:
+        return None
+    if _is_repeated(array):  # then only one row travels
+        array = gpu.packed(array[0]).broadcast_to(array.shape)
+    return gpu.packed(array)
+
+
+def _is_repeated(array: Any) -> bool:
+    return array.size > 0 and array.strides[0] == 0
+
+
+def _require_ranges(arrays: list[tuple[str, str, Any]], gpu: Gpu) -> None:
+    searches = [
+        functools.partial(gpu.find_outside, array, *RANGES[condition])
+        for _, condition, array in arrays
+    ]
+    for (name, condition, array), index in zip(arrays, gpu.first_faults(searches), strict=True):
+        if index is not None:
+            shape = array.shape[:1] if name == "weights" and array.shape[1] == 1 else array.shape
+            value = gpu.download(array.reshape(array.size)[index])
+            refuse_entry(name, np.unravel_index(index, shape), value, condition)
+
+
+def _require_covariances(
+    given: DeviceArray, packed: Any, gpu: Gpu, memory_limit: int | None
+) -> None:
+    """The device finds a suspect row, and the host has the last word on it."""
+    allowed, is_repeated, start = allowances(given.dtype), _is_repeated(given), 0
+    while len(rest := packed[start : 1 if is_repeated else None]):
+        search = functools.partial(covariances.find_faulty, gpu, rest, allowed, memory_limit)
+        (row,) = gpu.first_faults([search])
+        if row is None:
+            return
+        suspect = gpu.download(rest[row : row + 1])
+        require_covariances(suspect, allowed[0], None if is_repeated else start + row)
+        start += row + 1

@@ -184,7 +184,8 @@ class Program:
             loop = loop._replace(consumer=consumer.after(functions.to_host))
         with functions.gpu.session((*arguments, *upstream)):
             given = [None if each is None else functions.packed(each) for each in upstream]
-            results = loop.run(device.place(arguments, functions), given, functions)
+            placed = device.place(arguments, functions.gpu, loop.dispatch.settings.memory_limit)
+            results = loop.run(placed, given, functions)
             deliver = functions.packed if self.options.direct else functions.to_host
             # The kernel's parameters, and so their gradient, are always on the host.
             moves = [functions.to_host if upstream else deliver, *[deliver] * (len(results) - 1)]

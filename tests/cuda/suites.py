@@ -21,12 +21,12 @@ from psistats.errors import MemoryLimitError
 from psistats.gpy.constructors import PSICOMP_RBF_GPU, PSICOMP_SSRBF_GPU
 from psistats.program.arguments import SUMS, Gradients, Outputs, Statistics, read_arguments
 from psistats.rows import Form
-from tests.cases import evaluate, inputs_of, random_case
+from tests.cases import evaluate, random_case
 from tests.conformance import PAIRS, REDUCTIONS, Conformance, random_problem, run
 from tests.oracles import assert_all_close
 
 ALL_CHECKS = os.environ.get("PSISTATS_CUDA_CHECKS") == "all"
-FORMS = Form.GAUSSIAN, Form.SPIKE_AND_SLAB
+FORMS = tuple(Form)
 REFERENCE = ps.PSICOMP("numpy", cache=False)
 LONE_KERNELS = {
     "rbf": ps.RBF(1.3, [0.9, 1.4], active_dims=[0, 2]),
@@ -36,6 +36,12 @@ COMBINED_KERNELS = {
     "sum": LONE_KERNELS["rbf"] + ps.RBF(0.6, 2.0, [2, 0]) + LONE_KERNELS["linear"] + ps.White(0.2),
     "product": (LONE_KERNELS["rbf"] + ps.Bias(0.3)) * ps.Linear(0.5, 1) + ps.Bias(0.2),
 }
+
+
+def combined_kernels(form):
+    """Under full covariances a product of an RBF and a linear kernel has no closed form."""
+    product = (LONE_KERNELS["rbf"] + ps.Bias(0.3)) * ps.RBF(0.5, 1.1, 0) + ps.Linear(0.5, 1)
+    return COMBINED_KERNELS | ({"product": product} if form == Form.FULL_GAUSSIAN else {})
 
 
 class Foreign:
@@ -69,7 +75,8 @@ def put_case(backend, Z, q, upstream, layout="packed"):
         return None if array is None else Foreign(backend, array, layout)
 
     rows = q._rows()
-    return put(Z), inputs_of(rows._make(map(put, rows))), tuple(map(put, upstream))
+    there = type(q)(*(put(array) for array in rows if array is not None))
+    return put(Z), there, tuple(map(put, upstream))
 
 
 def on_host(results):
@@ -109,6 +116,15 @@ class Primitive(Forms, Conformance):
         problem = random_problem(form, pair, reduction, (100, 9, 2))
         assert_all_close(run(backend, problem, settings), run(NumpyBackend(), problem), 1e-12)
 
+    @pytest.mark.parametrize(
+        ("form", "where"),
+        [(form, where) for form in FORMS for where in ("mean", "Z")]
+        + [(form, where) for form in FORMS[:2] for where in ("variance", "right")],
+    )
+    def test_nan_passes_through(self, backend, form, where):
+        """Only the cases that apply, since none may be skipped here."""
+        super().test_nan_passes_through(backend, form, where)
+
     def test_no_active_column(self, backend, form):
         problem = random_problem(form, "symmetric", "sum", (3, 2, 2))
         problem.right[:] = np.inf
@@ -137,7 +153,7 @@ class Interface(Forms):
     @pytest.mark.parametrize("per_row", [False, True])
     @pytest.mark.parametrize("name", COMBINED_KERNELS)
     def test_sums_and_products_stay_on_the_device(self, backend, form, name, per_row, traces):
-        kern, moved = COMBINED_KERNELS[name], []
+        kern, moved = combined_kernels(form)[name], []
         for count in (3, 40):
             case = random_case(form, count, 2, 3, per_row=per_row)
             found = evaluate_on(ps.PSICOMP(GPU_direct=True), kern, *put_case(backend, *case))
@@ -147,7 +163,7 @@ class Interface(Forms):
 
     @pytest.mark.parametrize("on_device", [False, True])
     def test_cross_terms_and_psi1(self, backend, form, on_device):
-        kernels, (Z, q, upstream) = COMBINED_KERNELS.values(), random_case(form, 37, 5, 3)
+        kernels, (Z, q, upstream) = combined_kernels(form).values(), random_case(form, 37, 5, 3)
         there = put_case(backend, Z, q, upstream)[1] if on_device else q
         for kern in kernels:
             sides = kern, Z, COMBINED_KERNELS["sum"], Z[:2] + 1

@@ -8,17 +8,18 @@ import pytest
 
 from psistats.backends.cuda import programs
 from psistats.backends.cuda.driver import COMPILER_OPTIONS
-from psistats.backends.cuda.programs import ARRAYS, KERNELS, STRUCTS, primitive
+from psistats.backends.cuda.layouts import LAYOUTS, primitive
+from psistats.backends.cuda.programs import ARRAYS, COVARIANCES, KERNELS, STRUCTS
 from psistats.rows import Form
 from tests.cuda.suites import ALL_CHECKS, FORMS
 
-USUAL = [ARRAYS, *(primitive(form, 10) for form in FORMS)]
+USUAL = [ARRAYS, COVARIANCES, *(primitive(form, 10) for form in FORMS)]
+CUT_OFFS = [primitive(form, dims) for form in FORMS for dims in LAYOUTS[form].cut_offs]
 CASES = [(program, 90) for program in USUAL]
 if ALL_CHECKS:
     CASES += [(program, architecture) for program in USUAL for architecture in (75, 80, 120)]
-    # No dimensions, the most that fit in shared memory, and many.
-    for form, most in programs._MOST_DIMS_IN_REGISTERS.items():
-        CASES += [(primitive(form, dims), 90) for dims in (0, most, 300)]
+    CASES += [(program, 90) for program in CUT_OFFS if program not in USUAL]
+    CASES += [(primitive(form, dims), 90) for form in FORMS for dims in (0, 300)]
 
 each_case = pytest.mark.parametrize(
     ("program", "architecture"),
@@ -50,7 +51,7 @@ def nvcc(tmp_path):
 def check(program, architecture, cubin, log):
     assert cubin.startswith(b"\x7fELF")
     assert all(f".text.{name}".encode() in cubin for name in KERNELS[program.file])
-    if program in USUAL and architecture == 90:
+    if program in USUAL + CUT_OFFS and architecture == 90:
         local = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes", log)
         assert len(local) >= len(KERNELS[program.file])
         assert set(local) == {("0", "0", "0")}, log
@@ -85,7 +86,7 @@ def test_each_file_compiles_on_its_own(nvcc):
 
 def test_the_signature_table_matches_the_sources(nvcc):
     lines = ["#include <cstddef>", "#include <type_traits>", '#include "sweep.cuh"']
-    lines += ['#include "arrays.cu"']
+    lines += ['#include "arrays.cu"', '#include "covariances.cu"']
     kinds = {"u": "is_pointer_v", "i": "is_integral_v", "f": "is_floating_point_v"}
     for name, layout in STRUCTS.items():
         lines.append(f"static_assert(sizeof(psi::{name}) == {layout.itemsize});")
@@ -99,5 +100,5 @@ def test_the_signature_table_matches_the_sources(nvcc):
 
 def test_forms_and_sizes_get_their_own_programs():
     sources = {primitive(form, dims).source() for form in FORMS for dims in (1, 2)}
-    assert len(sources) == 4
+    assert len(sources) == 6
     assert not re.search(r"#include", primitive(Form.GAUSSIAN, 1).source())

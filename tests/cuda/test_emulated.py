@@ -1,10 +1,13 @@
 """The unmodified kernels, driven by the real launch logic, on the CPU emulator."""
 
+import re
+
 import numpy as np
 import pytest
 
 from psistats.backends import Sensitivities, Settings
 from psistats.backends.cuda import programs
+from psistats.backends.cuda.layouts import LAYOUTS, primitive
 from psistats.backends.reference import NumpyBackend
 from psistats.errors import BackendError
 from psistats.rows import Form
@@ -29,9 +32,9 @@ if ALL_CHECKS:
             return emulated
 
     @pytest.mark.parametrize("form", FORMS)
-    @pytest.mark.parametrize("beyond", [0, 1])
-    def test_either_side_of_the_move_to_scratch_memory(emulated, form, beyond):
-        dims = programs._MOST_DIMS_IN_REGISTERS[form] + beyond
+    @pytest.mark.parametrize("tier", [1, 2])
+    def test_each_move_to_scratch_memory(emulated, form, tier):
+        dims = LAYOUTS[form].cut_offs[tier - 1] + 1
         problem = random_problem(form, "cross", "weighted sums", (35, 34, dims + 1))
         assert_all_close(run(emulated, problem), run(NumpyBackend(), problem), 1e-12)
 
@@ -57,13 +60,19 @@ def test_allocations_stay_within_the_footprint(emulated, pair, reduction, limit)
 
 def test_too_little_scratch_memory_traps(emulated, monkeypatch):
     emulated.verify()
-    monkeypatch.setattr("psistats.backends.cuda.schedule.scratch_lines", lambda *_: 7)
+    monkeypatch.setattr("psistats.backends.cuda.schedule.scratch_lines", lambda *_: 5)
     with pytest.raises(BackendError, match="'emulator' failed on GPU 0: trap"):
         emulated.forward(random_problem(Form.GAUSSIAN, "psi1", "sum", (3, 2, 2)), Settings())
 
 
-BARRIERS = ["the pairs are staged, and the last values", "the values are in", "the lines are in"]
-BARRIERS += ["the pairs are staged, and the last lines", "the last point's lines"]
+BARRIERS = ["the pairs are staged for their values", "the pairs are staged for their gradients"]
+BARRIERS += ["the dimensions are staged", "the other points are staged", "the own point is staged"]
+BARRIERS += ["the values are in", "the point's gradients are in"]
+
+
+def test_every_barrier_is_listed():
+    found = re.findall(r"__syncwarp\(\);(?:  // ([^,\n]*))?", primitive(Form.GAUSSIAN, 2).source())
+    assert sorted(found) == sorted([*BARRIERS, "makes the compiler read the stage again"])
 
 
 @pytest.mark.parametrize("barrier", BARRIERS if ALL_CHECKS else BARRIERS[:1])

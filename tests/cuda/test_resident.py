@@ -80,8 +80,6 @@ def test_what_needs_the_host_says_so(backend):
         ps.psicomputations(ps.RBF(), Z, q, "numpy")
     with pytest.raises(ValueError, match="GPU_direct needs a GPU backend"):
         ps.PSICOMP("cpu", GPU_direct=True)
-    with pytest.raises(TypeError, match="mean is on a GPU, and is needed on the host"):
-        ps.FullGaussian(q.mean, np.eye(2))
     with pytest.raises(TypeError, match="lengthscale is on a GPU"):
         ps.RBF(1.0, Foreign(backend, np.ones(2)))
     psi1 = ps.PSICOMP(GPU_direct=True).psicomputations(ps.RBF(), Z, q).psi1

@@ -14,7 +14,6 @@ from psistats.backends.base import NoGpuError
 from psistats.backends.cuda import programs
 from psistats.backends.cuda.backend import CupyBackend, PycudaBackend
 from psistats.gpy.constructors import PSICOMP_RBF_GPU
-from psistats.rows import Form
 from tests.cases import evaluate, random_case
 from tests.cuda.emulator import EmulatedBackend, EmulatedDriver, EmulatorError
 from tests.cuda.suites import REFERENCE
@@ -132,8 +131,6 @@ def test_what_a_gpu_backend_cannot_do(emulated, register, monkeypatch):
     register(emulated)
     with pytest.raises(ps.BackendError, match="has no GPU 2; device must be below 2"):
         evaluate(ps.PSICOMP("emulator", device=2), ps.RBF(), *SMALL)
-    with pytest.raises(ps.BackendError, match="does not take full_gaussian"):
-        evaluate(ps.PSICOMP("emulator"), ps.RBF(), *random_case(Form.FULL_GAUSSIAN))
     with pytest.raises(ValueError, match="threadnum is 0"):
         PSICOMP_RBF_GPU(threadnum=0)
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from psistats.arrays import Array
 from psistats.backends import array_functions as on_host
+from psistats.backends.cuda import covariances
 from psistats.backends.cuda.gpu import PRODUCT, QUOTIENT, WIDTH, Gpu
 from psistats.device import DeviceArray
 
@@ -14,7 +16,7 @@ _AXES = "abcd"
 
 
 def _on_device(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Work on host arrays alone, such as Z and theta, stays on the host."""
+    """Work on host arrays alone, such as theta, stays on the host."""
 
     def dispatch(self: "DeviceFunctions", *arguments: Any) -> Any:
         if not any(isinstance(each, DeviceArray) for each in arguments):
@@ -56,6 +58,10 @@ class DeviceFunctions:
     @_on_device
     def width(self, variance: Any, length: Any) -> DeviceArray:
         return self._entry_by_entry(WIDTH, variance, length)
+
+    @_on_device
+    def whiten(self, covariance: DeviceArray, lengths: Array) -> list[DeviceArray]:
+        return covariances.whiten(self.gpu, self.packed(covariance), self.packed(lengths))
 
     @_on_device
     def einsum(self, subscripts: str, left: Any, right: Any) -> DeviceArray:

@@ -1,63 +1,108 @@
 """The ``cupy`` and ``pycuda`` backends."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from psistats import tracing
 from psistats.arrays import Array
 from psistats.backends.base import Footprint, Problem, Sensitivities, Settings
-from psistats.backends.cuda.array_functions import DeviceFunctions
+from psistats.backends.batch import Batch, Expectation
 from psistats.backends.cuda.gpu import Gpu
-from psistats.backends.cuda.passes import Pass
-from psistats.backends.cuda.schedule import WARPS_PER_PROCESSOR, Schedule, Scheduler
+from psistats.backends.cuda.passes import Targets
+from psistats.backends.cuda.schedule import WARPS_PER_PROCESSOR, Schedule, Sums
+from psistats.backends.cuda.self_check import first_fault
 from psistats.backends.cuda.startup import StartsGpus
-from psistats.device import DeviceArray
-from psistats.errors import MemoryLimitError
-from psistats.rows import Form, Rows
+from psistats.backends.cuda.transfers import Run
+from psistats.errors import BackendError, MemoryLimitError
+from psistats.rows import Form
 
 
 class CudaBackend(StartsGpus):
     """Computes the primitive with one set of CUDA kernels, whichever library launches them."""
 
-    forms = frozenset({Form.GAUSSIAN, Form.SPIKE_AND_SLAB})
     takes_left_Z = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._covariance_faults: dict[Gpu, str | None] = {}
 
     def alternatives(self) -> dict[str, list[int]]:
         usual = WARPS_PER_PROCESSOR * self.gpu(None).driver.processors
         return {"launch_blocks": [usual // 4, usual // 2, usual, 2 * usual]}
 
-    def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
-        processors = self.gpu(settings.device).driver.processors
-        return Scheduler(problem, backward, settings).footprint(processors)
-
     def forward(self, problem: Problem, settings: Settings) -> Array:
-        gpu, schedule = self._prepare(problem, False, settings)
-        with gpu.session():
-            return Pass(gpu, problem, schedule).forward()
+        return self._run([[problem]], False, settings).forward()[0]
 
     def backward(
         self, problem: Problem, upstream: Array, into: Sensitivities, settings: Settings
     ) -> Array:
         if into.rows.form != problem.rows.form or upstream.shape != problem.shape:
             raise ValueError("the gradients' arrays do not match the problem")
-        gpu, schedule = self._prepare(problem, True, settings)
-        with gpu.session():
-            return Pass(gpu, problem, schedule).backward(upstream, into)
+        left_Z = into.Z if problem.left_Z is None else into.left_Z
+        targets = Targets(into.rows, into.weights, left_Z, into.Z, True, True)
+        return self._run([[problem]], True, settings).backward([upstream], [targets])[0][0]
 
-    def _array_functions(self, rows: Rows, settings: Settings) -> Any:
-        if isinstance(rows.mean, DeviceArray):
-            return DeviceFunctions(self.gpu(settings.device))
-        return super()._array_functions(rows, settings)
+    def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
+        return self._schedule([[problem]], backward, settings).footprint
 
-    def _prepare(
-        self, problem: Problem, backward: bool, settings: Settings
-    ) -> tuple[Gpu, Schedule]:
-        gpu, scheduler = self.gpu(settings.device), Scheduler(problem, backward, settings)
-        if scheduler.least.device_bytes > scheduler.limit:
-            raise MemoryLimitError(scheduler.limit, scheduler.least.device_bytes)
-        schedule = scheduler.best(gpu.driver.processors)
+    def forward_many(
+        self, batch: Batch, arrays: Sequence[Array], settings: Settings
+    ) -> list[Array]:
+        return self._run(self._sums(batch, arrays), False, settings).forward()
+
+    def backward_many(
+        self,
+        batch: Batch,
+        arrays: Sequence[Array],
+        upstreams: Sequence[Array],
+        into: Sequence[Array | None],
+        settings: Settings,
+    ) -> None:
+        (rows, expectations), (drows, gradients) = batch.fill(arrays), batch.fill(into)
+        run = self._run(self._sums(batch, arrays), True, settings)
+        found = run.backward(upstreams, [Targets.of(drows, each) for each in gradients])
+        for given, wanted, by_pair in zip(expectations, gradients, found, strict=True):
+            for (*terms, _), parameters in zip(self._problems(rows, given), by_pair, strict=True):
+                _add_parameters(given, terms, parameters, wanted)
+
+    def footprint_many(
+        self, batch: Batch, arrays: Sequence[Array], backward: bool, settings: Settings
+    ) -> Footprint:
+        return self._schedule(self._sums(batch, arrays), backward, settings).footprint
+
+    def _sums(self, batch: Batch, arrays: Sequence[Array]) -> Sums:
+        rows, expectations = batch.fill(arrays)
+        return [[problem for *_, problem in self._problems(rows, each)] for each in expectations]
+
+    def _schedule(self, sums: Sums, backward: bool, settings: Settings) -> Schedule:
+        return Schedule(sums, backward, settings, self.gpu(settings.device).driver.processors)
+
+    def _run(self, sums: Sums, backward: bool, settings: Settings) -> Run:
+        gpu, schedule = self.gpu(settings.device), self._schedule(sums, backward, settings)
+        if schedule.footprint.least_device_bytes > schedule.limit:
+            raise MemoryLimitError(schedule.limit, schedule.footprint.least_device_bytes)
+        if sums[0][0].rows.form == Form.FULL_GAUSSIAN:
+            self._check_full_covariances(gpu)
         if trace := tracing.current.get():
-            trace.device_bytes = max(trace.device_bytes, schedule.device_bytes)
-        return gpu, schedule
+            trace.device_bytes = max(trace.device_bytes, schedule.footprint.device_bytes)
+        return Run(gpu, sums, schedule)
+
+    def _check_full_covariances(self, gpu: Gpu) -> None:
+        faults = self._covariance_faults
+        with self._starting:  # re-entered by the self-check, while other threads wait for it
+            if gpu not in faults:
+                faults[gpu] = None
+                try:
+                    faults[gpu] = first_fault(
+                        self, Settings(device=gpu.device), (Form.FULL_GAUSSIAN,)
+                    )
+                except BaseException:
+                    del faults[gpu]  # unchecked, so the next use tries again
+                    raise
+        if faults[gpu]:
+            raise BackendError(
+                f"backend {self.name!r} failed its self-check on GPU {gpu.device}: {faults[gpu]}. "
+                "Use backend='cpu', and report this with the output of `python -m psistats`"
+            )
 
 
 class CupyBackend(CudaBackend):
@@ -70,3 +115,13 @@ class PycudaBackend(CudaBackend):
     name = "pycuda"
     adapter = "psistats.backends.cuda.pycuda_driver:PycudaDriver"
     needs = "nvcc on the PATH"
+
+
+def _add_parameters(given: Expectation, terms: list[int], found: Array, into: Expectation) -> None:
+    """Add what `Backend.backward` returns for a pair of terms to the two sums' gradients."""
+    scales = given.left.scales[terms[0]] if given.left else 1.0, given.right.scales[terms[1]]
+    for side, dsum in enumerate(into[:2]):
+        if dsum and dsum.scales is not None:
+            dsum.scales[terms[side]] += found[-1] * scales[1 - side]
+        if dsum and dsum.lengths is not None:
+            dsum.lengths[terms[side]] += found[:-1].reshape(2, -1)[side]

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,14 @@ from psistats.machine import format_bytes
 _THREADS = 128  # a block, in array operations
 _BLOCKS_PER_PROCESSOR = 32
 _LEAST_TERMS = 256  # a thread's share of a long sum
+_BRANCHES = 32  # of each node in a tree of sums
 SUM_BYTES = 2**20  # the most working memory that a long sum takes
 PRODUCT, QUOTIENT, WIDTH = range(3)  # what a contraction does with its two operands
+
+# Work is counted in float64 operations. A consumer card's processor does two in a clock cycle, so
+# this much takes it about 0.4 s, well inside the 2 s after which a display's watchdog steps in.
+WORK_PER_PROCESSOR = 2**30
+_ENTRY_WORK = 16  # for an entry of an array, whose time goes to memory traffic
 
 
 class Gpu:
@@ -31,6 +37,12 @@ class Gpu:
         self.backend, self.driver, self.device = backend, driver, device
         self._kernels: dict[Program, dict[str, Any]] = {}
         self._compiling = threading.Lock()
+        self._queued_work = 0
+
+    @property
+    def most_work(self) -> int:
+        """In one launch, and in all those that are queued."""
+        return WORK_PER_PROCESSOR * self.driver.processors
 
     @contextlib.contextmanager
     def session(self, arguments: Iterable[Any] = ()) -> Iterator[None]:
@@ -51,7 +63,13 @@ class Gpu:
             ) from error
 
     def launch(
-        self, program: Program, name: str, grid: tuple[int, int], threads: int, **fields: Any
+        self,
+        program: Program,
+        name: str,
+        grid: tuple[int, int],
+        threads: int,
+        work: int,
+        **fields: Any,
     ) -> None:
         """Queue a kernel. Fields that are left out or None are 0."""
         signatures = programs.KERNELS[program.file]
@@ -64,12 +82,23 @@ class Gpu:
         for field, value in fields.items():
             if value is not None:
                 job[field] = value.pointer if isinstance(value, DeviceArray) else value
+        if self._queued_work + work > self.most_work:
+            self.driver.synchronize()  # Ctrl-C cannot interrupt a wait, so none may be long
+            self._queued_work = 0
+        self._queued_work += work
         self.driver.launch(self._kernels[program][name], grid, threads, job)
 
-    def _launch_over(self, size: int, name: str, /, **fields: Any) -> None:
-        blocks = min(-(-size // _THREADS), _BLOCKS_PER_PROCESSOR * self.driver.processors)
-        if blocks:
-            self.launch(ARRAYS, name, (blocks, 1), _THREADS, **fields)
+    def launch_over(
+        self, span: slice, program: Program, name: str, work: int = _ENTRY_WORK, /, **fields: Any
+    ) -> None:
+        """Queue a kernel for some indices, each of that much ``work``, in bounded launches."""
+        step = max(1, self.most_work // work)
+        for begin in range(span.start or 0, span.stop, step):
+            size = min(step, span.stop - begin)
+            grid = min(-(-size // _THREADS), _BLOCKS_PER_PROCESSOR * self.driver.processors), 1
+            self.launch(
+                program, name, grid, _THREADS, size * work, span=(begin, begin + size), **fields
+            )
 
     def empty(self, *shape: int) -> DeviceArray:
         size = 8 * math.prod(shape)
@@ -96,8 +125,9 @@ class Gpu:
         if isinstance(array, DeviceArray):
             axes = [axis for axis in zip(array.shape, array.strides, strict=True) if axis[0] != 1]
             sizes, strides = zip(*[(1, 0)] * (KEPT_AXES - len(axes)), *axes, strict=True)
-            self._launch_over(
-                array.size,
+            self.launch_over(
+                slice(array.size),
+                ARRAYS,
                 "psi_convert",
                 target=target,
                 source=array,
@@ -125,17 +155,12 @@ class Gpu:
             return self.download(array)
 
     def contract(
-        self,
-        subscripts: str,
-        *operands: DeviceArray,
-        into: DeviceArray,
-        operation: int = PRODUCT,
-        in_slices: bool = True,
+        self, subscripts: str, *operands: DeviceArray, into: DeviceArray, operation: int = PRODUCT
     ) -> None:
         """``into += numpy.einsum(subscripts, *operands)``, summed in a fixed order.
 
-        ``operation`` may stand in for the product of two operands. With ``in_slices`` a long sum
-        with few results is shared between threads, which takes `SUM_BYTES` and a packed target.
+        ``operation`` may stand in for the product of two operands. A long sum with few results is
+        shared between threads, which takes `SUM_BYTES` and a packed target.
         """
         inputs, kept = subscripts.split("->")
         labels = inputs.split(",")
@@ -146,17 +171,31 @@ class Gpu:
             return
         summed = [axis for axis, size in sizes.items() if axis not in kept and size > 1]
         summed.sort(key=sizes.__getitem__, reverse=True)
+        longest, terms = (
+            sizes[summed[0]] if summed else 1,
+            math.prod(map(sizes.__getitem__, summed)),
+        )
+        slices = max(1, min(longest // _LEAST_TERMS, SUM_BYTES // (8 * into.size)))
+        work = _ENTRY_WORK * -(-terms // slices)  # of a thread
+        if summed and work * _THREADS > WORK_PER_PROCESSOR:  # even one block would take too long
+            for half in slice(longest // 2), slice(longest // 2, None):
+                halves = (
+                    operand[tuple(half if axis == summed[0] else slice(None) for axis in axes)]
+                    for axes, operand in zip(labels, operands, strict=True)
+                )
+                self.contract(subscripts, *halves, into=into, operation=operation)
+            return
         order = kept.rjust(KEPT_AXES) + "".join(summed).ljust(SUMMED_AXES)
         strides = np.zeros((OPERANDS, len(order)), np.int64)
         for line, axes, operand in zip(strides, labels, operands, strict=False):
             steps = dict(zip(axes, operand.strides, strict=True))
             line[:] = [steps.get(axis, 0) // 8 for axis in order]
-        longest = sizes[summed[0]] if summed and in_slices else 1
-        slices = max(1, min(longest // _LEAST_TERMS, SUM_BYTES // (8 * into.size)))
         target = into if slices == 1 else self.zeros(slices, into.size)
-        self._launch_over(
-            target.size,
+        self.launch_over(
+            slice(target.size),
+            ARRAYS,
             "psi_contract",
+            work,
             target=target,
             operands=[each.pointer for each in operands] + [0] * (OPERANDS - len(operands)),
             strides=strides,
@@ -166,37 +205,38 @@ class Gpu:
             operation=operation,
         )
         if slices > 1:
-            self.add_slices(target, into)
+            self.fold(target, into)
 
-    def add_slices(self, slices: DeviceArray, into: DeviceArray) -> None:
-        """``into += slices.sum(axis=0)``, for packed arrays."""
-        flat = slices.reshape(len(slices), into.size)
-        self.contract("si->i", flat, into=into.reshape(into.size), in_slices=False)
+    def fold(self, slices: DeviceArray, into: DeviceArray) -> None:
+        """``into += slices.sum(axis=0)``, for packed arrays, by a tree that overwrites slices."""
+        count, is_root = len(slices), False
+        while not is_root:
+            size, count = count * into.size, -(-count // _BRANCHES)
+            width, is_root = count * into.size, count == 1
+            fields = {"size": size, "width": width, "target": into if is_root else None}
+            work = _ENTRY_WORK * min(_BRANCHES, len(slices))
+            self.launch_over(slice(width), ARRAYS, "psi_fold", work, entries=slices, **fields)
 
-    def fold(self, slices: DeviceArray) -> DeviceArray:
-        """The sum over the first axis, which overwrites the first slice."""
-        self.add_slices(slices[1:], slices[0])
-        return slices[0]
+    def symmetrize(self, matrices: DeviceArray) -> None:
+        """Add to each of (K, M, M) its transpose."""
+        span, order = slice(matrices.size), matrices.shape[1]
+        self.launch_over(span, ARRAYS, "psi_symmetrize", matrices=matrices, order=order)
 
-    def mirror(self, matrices: DeviceArray) -> None:
-        """Copy the upper triangles of (K, M, M) onto the lower."""
-        count, order, _ = matrices.shape
-        self._launch_over(matrices.size, "psi_mirror", matrices=matrices, count=count, order=order)
+    def first_faults(self, searches: Sequence[Callable[[DeviceArray], None]]) -> list[int | None]:
+        """What each search finds, in one transfer. A search is given an index to lower."""
+        none = np.iinfo(np.int64).max
+        firsts = self.packed(np.full(len(searches), none).view(np.float64))
+        for number, search in enumerate(searches):
+            search(firsts[number])
+        found = self.download(firsts).view(np.int64).tolist()
+        return [None if index == none else index for index in found]
 
-    def first_outside(self, array: DeviceArray, low: float, high: float) -> int | None:
-        """The flat index of the first entry of a packed array that is not within the bounds."""
-        first = self.packed(np.array([array.size], np.int64).view(np.float64))
-        self._launch_over(
-            array.size,
-            "psi_check_range",
-            values=array,
-            size=array.size,
-            low=low,
-            high=high,
-            first=first,
+    def find_outside(self, array: DeviceArray, low: float, high: float, first: DeviceArray) -> None:
+        """A search for the entries of a packed array that are not within the bounds."""
+        span = slice(array.size)
+        self.launch_over(
+            span, ARRAYS, "psi_check_range", values=array, low=low, high=high, first=first
         )
-        index = int(self.download(first).view(np.int64)[0])
-        return index if index < array.size else None
 
 
 def _count_transfer(entries: int) -> None:

@@ -1,128 +1,146 @@
-"""Launches the primitive. Host arrays stream through in blocks; device arrays stay in place."""
+"""Launches the primitive for one problem, all of whose arrays but the lengths are on the device."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from psistats.arrays import Array
-from psistats.backends.base import Problem, Sensitivities
-from psistats.backends.cuda import geometry, programs
-from psistats.backends.cuda.geometry import LEFT, RIGHT
+from psistats.backends.base import Problem
+from psistats.backends.batch import Expectation
+from psistats.backends.cuda import layouts
+from psistats.backends.cuda.geometry import LEFT, RIGHT, active_columns
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.programs import LANES
-from psistats.backends.cuda.schedule import Schedule
+from psistats.backends.cuda.schedule import Grid
 from psistats.device import DeviceArray
-from psistats.rows import blocks
+from psistats.rows import Rows, blocks
 
 
-class Pass:
-    """One pass over one problem, inside a session. Results lie where the problem's rows do."""
+class Targets(NamedTuple):
+    """The arrays that take a result's gradients, with None for each that is not wanted."""
 
-    def __init__(self, gpu: Gpu, problem: Problem, schedule: Schedule) -> None:
-        self._gpu, self._problem, self._schedule = gpu, problem, schedule
-        self._columns = geometry.active_columns(problem)
-        self._symmetric = problem.left is problem.right
-        self._resident = isinstance(problem.rows.mean, DeviceArray)
-        self._blocks = blocks(len(problem.rows.mean), schedule.rows)
-        self._table = gpu.packed(geometry.table(problem, self._columns))
-        self._scratch = gpu.empty(schedule.splits, schedule.groups, schedule.scratch_lines, LANES)
+    rows: Rows
+    weights: Any
+    left_Z: Any
+    right_Z: Any
+    wants_lengths: bool
+    wants_scale: bool
 
-    def forward(self) -> Any:
-        gpu, shape = self._gpu, self._problem.shape
-        if self._problem.per_row:
-            out = gpu.empty(*shape) if self._resident else np.empty(shape)
-            for block in self._blocks:
-                self._fill(block, out[block])
-            return out
-        partials = gpu.zeros(self._schedule.groups, *shape)
-        for block in self._blocks:
-            self._sweep("psi_forward", LEFT, self._inputs(block), values=partials)
-        if self._resident:
-            total = gpu.zeros(*shape)
-            gpu.add_slices(partials, total)
-        else:
-            total = gpu.fold(partials)
-        if self._symmetric:
-            gpu.mirror(total)
-        return total if self._resident else gpu.download(total)
+    @classmethod
+    def of(cls, rows: Rows, gradients: Expectation) -> "Targets":
+        left, right, weights, _ = gradients
+        lengths = any(side and side.lengths is not None for side in (left, right))
+        scale = any(side and side.scales is not None for side in (left, right))
+        return cls(rows, weights, left and left.Z, right.Z, lengths, scale)
 
-    def _fill(self, block: slice, out: Any) -> None:
-        values = out if self._resident else self._gpu.empty(*out.shape)
-        self._sweep("psi_forward", LEFT, self._inputs(block), values=values)
-        if self._symmetric:
-            self._gpu.mirror(values)
-        if not self._resident:
-            self._gpu.download(values, out)
+    def sides(self, problem: Problem) -> list[int]:
+        """Those whose sweeps are needed."""
+        shared = self.rows.mean, self.rows.variance
+        needs_both = self.wants_lengths or any(each is not None for each in shared)
+        points = enumerate((self.left_Z, self.right_Z))
+        sides = [side for side, dZ in points if needs_both or dZ is not None]
+        if not (sides or self.wants_scale) and self.weights is self.rows.probability is None:
+            return []
+        # The constant has no points, and one sweep serves both sides of a symmetry.
+        is_one_sided = problem.left is None or problem.left is problem.right
+        return [RIGHT] if is_one_sided or not sides else sides
 
-    def backward(self, upstream: Any, into: Sensitivities) -> Array:
-        gpu, problem, schedule, dims = self._gpu, self._problem, self._schedule, len(self._columns)
-        left_points = 0 if problem.left_Z is None else len(problem.left_Z)
-        dzs = [gpu.zeros(schedule.groups, count, dims) for count in (left_points, len(problem.Z))]
-        dparameters = gpu.zeros(schedule.splits * schedule.groups, 2 * dims + 1)
-        upstream = upstream if problem.per_row else gpu.packed(upstream)
-        for block in self._blocks:
-            given = upstream[block] if problem.per_row else upstream
-            self._vjp(block, into, dzs, upstream=gpu.packed(given), dparameters=dparameters)
 
-        for dZ, dz in zip((into.left_Z, into.Z), dzs, strict=True):
-            if dZ is not None:
-                dZ[:, self._columns] += problem.scale * gpu.download(gpu.fold(dz))
-        totals = gpu.download(gpu.fold(dparameters))
-        dlog_lengths = np.zeros((2, problem.Z.shape[1]))
-        dlog_lengths[:, self._columns] = problem.scale * totals[:-1].reshape(2, dims)
-        return np.append(dlog_lengths, totals[-1])
+class Pass(NamedTuple):
+    """Its methods must be called inside a session."""
 
-    def _vjp(
-        self, block: slice, into: Sensitivities, dzs: list[DeviceArray], **fields: DeviceArray
+    gpu: Gpu
+    problem: Problem
+    table: DeviceArray  # of the geometry
+    grid: Grid
+    symmetrized: bool  # the result is one to which its transpose will be added
+
+    def forward(self, values: DeviceArray) -> None:
+        """Add to ``values``."""
+        gpu, per_row, scratch = self.gpu, self.problem.per_row, self._scratch()
+        partials = values if per_row else gpu.zeros(self.grid.groups, *values.shape)
+        kernel = "psi_plain_forward" if self._is_one_sum() else "psi_forward"
+        for block in self._blocks():
+            target = values[block] if per_row else partials
+            self._sweep(kernel, LEFT, block, scratch=scratch, values=target)
+        if not per_row:
+            gpu.fold(partials, values)
+
+    def backward(self, upstream: DeviceArray, into: Targets, dparameters: DeviceArray) -> None:
+        """Add to the targets, and to the gradients for the lengths (at unit scale) and scale."""
+        problem, sides = self.problem, into.sides(self.problem)
+        if not sides:
+            return
+        gpu, grid = self.gpu, self.grid
+        fields: dict[str, Any] = {"scratch": self._scratch()}
+        fields["portion"] = 0.5 if problem.left is problem.right else 1 / len(sides)
+        if into.wants_lengths or into.wants_scale:
+            fields["dparameters"] = gpu.zeros(grid.splits * grid.groups * LANES, dparameters.size)
+        for side in sides:
+            self._side_vjp(side, upstream, into, fields)
+        if "dparameters" in fields:
+            gpu.fold(fields["dparameters"], dparameters)
+
+    def _side_vjp(
+        self, side: int, upstream: DeviceArray, into: Targets, fields: dict[str, Any]
     ) -> None:
-        gpu, splits = self._gpu, self._schedule.splits
+        dZ = (into.left_Z, into.right_Z)[side]
+        dz = None if dZ is None else self.gpu.zeros(self.grid.groups, *dZ.shape)
+        for block in self._blocks():
+            given = upstream[block] if self.problem.per_row else upstream
+            self._block_vjp(side, block, into, upstream=given, dz=dz, **fields)
+        if dz is not None:
+            self.gpu.fold(dz, dZ)
+
+    def _block_vjp(self, side: int, block: slice, into: Targets, **fields: Any) -> None:
+        gpu, splits = self.gpu, self.grid.splits
         names = "dmean", "dvariance", "dprobability", "dweights"
-        targets: dict[str, Any] = {
-            name: array[block]
-            for name, array in zip(names, (*into.rows, into.weights), strict=True)
-            if array is not None
-        }
-        in_place = self._resident and splits == 1
-        partials = {
-            name: target if in_place else gpu.zeros(splits, *target.shape)
-            for name, target in targets.items()
-        }
-        # The constant has no points to pull on, and one sweep serves both sides of a symmetry.
-        is_constant = self._problem.left is None
-        inputs, portion = self._inputs(block), 1.0 if is_constant else 0.5
-        for side in (RIGHT,) if is_constant or self._symmetric else (LEFT, RIGHT):
-            dz = dzs[RIGHT if self._problem.left_Z is None else side]
-            self._sweep("psi_backward", side, inputs, portion=portion, dz=dz, **fields, **partials)
-        for name, target in targets.items():
-            if not self._resident:
-                target += gpu.download(gpu.fold(partials[name]))
-            elif not in_place:
-                gpu.add_slices(partials[name], target)
+        targets = _cut(dict(zip(names, (*into.rows, into.weights), strict=True)), block)
+        partials = targets
+        if splits > 1:
+            partials = {name: gpu.zeros(splits, *each.shape) for name, each in targets.items()}
+        is_plain = self._is_one_sum() and into.weights is None
+        kernel = "psi_plain_backward" if is_plain else "psi_backward"
+        self._sweep(kernel, side, block, **fields, **partials)
+        for name, target in targets.items() if splits > 1 else ():
+            gpu.fold(partials[name], target)
 
-    def _inputs(self, block: slice) -> dict[str, DeviceArray]:
-        arrays = {**self._problem.rows._asdict(), "weights": self._problem.weights}
-        return {
-            name: self._gpu.packed(array[block])
-            for name, array in arrays.items()
-            if array is not None
-        }
+    def _sweep(self, kernel: str, own: int, block: slice, **fields: Any) -> None:
+        problem, grid, counts = self.problem, self.grid, self.problem.shape[1:]
+        left_Z = problem.Z if problem.left_Z is None else problem.left_Z
+        points = None if problem.left is None else left_Z, problem.Z
+        for span in blocks(counts[own], grid.own_points):
+            self.gpu.launch(
+                layouts.primitive(problem.rows.form, len(active_columns(problem))),
+                kernel,
+                (grid.groups, grid.splits),
+                LANES,
+                grid.work,
+                span=(span.start, span.stop),
+                dimensions=self.table[own * len(self.table) // 2 :],
+                own_z=points[own],
+                other_z=points[1 - own],
+                own_points=counts[own],
+                other_points=counts[1 - own],
+                own_side=own,
+                symmetric=problem.left is problem.right,
+                symmetrized=self.symmetrized,
+                scale=problem.scale,
+                rows=block.stop - block.start,
+                columns=problem.Z.shape[1],
+                sums=problem.weight_columns,
+                per_row=problem.per_row,
+                scratch_lines=grid.scratch_lines,
+                **_cut({**problem.rows._asdict(), "weights": problem.weights}, block),
+                **fields,
+            )
 
-    def _sweep(self, kernel: str, own: int, inputs: dict[str, DeviceArray], **fields: Any) -> None:
-        problem, schedule, dims = self._problem, self._schedule, len(self._columns)
-        self._gpu.launch(
-            programs.primitive(problem.rows.form, dims),
-            kernel,
-            (schedule.groups, schedule.splits),
-            LANES,
-            **geometry.sides(problem, dims, self._table.pointer, own)._asdict(),
-            symmetric=self._symmetric,
-            scale=problem.scale,
-            rows=len(inputs["mean"]),
-            columns=problem.Z.shape[1],
-            sums=problem.weight_columns,
-            per_row=problem.per_row,
-            scratch=self._scratch,
-            scratch_lines=schedule.scratch_lines,
-            **inputs,
-            **fields,
-        )
+    def _is_one_sum(self) -> bool:
+        return self.problem.weight_columns == 1 and not self.problem.per_row
+
+    def _blocks(self) -> list[slice]:
+        return blocks(len(self.problem.rows.mean), self.grid.rows)
+
+    def _scratch(self) -> DeviceArray:
+        return self.gpu.empty(self.grid.splits, self.grid.groups, self.grid.scratch_lines, LANES)
+
+
+def _cut(arrays: dict[str, Any], block: slice) -> dict[str, DeviceArray]:
+    return {name: array[block] for name, array in arrays.items() if array is not None}

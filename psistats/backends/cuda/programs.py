@@ -6,13 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psistats.rows import Form
-
 LANES = 32
 OPERANDS, KEPT_AXES, SUMMED_AXES = 2, 4, 3  # the most that a contraction has
-
-# With more dimensions a row's numbers move from registers and shared memory to scratch memory.
-_MOST_DIMS_IN_REGISTERS = {Form.GAUSSIAN: 32, Form.SPIKE_AND_SLAB: 16}
 
 _POINTER, _INDEX, _REAL = np.uint64, np.int64, np.float64
 
@@ -21,6 +16,9 @@ def _fields(names: str, kind: Any, *shape: int) -> list[Any]:
     return [(name, kind, shape) for name in names.split()]
 
 
+_SPAN = _fields("span", _INDEX, 2)
+_SCRATCH = _fields("scratch", _POINTER) + _fields("scratch_lines", _INDEX)
+
 STRUCTS = {
     "Dimension": np.dtype(
         _fields("column", _INDEX)
@@ -28,19 +26,20 @@ STRUCTS = {
         + _fields("other_inverse_length other_root_share", _REAL)
     ),
     "Sweep": np.dtype(
-        _fields("dimensions own_z other_z", _POINTER)
-        + _fields("own_points other_points own_side symmetric", _INDEX)
+        _SPAN
+        + _fields("dimensions own_z other_z", _POINTER)
+        + _fields("own_points other_points own_side symmetric symmetrized", _INDEX)
         + _fields("scale", _REAL)
         + _fields("mean variance probability weights", _POINTER)
         + _fields("rows columns sums per_row", _INDEX)
-        + _fields("scratch", _POINTER)
-        + _fields("scratch_lines", _INDEX)
+        + _SCRATCH
         + _fields("values upstream", _POINTER)
         + _fields("portion", _REAL)
         + _fields("dmean dvariance dprobability dweights dz dparameters", _POINTER)
     ),
     "Contraction": np.dtype(
-        _fields("target", _POINTER)
+        _SPAN
+        + _fields("target", _POINTER)
         + _fields("operands", _POINTER, OPERANDS)
         + _fields("strides", _INDEX, OPERANDS, KEPT_AXES + SUMMED_AXES)
         + _fields("target_strides", _INDEX, KEPT_AXES)
@@ -48,27 +47,53 @@ STRUCTS = {
         + _fields("slices operation", _INDEX)
     ),
     "Conversion": np.dtype(
-        _fields("target source", _POINTER)
+        _SPAN
+        + _fields("target source", _POINTER)
         + _fields("strides sizes", _INDEX, KEPT_AXES)
         + _fields("is_single", _INDEX)
     ),
-    "Mirror": np.dtype(_fields("matrices", _POINTER) + _fields("count order", _INDEX)),
+    "Fold": np.dtype(
+        _SPAN
+        + _fields("entries", _POINTER)
+        + _fields("size width", _INDEX)
+        + _fields("target", _POINTER)
+    ),
+    "Symmetrization": np.dtype(_SPAN + _fields("matrices", _POINTER) + _fields("order", _INDEX)),
     "RangeCheck": np.dtype(
-        _fields("values", _POINTER)
-        + _fields("size", _INDEX)
+        _SPAN
+        + _fields("values", _POINTER)
         + _fields("low high", _REAL)
         + _fields("first", _POINTER)
+    ),
+    "CovarianceCheck": np.dtype(
+        _SPAN
+        + _fields("covariances", _POINTER)
+        + _fields("order", _INDEX)
+        + _fields("rounding single_rounding residue", _REAL)
+        + _SCRATCH
+        + _fields("first", _POINTER)
+    ),
+    "Gain": np.dtype(
+        _SPAN
+        + _fields("covariances lengths", _POINTER)
+        + _fields("order", _INDEX)
+        + _SCRATCH
+        + _fields("gain precision width height", _POINTER)
     ),
 }
 
 KERNELS = {
-    "primitive.cu": {"psi_forward": "Sweep", "psi_backward": "Sweep"},
+    "primitive.cu": dict.fromkeys(
+        ["psi_forward", "psi_backward", "psi_plain_forward", "psi_plain_backward"], "Sweep"
+    ),
     "arrays.cu": {
         "psi_contract": "Contraction",
         "psi_convert": "Conversion",
-        "psi_mirror": "Mirror",
+        "psi_fold": "Fold",
+        "psi_symmetrize": "Symmetrization",
         "psi_check_range": "RangeCheck",
     },
+    "covariances.cu": {"psi_check_covariances": "CovarianceCheck", "psi_gain": "Gain"},
 }
 
 
@@ -76,7 +101,7 @@ class Program(NamedTuple):
     """A source file with its compile-time choices."""
 
     file: str
-    macros: tuple[tuple[str, int], ...] = ()
+    macros: tuple[tuple[str, int | str], ...] = ()
 
     def source(self) -> str:
         """Headers are pasted in, because CuPy's cache would not notice a change in one."""
@@ -84,29 +109,7 @@ class Program(NamedTuple):
         return macros + _expand(self.file, set())
 
 
-ARRAYS = Program("arrays.cu")
-
-
-def primitive(form: Form, dims: int) -> Program:
-    """The program for an input form and a number of active dimensions."""
-    macros = {
-        "PSI_DIMS": dims,
-        "PSI_SPIKE_AND_SLAB": int(form == Form.SPIKE_AND_SLAB),
-        "PSI_IN_REGISTERS": int(dims <= _MOST_DIMS_IN_REGISTERS[form]),
-    }
-    return Program("primitive.cu", tuple(macros.items()))
-
-
-def scratch_lines(form: Form, dims: int, sums: int, backward: bool) -> int:
-    """The lines of 32 numbers that a warp takes from scratch memory. It traps if they run out."""
-    is_slab = form == Form.SPIKE_AND_SLAB
-    lines = 4 * dims + backward * ((5 if is_slab else 2) * dims + 2 * sums)
-    if dims <= _MOST_DIMS_IN_REGISTERS[form]:
-        return lines
-    hot_arrays = 3 + 6 * backward if is_slab else 1 + 2 * backward
-    stage = 6 * (dims + 1) if is_slab else dims + 1 + LANES
-    transposed = 2 * dims + 1 if backward else LANES
-    return lines + hot_arrays * dims + stage + transposed + transposed // LANES + 2
+ARRAYS, COVARIANCES = Program("arrays.cu"), Program("covariances.cu")
 
 
 def source_directory() -> Path:

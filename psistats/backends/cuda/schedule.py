@@ -1,10 +1,14 @@
-"""Chooses the grid of a pass, and the rows that it takes at a time, within the memory limit."""
+"""Chooses the rows that travel at a time and the grid of each pass, within the memory limit."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from psistats.backends.base import Footprint, Problem, Settings
 from psistats.backends.cuda import geometry
-from psistats.backends.cuda.programs import LANES, scratch_lines
+from psistats.backends.cuda import gpu as gpus
+from psistats.backends.cuda.layouts import row_work, scratch_lines
+from psistats.backends.cuda.programs import LANES
 from psistats.device import DeviceArray
 
 DEFAULT_DEVICE_LIMIT = 2**29
@@ -14,77 +18,143 @@ _LEAST_OWN_POINTS = 4  # for a split, which repeats the setting up of every tile
 _MOST_SPLITS = 65535
 _MOST_PARTIAL_BYTES = 2**27  # more would take longer to clear and add up than they save
 
+# For each result, the problems that add up to it. All have the same rows, and those of one result
+# differ only in their lengths and scale.
+Sums = list[list[Problem]]
 
-class Schedule(NamedTuple):
+
+class Grid(NamedTuple):
+    """The launches of one pass over one problem."""
+
     rows: int  # a launch
+    own_points: int  # likewise
+    work: int  # likewise
     groups: int
     splits: int
     scratch_lines: int
-    grid_bytes: int  # working memory that grows with the grid, or is fixed
+    grid_bytes: int  # working memory that grows with the grid
     row_bytes: int  # and that which grows with the rows
-    host_bytes: int
 
     @property
-    def device_bytes(self) -> int:
+    def bytes(self) -> int:
         return self.grid_bytes + self.row_bytes
 
 
-class Scheduler:
-    """For one pass over one problem."""
+class Schedule:
+    """For a pass over some sums. It allows for every gradient, so what is wanted changes no sum."""
 
-    def __init__(self, problem: Problem, backward: bool, settings: Settings) -> None:
-        self._problem, self._backward, self._settings = problem, backward, settings
-        self._dims = len(geometry.active_columns(problem))
+    def __init__(self, sums: Sums, backward: bool, settings: Settings, processors: int) -> None:
+        choosers = [[_Grids(each, backward, processors) for each in terms] for terms in sums]
+        every = [each for terms in choosers for each in terms]
+        fixed, by_row = _copies([terms[0] for terms in sums], backward)
+        fixed += 8 * sum(
+            geometry.table_size(each.dims) + backward * (2 * each.dims + 1) for each in every
+        )
+        least = fixed + by_row + max(each.least.bytes for each in every)
+        self.limit = settings.memory_limit or max(DEFAULT_DEVICE_LIMIT, least)
+
+        self.block_rows = count = len(sums[0][0].rows.mean)  # that travel together
+        rows = min(count, settings.block_rows or count)
+        if by_row:  # they get up to half of what is spare
+            rows = self.block_rows = _even(
+                count, min(rows, 1 + max(0, self.limit - least) // (2 * by_row))
+            )
+        copies, warps = (
+            fixed + rows * by_row,
+            settings.launch_blocks or WARPS_PER_PROCESSOR * processors,
+        )
+        self.grids = [
+            [each.best(rows, warps, self.limit - copies) for each in terms] for terms in choosers
+        ]
+        largest = max(grid.bytes for terms in self.grids for grid in terms)
+        on_host = 3 * fixed + backward * rows * by_row, 3 * fixed + backward * by_row
+        self.footprint = Footprint(rows, 1, *on_host, copies + largest, least)
+
+
+def _copies(problems: list[Problem], backward: bool) -> tuple[int, int]:
+    """The fixed bytes, and those a row, of host arrays' copies, given a problem of each sum."""
+
+    def entries(arrays: Iterable[Any]) -> int:
+        return sum({id(array): array.size for array in arrays if array is not None}.values())
+
+    rows, passes = problems[0].rows, 1 + backward  # a gradient is as large as its array
+    fixed = passes * entries(Z for each in problems for Z in (each.Z, each.left_Z))
+    if isinstance(rows.mean, DeviceArray):
+        return 8 * fixed, 0
+    fixed += sum(math.prod(each.shape) for each in problems if not each.per_row)
+    by_row = passes * entries([*rows, *(each.weights for each in problems)]) // len(rows.mean)
+    by_row += backward * sum(each.weights is None for each in problems)
+    by_row += max(each.per_row * math.prod(each.shape[1:]) for each in problems)
+    return 8 * fixed, 8 * by_row
+
+
+class _Grids:
+    """Those that could serve one pass over one problem."""
+
+    def __init__(self, problem: Problem, backward: bool, processors: int) -> None:
+        self._problem, self._backward, self._processors = problem, backward, processors
+        self.dims, form = len(geometry.active_columns(problem)), problem.rows.form
+        # A backward pass may sweep from either side, but never from the constant's.
+        _, left, right = problem.shape
+        self._own_points = max(left, right) if backward else left
+        others = (1 if problem.left is None else self._own_points) if backward else right
+        self._split_work, self._own_work = row_work(
+            form, self.dims, problem.weight_columns, backward, others
+        )
+        self._lines = scratch_lines(form, self.dims, problem.weight_columns, backward)
         self.least = self._arrange(1, 1, 1)
-        self.limit = settings.memory_limit or max(DEFAULT_DEVICE_LIMIT, self.least.device_bytes)
 
-    def best(self, processors: int) -> Schedule:
+    def best(self, rows: int, warps: int, limit: int) -> Grid:
         """The largest that fits the limit, or else `least`."""
-        count = len(self._problem.rows.mean)
-        rows = min(count, self._settings.block_rows or count)
-        warps = self._settings.launch_blocks or WARPS_PER_PROCESSOR * processors
         while True:
-            schedule = self._arrange(rows, warps, min(_MOST_PARTIAL_BYTES, self.limit // 4))
-            warps = min(warps, 2 * schedule.groups * schedule.splits - 1)
-            if schedule.device_bytes <= self.limit or rows == warps == 1:
-                return schedule
-            if rows > 1 and (warps == 1 or schedule.row_bytes > schedule.grid_bytes):
+            grid = self._arrange(rows, warps, min(_MOST_PARTIAL_BYTES, limit // 4))
+            rows, warps = grid.rows, min(warps, 2 * grid.groups * grid.splits - 1)
+            if grid.bytes <= limit or rows == warps == 1:
+                return grid
+            if rows > 1 and (warps == 1 or grid.row_bytes > grid.grid_bytes):
                 rows = _divide_up(rows, 2)
             else:
                 warps //= 2
 
-    def footprint(self, processors: int) -> Footprint:
-        best, least = self.best(processors), self.least
-        return Footprint(
-            best.rows, 1, best.host_bytes, least.host_bytes, best.device_bytes, least.device_bytes
+    def _arrange(self, rows: int, warps: int, partial_bytes: int) -> Grid:
+        problem, backward = self._problem, self._backward
+        (_, left, right), columns, sums = problem.shape, problem.Z.shape[1], problem.weight_columns
+        by_group = (
+            self._own_points * columns if backward else (not problem.per_row) * sums * left * right
+        )
+        most_groups = max(1, min(warps, partial_bytes // max(1, 8 * by_group)))
+
+        rows = min(rows, LANES * self._most_tiles(warps, most_groups))
+        tiles = _divide_up(rows, LANES)
+        groups = _even(tiles, most_groups)
+        splits = min(warps // groups, _divide_up(self._own_points, _LEAST_OWN_POINTS), _MOST_SPLITS)
+        # With very many points, even one tile of rows is too much work for a launch.
+        room = self._most_work(groups * splits) // (LANES * tiles) - splits * self._split_work
+        own_points = min(self._own_points, max(splits, room // self._own_work))
+        work = LANES * tiles * (splits * self._split_work + own_points * self._own_work)
+
+        by_warp = LANES * (self._lines + backward * (2 * self.dims + 1))
+        inputs = sum(math.prod(array.shape[1:]) for array in problem.rows if array is not None)
+        by_row = (backward and splits > 1) * splits * (inputs + sums)
+        sizes = 8 * groups * (by_group + splits * by_warp), 8 * rows * by_row
+        return Grid(rows, own_points, work, groups, splits, self._lines, *sizes)
+
+    def _most_work(self, warps: int) -> int:
+        return gpus.WORK_PER_PROCESSOR * min(warps, self._processors)
+
+    def _most_tiles(self, warps: int, groups: int) -> int:
+        """Of rows in a launch: a number that shares out evenly."""
+        # A split repeats some work, which adds at most this much for each of its own points.
+        by_own = self._own_work + _divide_up(self._split_work, _LEAST_OWN_POINTS)
+        tiles = self._most_work(warps) // (LANES * (self._split_work + self._own_points * by_own))
+        return (
+            tiles - tiles % groups if tiles >= groups else warps // _divide_up(warps, max(1, tiles))
         )
 
-    def _arrange(self, rows: int, warps: int, partial_bytes: int) -> Schedule:
-        problem, dims, backward = self._problem, self._dims, self._backward
-        (points, columns), sums = problem.Z.shape, problem.weight_columns
-        pairs = problem.shape[1] * points
-        summed = 0 if problem.per_row else sums * pairs
-        by_group = geometry.point_lines(problem) * dims if backward else summed
 
-        tiles = _divide_up(rows, LANES)
-        groups = max(1, min(tiles, warps, partial_bytes // max(1, 8 * by_group)))
-        groups = _divide_up(tiles, _divide_up(tiles, groups))  # as few as finish equally soon
-        own_points = max(problem.shape[1:]) if backward else problem.shape[1]
-        splits = min(warps // groups, _divide_up(own_points, _LEAST_OWN_POINTS), _MOST_SPLITS)
-
-        lines = scratch_lines(problem.rows.form, dims, sums, backward)
-        by_warp = lines * LANES + backward * (2 * dims + 1)
-        table = geometry.table_size(problem, dims)
-        grid = table + groups * (by_group + splits * by_warp)
-        inputs = sum(array is not None for array in problem.rows) * columns + sums
-        by_row = backward * splits * inputs
-        host = 3 * table
-        if not isinstance(problem.rows.mean, DeviceArray):
-            transferred = inputs + problem.per_row * pairs
-            grid += backward * summed
-            by_row += transferred
-            host += backward * (summed + rows * transferred)
-        return Schedule(rows, groups, splits, lines, 8 * grid, 8 * rows * by_row, 8 * host)
+def _even(total: int, most: int) -> int:
+    """The least size that covers ``total`` in as few steps as ``most`` does."""
+    return _divide_up(total, _divide_up(total, most))
 
 
 def _divide_up(total: int, size: int) -> int:

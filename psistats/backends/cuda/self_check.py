@@ -8,19 +8,23 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.backends.base import Backend, Problem, Sensitivities, Settings
 from psistats.backends.reference import NumpyBackend
-from psistats.rows import Rows
+from psistats.rows import Form, Rows
 
 _TOLERANCE = 1e-11  # of each result's largest entry
+# Full covariances take the longest to compile and are the least used, so they wait for a first use.
+_AT_START = Form.GAUSSIAN, Form.SPIKE_AND_SLAB
 
 
-def first_fault(backend: Backend, settings: Settings) -> str | None:
+def first_fault(
+    backend: Backend, settings: Settings, forms: tuple[Form, ...] = _AT_START
+) -> str | None:
     """What ``backend`` gets wrong, if anything."""
     # In an empty context, so that a profile does not charge the check to the user's call.
-    return contextvars.Context().run(_first_fault, backend, settings)
+    return contextvars.Context().run(_first_fault, backend, settings, forms)
 
 
-def _first_fault(backend: Backend, settings: Settings) -> str | None:
-    for problem in _problems():
+def _first_fault(backend: Backend, settings: Settings, forms: tuple[Form, ...]) -> str | None:
+    for problem in (each for each in _problems() if each.rows.form in forms):
         found = _results(backend, problem, settings)
         for name, expected in _results(NumpyBackend(), problem, Settings()).items():
             error = np.abs(found[name] - expected).max() / np.abs(expected).max()
@@ -34,7 +38,9 @@ def _problems() -> Iterator[Problem]:
     rng = np.random.default_rng(0)
     mean, (variance, probability) = rng.normal(size=(40, 2)), rng.uniform(0.1, 0.9, (2, 40, 2))
     Z, lengths = rng.normal(size=(6, 2)), np.array([0.8, 1.5])
-    for rows in Rows(mean, variance), Rows(mean, variance, probability):
+    roots = rng.integers(-2, 3, (40, 2, 1)) * rng.choice([0.25, 64], (40, 1, 1))
+    covariance = roots * roots.swapaxes(1, 2)  # the larger ones need the singular factorisation
+    for rows in Rows(mean, variance), Rows(mean, variance, probability), Rows(mean, covariance):
         yield Problem(lengths, lengths, 1.3, Z, rows)
         yield Problem(None, lengths, 1.3, Z, rows, per_row=True)
 
@@ -43,9 +49,10 @@ def _results(backend: Backend, problem: Problem, settings: Settings) -> dict[str
     into = Sensitivities(problem.rows.zeros(), np.zeros(problem.Z.shape))
     upstream = np.random.default_rng(1).normal(size=problem.shape)
     parameters = backend.backward(problem, upstream, into, settings)
+    drows = [array for array in into.rows if array is not None]
     return {
         "the value": backend.forward(problem, settings),
         "dZ": into.Z,
-        "a row's gradient": np.array([array for array in into.rows if array is not None]),
+        "a row's gradient": np.concatenate(drows, axis=None),
         "a parameter's gradient": np.append(parameters[:2] + parameters[2:4], parameters[-1]),
     }

@@ -131,6 +131,11 @@ static void atomicMin(unsigned long long* target, unsigned long long value) {
   if (value < *target) *target = value;
 }
 
+static double __dmul_rn(double a, double b) {
+  volatile double product = a * b;  // so that it is not fused
+  return product;
+}
+
 static int __double2loint(double value) {
   unsigned long long bits;
   memcpy(&bits, &value, sizeof bits);

@@ -1,0 +1,58 @@
+// How threads share out indices, and the arrays that each has to itself.
+#pragma once
+
+#include "numbers.cuh"
+
+namespace psi {
+
+// The indices that one launch takes.
+struct Span {
+  Index begin, end;
+};
+
+template <class Visit>
+PSI_INLINE void for_each_index(Span span, Visit visit) {
+  const Index threads = Index(gridDim.x) * blockDim.x;
+  const Index thread = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  for (Index i = span.begin + thread; i < span.end; i += threads) visit(i);
+}
+
+// An array of a lane's own. Lanes interleave, so accesses coalesce.
+struct LaneArray {
+  double* first;
+  Index lanes;
+  PSI_INLINE double& operator[](Index i) const { return first[i * lanes]; }
+};
+
+// Hands out device memory in lines, which hold one number for each lane.
+class Scratch {
+ public:
+  PSI_INLINE Scratch(double* memory, Index lines, Index lanes, Index lane)
+      : next_(memory), lines_left_(lines), lanes_(lanes), lane_(lane) {}
+
+  PSI_INLINE double* take(Index lines) {
+    double* taken = next_;
+    next_ += lines * lanes_;
+    lines_left_ -= lines;
+    if (lines_left_ < 0) __trap();  // the launch logic has miscounted
+    return taken;
+  }
+
+  PSI_INLINE LaneArray lane_array(Index size) { return {take(size) + lane_, lanes_}; }
+
+ private:
+  double* next_;
+  Index lines_left_;
+  const Index lanes_, lane_;
+};
+
+// A lane's lower triangular matrix.
+struct Triangle {
+  PSI_INLINE Triangle(Scratch& scratch, int order)
+      : entries(scratch.lane_array(Index(order) * (order + 1) / 2)) {}
+  PSI_INLINE double& operator()(int q, int r) const { return entries[Index(q) * (q + 1) / 2 + r]; }
+  PSI_INLINE double& symmetric(int q, int r) const { return q < r ? (*this)(r, q) : (*this)(q, r); }
+  LaneArray entries;
+};
+
+}  // namespace psi
