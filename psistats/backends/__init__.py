@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.metadata
 import os
+from typing import Any
 
 from psistats.backends.base import (
     Backend,
@@ -42,8 +43,8 @@ _BUILT_IN = {
 }
 GPU_NAMES = ("cupy", "pycuda")  # in order of preference
 _started: dict[str, Backend] = {}
-# Why a GPU backend was last passed over, by name, device and process, since a fork loses the GPU.
-_passed_over: dict[tuple[str, int, int], tuple[type[BackendError], str]] = {}
+# Why a GPU backend was last passed over, by name, device, form and process: a fork loses the GPU.
+_passed_over: dict[tuple[str, int, Form, int], tuple[type[BackendError], str]] = {}
 
 
 @functools.cache
@@ -81,30 +82,32 @@ def load(name: str) -> Backend:
 
 def load_gpu(device: int | None) -> Backend:
     """The first GPU backend that works on that device. Raises `BackendError` if none does."""
-    backend, obstacles = _search_gpus(device)
+    backend, obstacles = _search_gpus(device, Form.GAUSSIAN)
     if backend is None:
         raise BackendError("no GPU backend works here:\n" + "\n".join(obstacles))
     return backend
 
 
-def find_gpu(device: int | None) -> Backend | None:
-    """Like `load_gpu`, but gives None."""
-    return _search_gpus(device)[0]
+def find_gpu(device: int | None, form: Form) -> Backend | None:
+    """Like `load_gpu`, but gives None, also if only that form of inputs fails."""
+    return _search_gpus(device, form)[0]
 
 
-def _search_gpus(device: int | None) -> tuple[Backend | None, list[str]]:
+def _search_gpus(device: int | None, form: Form) -> tuple[Backend | None, list[str]]:
     """A failure is warned of once, and only a busy GPU is tried again."""
     obstacles = []
     for name in GPU_NAMES:
-        key = name, device or 0, os.getpid()
+        key = name, device or 0, form, os.getpid()
         known, reason = _passed_over.get(key, (None, ""))
         if known in (None, BusyGpuError):
             try:
-                load(name).verify(device)
-                return load(name), []
+                backend: Any = load(name)
+                backend.gpu(device, form)
+                return backend, []
             except BackendError as error:
+                is_new = (type(error), str(error)) not in _passed_over.values()
                 kind, reason = _passed_over[key] = type(error), str(error)
-                if kind not in (known, NoGpuError):
+                if is_new and kind not in (known, NoGpuError):
                     warn(f"a GPU backend is passed over, because {reason}", FallbackWarning)
         obstacles.append(reason)
     return None, obstacles

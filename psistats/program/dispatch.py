@@ -12,7 +12,6 @@ from psistats.expectations.rules import RuleSize
 from psistats.machine import default_threads
 from psistats.program.arguments import SUMS
 from psistats.program.formulas import Formulas, Structure
-from psistats.rows import Form
 
 _LEAST_GPU_WORK = 1e9  # N M² Q for which "auto" looks for a GPU, which takes seconds to start
 # Float64 multiply-adds a second that a GPU needs to match one core: AVX2 at 3.75 GHz.
@@ -103,8 +102,7 @@ def _automatic(
         count * points * (structure.other_points or points) * columns >= _LEAST_GPU_WORK
         and formulas.primitives
         and structure.outputs.psi2 == SUMS
-        and structure.form != Form.FULL_GAUSSIAN
-        and (gpu := backends.find_gpu(settings.device))
+        and (gpu := backends.find_gpu(settings.device, structure.form))
     ):
         return _faster(gpu, settings)
     return _host_backend()

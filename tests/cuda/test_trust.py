@@ -14,12 +14,14 @@ from psistats.backends.base import NoGpuError
 from psistats.backends.cuda import programs
 from psistats.backends.cuda.backend import CupyBackend, PycudaBackend
 from psistats.gpy.constructors import PSICOMP_RBF_GPU
+from psistats.rows import Form
 from tests.cases import evaluate, random_case
 from tests.cuda.emulator import EmulatedBackend, EmulatedDriver, EmulatorError
 from tests.cuda.suites import REFERENCE
 from tests.oracles import assert_all_close
 
 SMALL, LARGE = random_case(columns=2), random_case(count=2000, points=600, columns=2)[:2]
+CORRELATED = ps.FullGaussian(LARGE[1].mean, np.eye(2))
 
 
 @pytest.fixture
@@ -54,19 +56,33 @@ def test_a_named_backend_that_fails_its_self_check_raises_every_time():
 @pytest.mark.usefixtures("miscompiled")
 def test_auto_warns_once_of_a_failed_self_check_and_uses_the_host():
     with pytest.warns(ps.FallbackWarning, match="failed its self-check") as caught:
-        plans = [ps.PSICOMP().plan(ps.RBF(), *LARGE) for _ in range(2)]
+        plans = [ps.PSICOMP().plan(ps.RBF(), LARGE[0], q) for q in (LARGE[1], LARGE[1], CORRELATED)]
     assert len(caught) == 1
     assert {plan.backend for plan in plans} == {ps.PSICOMP().plan(ps.RBF(), *SMALL[:2]).backend}
+
+
+@pytest.mark.usefixtures("emulated")
+def test_a_fault_with_full_covariances_keeps_only_those_off_the_gpu(register, monkeypatch):
+    register(EmulatedBackend())
+    monkeypatch.setattr(
+        "psistats.backends.cuda.startup.first_fault",
+        lambda _backend, _settings, forms: "dZ is off" if Form.FULL_GAUSSIAN in forms else None,
+    )
+    with pytest.warns(ps.FallbackWarning, match="dZ is off"):
+        assert ps.PSICOMP().plan(ps.RBF(), LARGE[0], CORRELATED).backend != "emulator"
+    assert ps.PSICOMP().plan(ps.RBF(), *LARGE).backend == "emulator"
+    with pytest.raises(ps.BackendError, match="failed its self-check on GPU 0: dZ is off"):
+        evaluate(ps.PSICOMP("emulator"), ps.RBF(), *random_case(Form.FULL_GAUSSIAN))
 
 
 def test_auto_takes_the_gpu_only_where_it_helps(emulated, register):
     register(emulated)
     plan, (Z, q) = ps.PSICOMP().plan, LARGE
     assert plan(ps.RBF(), Z, q).backend == plan(ps.RBF() + ps.Bias(), Z, q).backend == "emulator"
+    assert plan(ps.RBF(), Z, CORRELATED).backend == "emulator"
     for arguments in (
         (ps.RBF(), *SMALL[:2]),
         (ps.RBF(), Z, q, True),
-        (ps.RBF(), Z, ps.FullGaussian(q.mean, np.eye(2))),
         (ps.Linear(), Z, q),
         (ps.Matern32(), Z, q),
     ):

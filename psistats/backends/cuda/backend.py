@@ -6,24 +6,17 @@ from psistats import tracing
 from psistats.arrays import Array
 from psistats.backends.base import Footprint, Problem, Sensitivities, Settings
 from psistats.backends.batch import Batch, Expectation
-from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.passes import Targets
 from psistats.backends.cuda.schedule import WARPS_PER_PROCESSOR, Schedule, Sums
-from psistats.backends.cuda.self_check import first_fault
 from psistats.backends.cuda.startup import StartsGpus
 from psistats.backends.cuda.transfers import Run
-from psistats.errors import BackendError, MemoryLimitError
-from psistats.rows import Form
+from psistats.errors import MemoryLimitError
 
 
 class CudaBackend(StartsGpus):
     """Computes the primitive with one set of CUDA kernels, whichever library launches them."""
 
     takes_left_Z = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._covariance_faults: dict[Gpu, str | None] = {}
 
     def alternatives(self) -> dict[str, list[int]]:
         usual = WARPS_PER_PROCESSOR * self.gpu(None).driver.processors
@@ -77,32 +70,13 @@ class CudaBackend(StartsGpus):
         return Schedule(sums, backward, settings, self.gpu(settings.device).driver.processors)
 
     def _run(self, sums: Sums, backward: bool, settings: Settings) -> Run:
-        gpu, schedule = self.gpu(settings.device), self._schedule(sums, backward, settings)
+        gpu = self.gpu(settings.device, sums[0][0].rows.form)
+        schedule = self._schedule(sums, backward, settings)
         if schedule.footprint.least_device_bytes > schedule.limit:
             raise MemoryLimitError(schedule.limit, schedule.footprint.least_device_bytes)
-        if sums[0][0].rows.form == Form.FULL_GAUSSIAN:
-            self._check_full_covariances(gpu)
         if trace := tracing.current.get():
             trace.device_bytes = max(trace.device_bytes, schedule.footprint.device_bytes)
         return Run(gpu, sums, schedule)
-
-    def _check_full_covariances(self, gpu: Gpu) -> None:
-        faults = self._covariance_faults
-        with self._starting:  # re-entered by the self-check, while other threads wait for it
-            if gpu not in faults:
-                faults[gpu] = None
-                try:
-                    faults[gpu] = first_fault(
-                        self, Settings(device=gpu.device), (Form.FULL_GAUSSIAN,)
-                    )
-                except BaseException:
-                    del faults[gpu]  # unchecked, so the next use tries again
-                    raise
-        if faults[gpu]:
-            raise BackendError(
-                f"backend {self.name!r} failed its self-check on GPU {gpu.device}: {faults[gpu]}. "
-                "Use backend='cpu', and report this with the output of `python -m psistats`"
-            )
 
 
 class CupyBackend(CudaBackend):

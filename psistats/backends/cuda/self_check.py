@@ -11,13 +11,9 @@ from psistats.backends.reference import NumpyBackend
 from psistats.rows import Form, Rows
 
 _TOLERANCE = 1e-11  # of each result's largest entry
-# Full covariances take the longest to compile and are the least used, so they wait for a first use.
-_AT_START = Form.GAUSSIAN, Form.SPIKE_AND_SLAB
 
 
-def first_fault(
-    backend: Backend, settings: Settings, forms: tuple[Form, ...] = _AT_START
-) -> str | None:
+def first_fault(backend: Backend, settings: Settings, forms: tuple[Form, ...]) -> str | None:
     """What ``backend`` gets wrong, if anything."""
     # In an empty context, so that a profile does not charge the check to the user's call.
     return contextvars.Context().run(_first_fault, backend, settings, forms)

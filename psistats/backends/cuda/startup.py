@@ -9,6 +9,10 @@ from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.self_check import first_fault
 from psistats.errors import BackendError
+from psistats.rows import Form
+
+# Full covariances take the longest to compile and are the least used, so they wait for a first use.
+_AT_START, _LATER = (Form.GAUSSIAN, Form.SPIKE_AND_SLAB), (Form.FULL_GAUSSIAN,)
 
 
 class StartsGpus(Backend):
@@ -32,8 +36,7 @@ class StartsGpus(Backend):
             raise self._no_gpu("no driver lists one")
         self._process, self._starting = os.getpid(), threading.RLock()
         self._gpus: dict[int, Gpu] = {}
-        self._unchecked: dict[int, Gpu] = {}  # with their kernels and memory, for the next attempt
-        self._faults: dict[int, str] = {}
+        self._faults: dict[tuple[int, tuple[Form, ...]], str | None] = {}  # of the checks begun
 
     def _import_driver(self) -> type[Driver]:
         module, _, attribute = self.adapter.partition(":")
@@ -62,8 +65,8 @@ class StartsGpus(Backend):
         may_pass = isinstance(cause, MemoryError) or self._driver_type.is_busy(cause)
         return BusyGpuError if may_pass else BackendError
 
-    def gpu(self, device: int | None) -> Gpu:
-        """That device, or the first, once it has passed the self-check."""
+    def gpu(self, device: int | None, form: Form = Form.GAUSSIAN) -> Gpu:
+        """That device, or the first, once it has passed the self-check for that form."""
         if os.getpid() != self._process:
             raise BackendError(
                 f"backend {self.name!r} was started before this process was forked, which CUDA "
@@ -71,24 +74,28 @@ class StartsGpus(Backend):
             )
         device = device or 0
         with self._starting:  # re-entered by the self-check, while other threads wait for it
-            if device not in self._gpus and device not in self._faults:
-                self._start(device)
-        if device in self._faults:
-            raise BackendError(self._faults[device])
+            for forms in [_AT_START, _LATER] if form in _LATER else [_AT_START]:
+                if (device, forms) not in self._faults:
+                    self._check(device, forms)
+                if fault := self._faults[device, forms]:
+                    raise BackendError(
+                        f"backend {self.name!r} failed its self-check on GPU {device}: {fault}. "
+                        "Use backend='cpu', and report this with the output of `python -m psistats`"
+                    )
         return self._gpus[device]
 
-    def _start(self, device: int) -> None:
+    def _check(self, device: int, forms: tuple[Form, ...]) -> None:
         if device >= self._devices:
             raise BackendError(
                 f"backend {self.name!r} has no GPU {device}; device must be below {self._devices}"
             )
         try:
-            gpu = self._unchecked.pop(device, None)
-            self._gpus[device] = gpu or Gpu(self.name, self._driver_type(device), device)
-            fault = first_fault(self, Settings(device=device))
+            self._faults[device, forms] = None
+            if device not in self._gpus:
+                self._gpus[device] = Gpu(self.name, self._driver_type(device), device)
+            self._faults[device, forms] = first_fault(self, Settings(device=device), forms)
         except BaseException as error:
-            if device in self._gpus:
-                self._unchecked[device] = self._gpus.pop(device)
+            self._faults.pop((device, forms), None)  # unchecked, so the next use tries again
             if not isinstance(error, (BackendError, MemoryError, *self._driver_type.failures)):
                 raise
             kind = self._kind_of(cause := error.__cause__ or error)
@@ -96,11 +103,6 @@ class StartsGpus(Backend):
             raise kind(
                 f"backend {self.name!r} could not start GPU {device}: {cause}. It needs {needs}"
             ) from error
-        if fault:
-            self._faults[device] = (
-                f"backend {self.name!r} failed its self-check on GPU {device}: {fault}. "
-                "Use backend='cpu', and report this with the output of `python -m psistats`"
-            )
 
     def verify(self, device: int | None = None) -> None:
         self.gpu(device)
