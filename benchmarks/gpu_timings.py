@@ -60,6 +60,7 @@ def _paths(name: str, large: Workload) -> Iterator[Case]:
         ("only dZ wanted", partial(paths.both_calls, wanted="dZ")),
         ("cross_psi2 with half the points", paths.cross_psi2),
         ("a model's evaluation", paths.model, "paramz", "scipy"),
+        ("FullGaussian", paths.full_gaussian),
     ]:
         yield Case(workload, label, [partial(path, place)], (*needs,), partial(path, _REFERENCE))
 

@@ -64,7 +64,7 @@ def test_with_both_libraries_and_a_sanitizer(tmp_path):
     assert (status, list(verdicts.values())) == (0, ["passed"] * 13)
     absent = set() if importlib.util.find_spec("torch") else {"PyTorch tensors", "plain PyTorch"}
     assert not_timed(cases) == {"GPy's CUDA kernel, on host arrays", *absent}
-    for case in "a model's evaluation", "CuPy arrays", "plain CuPy":
+    for case in "FullGaussian", "a model's evaluation", "CuPy arrays", "plain CuPy":
         assert cases[case][0]["over device arrays"] > 0
 
 
