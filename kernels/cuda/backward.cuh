@@ -31,11 +31,13 @@ PSI_INLINE void backward(const Sweep& sweep) {
   if (warp.first_own >= sweep.span.end) return;
   Pairs pairs(warp);
   Form form(warp, pairs);
-  typename Form::Backward gradients(warp, form);
+  GapSums gaps(warp, pairs);
+  typename Form::Backward gradients(warp, form, gaps);
   auto& by_row = warp.common<Transposer<kDims>>();
   Upstream<kPlain> upstream(warp);
   warp.for_each_row([&] {
     form.load_row();
+    gaps.begin_row();
     gradients.begin_row();
     upstream.begin_row();
     for_each_tile(sweep.other_points, [&](Tile tile) {
@@ -43,8 +45,9 @@ PSI_INLINE void backward(const Sweep& sweep) {
       form.load_tile();
       for (Index own = warp.first_own; own < sweep.span.end; own += gridDim.y) {
         upstream.begin_pairs(own, tile);
-        pairs.load_own(own);
+        pairs.load_own(own, [&](int q, double gap) { gaps.stage(q, gap); });
         form.load_own();
+        gaps.begin_pairs();
         gradients.begin_pairs();
         __syncwarp();  // the pairs are staged for their gradients
 #pragma unroll kPlain ? Form::Backward::kPairsInFlight : 1

@@ -45,13 +45,10 @@ struct Diagonal {
 template <class Storage>
 class ChainRule {
  public:
-  PSI_INLINE ChainRule(Warp& warp, Diagonal<Storage>& row)
-      : gaps(warp, row.pairs), row_(row), moment_(warp), spread_(warp) {}
+  PSI_INLINE ChainRule(Warp& warp, Diagonal<Storage>& row, GapSums& gaps)
+      : gaps(gaps), row_(row), moment_(warp), spread_(warp) {}
 
-  PSI_INLINE void begin_row() {
-    gaps.begin_row();
-    PSI_EACH_DIM(q) moment_[q] = spread_[q] = 0;
-  }
+  PSI_INLINE void begin_row() { PSI_EACH_DIM(q) moment_[q] = spread_[q] = 0; }
 
   // From the sum of W over the staged pairs, gives the own point's gradient.
   PSI_INLINE double point_vjp(int q, double total, double height) {
@@ -84,7 +81,7 @@ class ChainRule {
             height * (other * blur * (total - spread) + (own + other * sharpness) * blurred_gaps)};
   }
 
-  GapSums gaps;
+  GapSums& gaps;
 
  private:
   Diagonal<Storage>& row_;

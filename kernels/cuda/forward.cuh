@@ -47,7 +47,7 @@ PSI_INLINE void forward(const Sweep& sweep) {
       form.load_tile();
       for (Index own = warp.first_own; own < end; own += gridDim.y) {
         const int begin = sweep.symmetric && own > tile.first ? int(own - tile.first) : 0;
-        pairs.load_own(own);
+        pairs.load_own(own, [](int, double) {});
         form.load_own();
         __syncwarp();  // the pairs are staged for their values
 #pragma unroll Form::kPairsInFlight

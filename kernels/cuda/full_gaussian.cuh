@@ -104,9 +104,9 @@ class FullGaussian::Backward {
  public:
   static constexpr int kPairsInFlight = kTier == 0 ? 2 : 1;
 
-  PSI_INLINE Backward(Warp& warp, FullGaussian& form)
+  PSI_INLINE Backward(Warp& warp, FullGaussian& form, GapSums& gaps)
       : form_(form),
-        gaps_(warp, form.pairs_),
+        gaps_(gaps),
         whites_(warp),
         moments_(warp.scratch, kDims),
         drift_(warp.scratch.lane_array(kDims)),
@@ -114,7 +114,6 @@ class FullGaussian::Backward {
         line_(warp.scratch.lane_array(kDims)) {}
 
   PSI_INLINE void begin_row() {
-    gaps_.begin_row();
     row_total_ = 0;
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
       drift_[q] = split_[q] = 0;
@@ -123,7 +122,6 @@ class FullGaussian::Backward {
   }
 
   PSI_INLINE void begin_pairs() {
-    gaps_.begin_pairs();
     total_ = 0;
     PSI_EACH_DIM(q) whites_[q] = 0;
   }
@@ -210,7 +208,7 @@ class FullGaussian::Backward {
   }
 
   FullGaussian& form_;
-  GapSums gaps_;
+  GapSums& gaps_;
   PairArray whites_;  // sums of W white, over the staged pairs
   Triangle moments_;  // this side's part of the sums of W white whiteᵀ, over all pairs
   LaneArray drift_, split_, line_;

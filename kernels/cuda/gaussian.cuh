@@ -68,17 +68,15 @@ class Gaussian::Backward {
  public:
   static constexpr int kPairsInFlight = kTier == 0 ? 2 : 1;
 
-  PSI_INLINE Backward(Warp& warp, Gaussian& form) : form_(form), chain_(warp, form.row_) {}
+  PSI_INLINE Backward(Warp& warp, Gaussian& form, GapSums& gaps)
+      : form_(form), chain_(warp, form.row_, gaps) {}
 
   PSI_INLINE void begin_row() {
     chain_.begin_row();
     row_total_ = 0;
   }
 
-  PSI_INLINE void begin_pairs() {
-    chain_.gaps.begin_pairs();
-    total_ = 0;
-  }
+  PSI_INLINE void begin_pairs() { total_ = 0; }
 
   // Returns what `evaluate` would.
   PSI_INLINE double pair_vjp(int j, double upstream) {

@@ -8,13 +8,6 @@ namespace psi {
 
 using Index = long long;
 
-constexpr double kLargest = 1.7976931348623157e308;
-constexpr double kHuge = 1e300;  // stands in for infinity, whose limits it shares
-// A scaled distance this large already gives 0. Capping it keeps 0 * distance finite.
-constexpr double kFar = 1e8;
-// Exponents are kept in base two: exp(-x² / 2) = 2^(kHalfLog2e x²).
-constexpr double kHalfLog2e = -0.7213475204444817;
-
 // Unlike fmin and fmax, these pass a NaN in `x` through.
 PSI_INLINE double at_most(double x, double bound) { return x > bound ? bound : x; }
 PSI_INLINE double at_least(double x, double bound) { return x < bound ? bound : x; }

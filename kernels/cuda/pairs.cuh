@@ -5,6 +5,11 @@
 
 namespace psi {
 
+// A scaled distance this large already gives 0. Capping it keeps 0 * distance finite.
+constexpr double kFar = 1e8;
+// Exponents are kept in base two: exp(-x² / 2) = 2^(kHalfLog2e x²).
+constexpr double kHalfLog2e = -0.7213475204444817;
+
 // Of a staged line. Twice an odd number lets entries load two at a time, without bank conflicts.
 constexpr int kPitch = (kDims + 1) / 4 * 4 + 2;
 
@@ -27,12 +32,18 @@ class Pairs {
     __syncwarp();  // the other points are staged
   }
 
-  PSI_INLINE void load_own(Index own) const {
+  // `on_gap` is told the gaps of this lane's pair, in units of the kernels' combined lengthscale.
+  template <class OnGap>
+  PSI_INLINE void load_own(Index point, OnGap on_gap) const {
     PSI_LOOP for (int q = warp_.lane; q < kDims; q += kLanes) stage_.own[q] =
-        coordinate(warp_.sweep.own_z, own, q);
+        coordinate(warp_.sweep.own_z, point, q);
     __syncwarp();  // the own point is staged
     if (!stages_one()) return;
-    PSI_EACH_DIM(q) stage_.squared_gaps[warp_.lane][q] = gap(q) * gap(q);
+    PSI_EACH_DIM(q) {
+      const double gap = clamp((own(q) - other(warp_.lane, q)) * dimension(q).gap_scale, kFar);
+      stage_.squared_gaps[warp_.lane][q] = gap * gap;
+      on_gap(q, gap);
+    }
   }
 
   PSI_INLINE bool stages_one() const { return warp_.lane < count; }
@@ -40,11 +51,6 @@ class Pairs {
   PSI_INLINE double own(int q) const { return stage_.own[q]; }
   PSI_INLINE double other(int j, int q) const { return stage_.other[j][q]; }
   PSI_INLINE double squared_gap(int j, int q) const { return stage_.squared_gaps[j][q]; }
-
-  // Between the two points of this lane's pair, in units of the kernels' combined lengthscale.
-  PSI_INLINE double gap(int q) const {
-    return clamp((own(q) - other(warp_.lane, q)) * dimension(q).gap_scale, kFar);
-  }
 
   // This lane's entry of an array of (rows, columns).
   PSI_INLINE double of_row(const double* array, int q) const {
@@ -84,11 +90,9 @@ class GapSums {
 
   PSI_INLINE void begin_row() { PSI_EACH_DIM(q) squares_of_row[q] = 0; }
 
-  PSI_INLINE void begin_pairs() {
-    PSI_EACH_DIM(q) of_point[q] = 0;
-    if (!pairs_.stages_one()) return;
-    PSI_EACH_DIM(q) stage_.gaps[warp_.lane][q] = pairs_.gap(q);
-  }
+  PSI_INLINE void begin_pairs() { PSI_EACH_DIM(q) of_point[q] = 0; }
+
+  PSI_INLINE void stage(int q, double gap) const { stage_.gaps[warp_.lane][q] = gap; }
 
   PSI_INLINE void add(int j, int q, double weight) {
     of_point[q] = fma(weight, stage_.gaps[j][q], of_point[q]);

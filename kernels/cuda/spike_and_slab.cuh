@@ -100,9 +100,9 @@ class SpikeAndSlab::Backward {
  public:
   static constexpr int kPairsInFlight = 1;
 
-  PSI_INLINE Backward(Warp& warp, SpikeAndSlab& form)
+  PSI_INLINE Backward(Warp& warp, SpikeAndSlab& form, GapSums& gaps)
       : form_(form),
-        chain_(warp, form.row_),
+        chain_(warp, form.row_, gaps),
         slabs_(warp),
         prefixes_(warp),
         totals_(warp),
@@ -117,10 +117,7 @@ class SpikeAndSlab::Backward {
     PSI_EACH_DIM(q) row_totals_[q] = row_spikes_[q] = spike_stretch_[q] = 0;
   }
 
-  PSI_INLINE void begin_pairs() {
-    chain_.gaps.begin_pairs();
-    PSI_EACH_DIM(q) totals_[q] = spikes_[q] = 0;
-  }
+  PSI_INLINE void begin_pairs() { PSI_EACH_DIM(q) totals_[q] = spikes_[q] = 0; }
 
   // Prefix times suffix products leave one factor out without dividing by it, as it may be 0.
   PSI_INLINE double pair_vjp(int j, double upstream) {

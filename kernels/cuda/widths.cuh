@@ -7,6 +7,9 @@
 
 namespace psi {
 
+constexpr double kLargest = 1.7976931348623157e308;
+constexpr double kHuge = 1e300;  // stands in for infinity, whose limits it shares
+
 struct Widths {
   PSI_INLINE Widths(Scratch& scratch, int dims)
       : inverse(scratch.lane_array(dims)),

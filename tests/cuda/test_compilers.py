@@ -92,6 +92,7 @@ def test_the_signature_table_matches_the_sources(nvcc):
         lines.append(f"static_assert(sizeof(psi::{name}) == {layout.itemsize});")
         for field, (kind, offset) in layout.fields.items():
             entry = f"std::remove_all_extents_t<decltype(psi::{name}::{field})>"
+            entry = "decltype(psi::Span::end)" if field == "span" else entry
             lines.append(f"static_assert(offsetof(psi::{name}, {field}) == {offset});")
             lines.append(f"static_assert(std::{kinds[kind.base.kind]}<{entry}>);")
     source = "\n".join(lines).replace('#include "', f'#include "{programs.source_directory()}/')
