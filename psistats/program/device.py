@@ -23,10 +23,11 @@ def place(arguments: Arguments, gpu: Gpu, memory_limit: int | None) -> Arguments
     if is_full:
         conditions[3] = "covariance", "finite"
     given = arguments[3:]
-    placed = Arguments._make([*arguments[:3], *(_packed(array, gpu) for array in given)])
+    moved: list[Any] = [_packed(array, gpu) for array in given]
+    placed = Arguments._make([*arguments[:3], *moved])
     unchecked = [
-        (*condition, there)
-        for condition, array, there in zip(conditions, given, placed[3:], strict=True)
+        (*condition, there[0] if _is_repeated(array) else there)
+        for condition, array, there in zip(conditions, given, moved, strict=True)
         if isinstance(array, DeviceArray)
     ]
     if unchecked:
@@ -55,7 +56,9 @@ def _require_ranges(arrays: list[tuple[str, str, Any]], gpu: Gpu) -> None:
     ]
     for (name, condition, array), index in zip(arrays, gpu.first_faults(searches), strict=True):
         if index is not None:
-            shape = array.shape[:1] if name == "weights" and array.shape[1] == 1 else array.shape
+            shape = (
+                array.shape[:1] if name == "weights" and array.shape[1:] == (1,) else array.shape
+            )
             value = gpu.download(array.reshape(array.size)[index])
             refuse_entry(name, np.unravel_index(index, shape), value, condition)
 

@@ -12,6 +12,7 @@ from psistats.backends.cuda.programs import LANES
 from psistats.device import DeviceArray
 
 DEFAULT_DEVICE_LIMIT = 2**29
+_LEAST_SPARE_BYTES = 2**26  # with no limit given, so that even a huge result leaves room for a grid
 # Several times what fits at once, so that the last wave of warps is a small part of the whole.
 WARPS_PER_PROCESSOR = 48
 _LEAST_OWN_POINTS = 4  # for a split, which repeats the setting up of every tile
@@ -51,7 +52,7 @@ class Schedule:
             geometry.table_size(each.dims) + backward * (2 * each.dims + 1) for each in every
         )
         least = fixed + by_row + max(each.least.bytes for each in every)
-        self.limit = settings.memory_limit or max(DEFAULT_DEVICE_LIMIT, least)
+        self.limit = settings.memory_limit or max(DEFAULT_DEVICE_LIMIT, least + _LEAST_SPARE_BYTES)
 
         self.block_rows = count = len(sums[0][0].rows.mean)  # that travel together
         rows = min(count, settings.block_rows or count)
@@ -127,8 +128,10 @@ class _Grids:
         rows = min(rows, LANES * self._most_tiles(warps, most_groups))
         tiles = _divide_up(rows, LANES)
         groups = _even(tiles, most_groups)
-        splits = min(warps // groups, _divide_up(self._own_points, _LEAST_OWN_POINTS), _MOST_SPLITS)
         # With very many points, even one tile of rows is too much work for a launch.
+        affordable = self._most_work(warps) // (LANES * tiles * (self._split_work + self._own_work))
+        useful = _divide_up(self._own_points, _LEAST_OWN_POINTS)
+        splits = max(1, min(warps // groups, useful, affordable, _MOST_SPLITS))
         room = self._most_work(groups * splits) // (LANES * tiles) - splits * self._split_work
         own_points = min(self._own_points, max(splits, room // self._own_work))
         work = LANES * tiles * (splits * self._split_work + own_points * self._own_work)
