@@ -231,6 +231,14 @@ def test_version_1_tuning_file_opens_whole():
     )
 
 
+def test_version_2_tuning_file_chooses_a_method():
+    choices = ps.TuningChoices.load(FIXTURES / "tuning_v2.json")
+    assert choices == json.loads((FIXTURES / "tuning_v2.json").read_text())["choices"]
+    case = ps.RBF(), *random_case(count=20, columns=2)[:2]
+    assert "pair loop" in ps.PSICOMP().plan(*case).method
+    assert "grid" in choices.apply(ps.PSICOMP().plan)(*case).method
+
+
 def test_choice_of_a_missing_backend_is_ignored_with_a_warning():
     choices = ps.TuningChoices({"RBF, gaussian, N=5 M=4 Q=3": {"backend": "elsewhere"}})
     with pytest.warns(ps.FallbackWarning, match="'elsewhere'"):
@@ -240,10 +248,11 @@ def test_choice_of_a_missing_backend_is_ignored_with_a_warning():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "upgrade psistats"),
+        ('"version": 1', '"version": 3', "upgrade psistats"),
         ("psistats tuning", "other", "not a psistats tuning file"),
         ('"block_rows": 2', '"block_rows": 0', "block_rows for .* is 0"),
         ('"block_rows"', '"blocks"', "unknown entry blocks"),
+        ('"threads": 2', '"method": "guess"', "is not one of .'pair loop'"),
         ("[0, 2]", "[0, 9]", "not an order"),
         ("}\n", "", "Expecting"),
     ],

@@ -10,6 +10,7 @@
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/mov.h>
+#include <simde/x86/avx512/permutex2var.h>
 #include <simde/x86/avx512/sqrt.h>
 
 // SIMDe 0.7 lacks these two.

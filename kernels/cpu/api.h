@@ -7,6 +7,12 @@
 extern "C" {
 
 enum PsiForm : int64_t { PSI_GAUSSIAN = 0, PSI_SPIKE_AND_SLAB = 1, PSI_FULL_GAUSSIAN = 2 };
+enum PsiMethod : int64_t {
+  PSI_CHEAPEST = 0,
+  PSI_PAIR_LOOP = 1,
+  PSI_MATRIX_PRODUCTS = 2,
+  PSI_GRID = 4
+};
 enum PsiStatus : int64_t { PSI_OK = 0, PSI_OVER_LIMIT = 1, PSI_NO_MEMORY = 2 };
 
 // What all the expectations of one call share. In memory they follow it, and after them come their
@@ -17,6 +23,7 @@ struct PsiCall {
   int64_t memory_limit;
   int64_t may_pass_limit;    // by as much as the least that works needs
   const int64_t* cancelled;  // polled while running; may be null
+  int64_t method;            // is taken wherever it applies, and the pair loop elsewhere
   int64_t form;
   int64_t rows;               // N
   int64_t columns;            // Q
@@ -46,6 +53,7 @@ struct PsiExpectation {
 
 // Gradients are added to these. Any may be null, and is then skipped.
 struct PsiGradients {
+  double* values;  // is filled with the result, as a forward call would
   double* mean;
   double* variance;
   double* probability;
@@ -63,6 +71,7 @@ struct PsiPlan {
   int64_t slots;  // partial sums that may wait to be added in order
   int64_t bytes;
   int64_t least_bytes;
+  int64_t methods;  // a bit for each that is taken
 };
 
 #define PSI_EXPORT __attribute__((visibility("default")))
@@ -75,7 +84,7 @@ PSI_EXPORT int64_t psi_cpu_features();
 // or, if it is negative, the complement of the field itself.
 PSI_EXPORT int64_t psi_forward(const int64_t* layout, const int64_t* values);
 PSI_EXPORT int64_t psi_backward(const int64_t* layout, const int64_t* values);
-// Each field of `plan` is the largest over the pairs of terms. It reads only the lengths.
+// Each size in `plan` is the largest over the pairs of terms. It reads no weights and no results.
 PSI_EXPORT int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_t backward,
                             PsiPlan* plan);
 }

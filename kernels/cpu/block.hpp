@@ -1,11 +1,9 @@
-// A block of input rows, laid along the lanes, and the sums that its backward pass builds up.
+// A block of input rows, laid along the lanes.
 #pragma once
 
-#include "geometry.hpp"
+#include "gradients.hpp"
 
 namespace psi {
-
-constexpr int kGroup = 4;  // a block is a whole number of groups of this many vectors
 
 struct Block {
   Index first;  // row
@@ -18,7 +16,62 @@ struct Block {
       lanes(target)[row] = source[(first + std::min(row, rows - 1)) * stride];
   }
 
-  // The reverse, for vector i alone: target[first + row, column] += value[row], unless it is null.
+  // The same for several neighbouring columns, with a line of `target` for each.
+  void gather_columns(const double* source, Index stride, const Table& target) const {
+    const Index squares = target.count / kLanes * kLanes;
+    for (Index i = 0; i < vectors; ++i) {
+      for (Index column = 0; column < squares; column += kLanes) {
+        Vec square[kLanes];
+        PSI_UNROLL for (int lane = 0; lane < kLanes; ++lane) square[lane] = load_unaligned(
+            source + (first + std::min(i * kLanes + lane, rows - 1)) * stride + column);
+        transpose(square);
+        PSI_UNROLL for (int lane = 0; lane < kLanes; ++lane) target[column + lane][i] =
+            square[lane];
+      }
+    }
+    for (Index column = squares; column < target.count; ++column)
+      gather(source + column, stride, target[column]);
+  }
+
+  // The reverse of that, with a factor for each row. It adds to the target or overwrites it.
+  template <bool kAdds>
+  void scatter_columns(const Table& source, const Vec* factors, double* target,
+                       Index stride) const {
+    const Index squares = source.count / kLanes * kLanes;
+    for (Index i = 0; i * kLanes < rows; ++i) {
+      double* lines = target + (first + i * kLanes) * stride;
+      const Index live = std::min<Index>(kLanes, rows - i * kLanes);
+      for (Index column = 0; column < squares; column += kLanes) {
+        Vec square[kLanes];
+        PSI_UNROLL for (int lane = 0; lane < kLanes; ++lane) square[lane] =
+            source[column + lane][i] * factors[i];
+        transpose(square);
+        PSI_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+          if (lane >= live) break;
+          double* place = lines + lane * stride + column;
+          store_unaligned(place, kAdds ? square[lane] + load_unaligned(place) : square[lane]);
+        }
+      }
+      for (Index column = squares; column < source.count; ++column) {
+        const Vec values = source[column][i] * factors[i];
+        for (Index lane = 0; lane < live; ++lane) {
+          double& place = lines[lane * stride + column];
+          place = kAdds ? values[lane] + place : values[lane];
+        }
+      }
+    }
+  }
+
+  // A line of `target` for each column of the problem's weights, with 0 for the padding.
+  void gather_weights(const Problem& problem, const Table& target) const {
+    if (problem.weights) gather_columns(problem.weights, target.count, target);
+    for (Index k = 0; k < target.count; ++k) {
+      if (!problem.weights) std::fill_n(target[k], vectors, splat(1));
+      std::fill(lanes(target[k]) + rows, lanes(target[k] + vectors), 0.0);
+    }
+  }
+
+  // The reverse of `gather`, for vector i alone. It adds to the target, unless that is null.
   void scatter_add(Index i, Vec value, double* target, Index column, Index stride) const {
     if (!target) return;
     for (Index lane = 0; lane < std::min<Index>(kLanes, rows - i * kLanes); ++lane)
@@ -65,67 +118,6 @@ struct Widths {
   Table inverse;  // 1 / width, where width² = joint length² + variance
   Table height;   // joint length / width
   Table blur;     // variance / width², or 1 - height²
-};
-
-// Gradients that sum over rows. Lanes are kept apart until the block ends.
-struct SharedGradients {
-  SharedGradients(const Geometry& geometry, Workspace& workspace)
-      : inducing(workspace.table(geometry.lines, geometry.dims)),
-        log_length(workspace.table(2, geometry.dims)) {}
-
-  static Index size(const Geometry& geometry) { return (geometry.lines + 2) * geometry.dims + 1; }
-
-  void clear() {
-    inducing.clear();
-    log_length.clear();
-    total = Vec{};
-  }
-
-  void store(double* partial) const {
-    for (const Table& table : {inducing, log_length})
-      for (Index i = 0; i < table.count * table.width; ++i) *partial++ = sum_lanes(table.data[i]);
-    *partial = sum_lanes(total);
-  }
-
-  static void add_stored(const Geometry& geometry, const double* partial, const PsiGradients& to) {
-    const Index dims = geometry.dims;
-    add(
-        geometry, to, [&](Index line, Index q) { return partial[line * dims + q]; },
-        [&](Side side, Index q) { return partial[(geometry.lines + side) * dims + q]; },
-        partial[size(geometry) - 1]);
-  }
-
-  void add_to(const Geometry& geometry, const PsiGradients& to) const {
-    add(
-        geometry, to, [&](Index line, Index q) { return sum_lanes(inducing[line][q]); },
-        [&](Side side, Index q) { return sum_lanes(log_length[side][q]); }, sum_lanes(total));
-  }
-
-  template <class ByLine, class BySide>
-  static void add(const Geometry& geometry, const PsiGradients& to, ByLine&& of_inducing,
-                  BySide&& of_log_length, double objective) {
-    const Problem& problem = geometry.problem;
-    const auto add_line = [&](double* target, Index line, auto&& gradient) {
-      for (Index q = 0; target && q < geometry.dims; ++q)
-        target[line * problem.columns + geometry.dimensions[q].column] +=
-            problem.scale * gradient(q);
-    };
-    geometry.for_each_side([&](Side side) {
-      for (Index m = 0; m < geometry.points[side]; ++m)
-        add_line(to.sides[side].inducing, m,
-                 [&](Index q) { return of_inducing(geometry.line(side, m), q); });
-    });
-    for (const Side side : {kLeft, kRight}) {
-      add_line(to.sides[side].log_lengths, problem.term[side],
-               [&](Index q) { return of_log_length(side, q); });
-      if (double* scales = to.sides[side].scales)
-        scales[problem.term[side]] += objective * problem.side_scale[other(side)];
-    }
-  }
-
-  Table inducing;    // by Geometry::line and dimension
-  Table log_length;  // by side and dimension
-  Vec total{};       // the objective at unit scale
 };
 
 }  // namespace psi

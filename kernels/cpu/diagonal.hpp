@@ -16,32 +16,35 @@ struct DimensionSums {
 
 // It takes the block's rows kCount vectors at a time.
 template <int kCount = kGroup>
-void pull_dimension(const Geometry& geometry, const Block& block, const Widths& widths, Index q,
-                    const DimensionSums& sums, SharedGradients& shared, const PsiGradients& rows) {
+void dimension_vjp(const Geometry& geometry, const Block& block, const Widths& widths, Index q,
+                   const DimensionSums& sums, SharedGradients& shared) {
   const Dimension& dimension = geometry.dimensions[q];
   const Problem& problem = geometry.problem;
+  const PsiGradients& rows = problem.gradients;
   for (Index group = 0; group < block.vectors && !geometry.cancelled(); group += kCount) {
     Vec drift[kCount] = {};      // of W residual d(residual)/d(mean)
     Vec spread[2][kCount] = {};  // of W residual², by side
     geometry.for_each_side([&](Side side) {
-      Vec slope[kCount], moment[kCount] = {}, square[kCount] = {}, lever[kCount];
-      const Vec* mean = widths.mean[q] + group;
+      if (side == kLeft && !problem.has_left()) return;
+      Vec mean[kCount], slope[kCount], lever[kCount], moment[kCount] = {}, square[kCount] = {};
       PSI_UNROLL for (int i = 0; i < kCount; ++i) {
+        mean[i] = widths.mean[q][group + i];
         slope[i] = widths.inverse[q][group + i] * dimension.root_share[side];
         lever[i] = slope[i] * sums.height[group + i];
       }
-      for (Index m = 0; m < geometry.points[side]; ++m) {
-        const double z = lanes(geometry.point(side, m))[q];
-        const Vec* weight = sums.by_point[side][m * sums.step + sums.offset] + group;
-        Vec inducing = shared.inducing[geometry.line(side, m)][q];
+      const Table points = geometry.packed(side), by_point = sums.by_point[side];
+      const Table dpoints = shared.inducing.part(geometry.line(side, 0), points.count);
+      for (Index m = 0, line = sums.offset, step = sums.step; m < points.count; ++m, line += step) {
+        const double z = lanes(points[m])[q];
+        Vec dz = dpoints[m][q];
         PSI_UNROLL for (int i = 0; i < kCount; ++i) {
           const Vec residual = clamp((mean[i] - z) * slope[i], kFar);
-          const Vec weighted = weight[i] * residual;
+          const Vec weighted = by_point[line][group + i] * residual;
           moment[i] += weighted;
           square[i] = fma(weighted, residual, square[i]);
-          inducing = fma(weighted, lever[i], inducing);
+          dz = fma(weighted, lever[i], dz);
         }
-        shared.inducing[geometry.line(side, m)][q] = inducing;
+        dpoints[m][q] = dz;
       }
       PSI_UNROLL for (int i = 0; i < kCount; ++i) {
         drift[i] = fma(moment[i], lever[i], drift[i]);

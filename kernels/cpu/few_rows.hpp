@@ -9,7 +9,8 @@ namespace psi {
 class FewRows {
  public:
   static bool suits(const Problem& problem) {
-    return problem.form == PSI_GAUSSIAN && problem.rows <= kLanes && !problem.block_rows;
+    return problem.form == PSI_GAUSSIAN && problem.rows <= kLanes && !problem.block_rows &&
+           !problem.method;
   }
 
   FewRows(const Geometry& geometry, Workspace& workspace)
@@ -22,7 +23,7 @@ class FewRows {
         lines_(workspace.table(3, divide_up(vectors_, kGroup) * kGroup)) {}
 
   // Adds to the upper triangle alone if the problem is symmetric, as the block passes do.
-  void forward(double* out) {
+  void forward() {
     load();
     for (Index row = 0; row < problem_.rows; ++row) {
       measure_right_nearness(row);
@@ -31,7 +32,7 @@ class FewRows {
         evaluate(row, left, first / kLanes);
         const double* line = lanes(values());
         for_each_slice(row, [&](Index, Index slice, double weight) {
-          double* target = out + slice + left * width;
+          double* target = problem_.values + slice + left * width;
           weight *= problem_.scale * height_[row];
           for (Index right = first; right < width; ++right) target[right] += weight * line[right];
           if (problem_.mirrored) target[left] += weight * line[left];
@@ -44,18 +45,20 @@ class FewRows {
   struct Sums {
     Sums(const Geometry& geometry, Workspace& workspace)
         : shared(geometry, workspace),
+          stored{geometry, workspace.numbers(StoredGradients::size(geometry))},
           by_point(geometry, workspace, 1, 1),
           squared_gaps(workspace.table(geometry.dims, 1)),
           by_right(workspace.table(geometry.dims + 1, divide_up(geometry.points[kRight], kLanes))) {
     }
 
     SharedGradients shared;
+    StoredGradients stored;
     SideTables by_point;
     Table squared_gaps;
     Table by_right;  // the pull of the gaps in each dimension, and then one row's weights
   };
 
-  void backward(const double* upstream, const PsiGradients& gradients, Sums& sums) {
+  void backward(Sums& sums) {
     load();
     sums.shared.clear();
     sums.by_point.clear();
@@ -68,7 +71,7 @@ class FewRows {
       std::fill_n(by_right, vectors_, Vec{});
       for (Index left = 0; left < geometry_.points[kLeft] && !geometry_.cancelled(); ++left) {
         evaluate(row, left, 0);
-        weigh(row, left, upstream, gradients.weights);
+        weigh(row, left);
         Vec by_left{};
         for (Index j = 0; j < vectors_; ++j) {
           by_left += weights()[j];
@@ -77,7 +80,7 @@ class FewRows {
         const double line_total = sum_lanes(by_left);
         sums.by_point[kLeft][left][0][row] += line_total;
         total[row] += line_total;
-        if (problem_.has_left()) pull_gaps(row, left, sums);
+        if (problem_.has_left()) gaps_vjp(row, left, sums);
       }
       for (Index right = 0; right < geometry_.points[kRight]; ++right)
         sums.by_point[kRight][right][0][row] += lanes(by_right)[right];
@@ -87,11 +90,11 @@ class FewRows {
     for (Index q = 0; q < geometry_.dims; ++q) {
       for (Index right = 0; right < geometry_.points[kRight]; ++right)
         sums.shared.inducing[right][q][0] += lanes(sums.by_right[q])[right];
-      pull_dimension<1>(geometry_, block_, widths_, q,
-                        {&total, sums.squared_gaps[q], &height_, sums.by_point, 1, 0}, sums.shared,
-                        gradients);
+      dimension_vjp<1>(geometry_, block_, widths_, q,
+                       {&total, sums.squared_gaps[q], &height_, sums.by_point, 1, 0}, sums.shared);
     }
-    sums.shared.add_to(geometry_, gradients);
+    sums.shared.store(sums.stored.data);
+    sums.stored.add_to_results();
   }
 
  private:
@@ -103,12 +106,8 @@ class FewRows {
     widths_.load(geometry_, block_);
     lines_.clear();
     height_ = splat(1);
-    for (Index q = 0; q < geometry_.dims; ++q) {
-      height_ *= widths_.height[q][0];
-      for (Index right = 0; right < vectors_ * kLanes; ++right)  // padding repeats the last point
-        lanes(right_points_[q])[right] =
-            lanes(geometry_.point(kRight, std::min(right, geometry_.points[kRight] - 1)))[q];
-    }
+    for (Index q = 0; q < geometry_.dims; ++q) height_ *= widths_.height[q][0];
+    geometry_.lay_along_lanes(kRight, right_points_);
   }
 
   // Calls visit(column of weights, start of its slice of the result, weight) for one row.
@@ -150,28 +149,27 @@ class FewRows {
       const double distance = residual(kLeft, row, q, z[q]);
       left_nearness += distance * distance;
     }
-    in_chunks<kGroup>(
-        vectors_,
-        [&](auto width, Index first) {
-          constexpr int kCount = decltype(width)::value;
-          Vec x[kCount];
-          PSI_UNROLL for (int j = 0; j < kCount; ++j) x[j] =
-              left_nearness + right_nearness()[first + j];
-          for (Index q = 0; q < dims; ++q) {
-            const Vec blur = splat(widths_.blur[q][0][row]);
-            PSI_UNROLL for (int j = 0; j < kCount; ++j) {
-              const Vec distance = gap(z[q], q, first + j);
-              x[j] = fma(blur * distance, distance, x[j]);
-            }
-          }
-          PSI_UNROLL for (int j = 0; j < kCount; ++j) x[j] *= kHalfLog2e;
-          exp2(x);
-          std::copy_n(x, kCount, values() + first);
-        },
-        first_vector);
+    in_chunks<kGroup>(first_vector, vectors_, [&](auto width, Index first) {
+      constexpr int kCount = decltype(width)::value;
+      Vec x[kCount];
+      PSI_UNROLL for (int j = 0; j < kCount; ++j) x[j] =
+          left_nearness + right_nearness()[first + j];
+      for (Index q = 0; q < dims; ++q) {
+        const Vec blur = splat(widths_.blur[q][0][row]);
+        PSI_UNROLL for (int j = 0; j < kCount; ++j) {
+          const Vec distance = gap(z[q], q, first + j);
+          x[j] = fma(blur * distance, distance, x[j]);
+        }
+      }
+      PSI_UNROLL for (int j = 0; j < kCount; ++j) x[j] *= kHalfLog2e;
+      exp2(x);
+      std::copy_n(x, kCount, values() + first);
+    });
   }
 
-  void weigh(Index row, Index left, const double* upstream, double* dweights) const {
+  void weigh(Index row, Index left) const {
+    const double* upstream = problem_.upstream;
+    double* dweights = problem_.gradients.weights;
     const Index width = geometry_.points[kRight];
     const double* value = lanes(values());
     double* line = lanes(weights());
@@ -190,7 +188,7 @@ class FewRows {
     });
   }
 
-  void pull_gaps(Index row, Index left, Sums& sums) const {
+  void gaps_vjp(Index row, Index left, Sums& sums) const {
     const double* z = lanes(geometry_.point(kLeft, left));
     for (Index q = 0; q < geometry_.dims; ++q) {
       const double lever =

@@ -12,9 +12,9 @@ namespace psi {
 class FullGaussian {
  public:
   static constexpr Index kBlockRows = 32;
-  static Index cost(Index dims) { return 4 * dims + 16; }
+  static Index cost(Index dims) { return 8 * dims + 40; }
 
-  FullGaussian(const Geometry& geometry, Workspace& workspace, Index vectors, bool backward)
+  FullGaussian(const Geometry& geometry, Workspace& workspace, Index vectors)
       : geometry_(geometry),
         dims_(geometry.dims),
         widths_(geometry, workspace, vectors),
@@ -24,7 +24,7 @@ class FullGaussian {
         own_gain_(workspace.table(dims_, vectors)),
         singular_(geometry, workspace),
         white_(geometry, workspace, dims_, vectors) {
-    if (!backward) return;
+    if (!geometry.problem.backward) return;
     weights_ = workspace.table(Strip::kCapacity, vectors);
     total_ = workspace.table(1, vectors);
     moments_ = workspace.table(dims_ + 2, dims_);
@@ -73,7 +73,7 @@ class FullGaussian {
     }
   }
 
-  void begin_backward(const PsiGradients&) {
+  void begin_backward() {
     total_.clear();
     point_sums_.clear();
   }
@@ -113,11 +113,11 @@ class FullGaussian {
     }
   }
 
-  void end_backward(SharedGradients& shared, const PsiGradients& rows) {
+  void end_backward(SharedGradients& shared) {
     for (Index i = 0; i < block_.vectors; ++i) {
       moments_.clear();
-      geometry_.for_each_side([&](Side side) { pull_points(side, i, shared); });
-      pull_row(i, shared, rows);
+      geometry_.for_each_side([&](Side side) { points_vjp(side, i, shared); });
+      row_vjp(i, shared);
       shared.total += total_[0][i] * height_[0][i];
     }
   }
@@ -213,7 +213,7 @@ class FullGaussian {
   Vec* drift() const { return moments_[dims_]; }
   Vec* unwhitened() const { return moments_[dims_ + 1]; }
 
-  void pull_points(Side side, Index i, SharedGradients& shared) const {
+  void points_vjp(Side side, Index i, SharedGradients& shared) const {
     for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
       for (Index q = 0; q < dims_; ++q) {
         const Vec white = white_[side][m * dims_ + q][i];
@@ -237,12 +237,12 @@ class FullGaussian {
     }
   }
 
-  void pull_row(Index i, SharedGradients& shared, const PsiGradients& rows) const {
+  void row_vjp(Index i, SharedGradients& shared) const {
     const Problem& problem = geometry_.problem;
     const Vec total = total_[0][i], height = height_[0][i];
     for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
       const Dimension& dimension = geometry_.dimensions[q];
-      block_.scatter_add(i, -problem.scale * drift()[q], rows.mean, dimension.column,
+      block_.scatter_add(i, -problem.scale * drift()[q], problem.gradients.mean, dimension.column,
                          problem.columns);
       // Line q of whitenerᵀ moments whitener; `moments_` holds its lower triangle.
       for (Index k = 0; k < dims_; ++k) {
@@ -251,8 +251,8 @@ class FullGaussian {
           value = fma(whitener(l, q, i), moments_[std::max(k, l)][std::min(k, l)], value);
         unwhitened()[k] = value;
       }
-      pull_lengths(q, i, shared);
-      if (!rows.variance) continue;
+      lengths_vjp(q, i, shared);
+      if (!problem.gradients.variance) continue;
       for (Index k = q; k < dims_; ++k) unwhitened()[k] -= total * whitener(k, q, i);
       for (Index r = 0; r <= q; ++r) {
         Vec curvature{};
@@ -261,14 +261,14 @@ class FullGaussian {
         const Vec gradient = curvature * (0.5 * problem.scale) * (height * widths_.inverse[q][i]) *
                              widths_.inverse[r][i];
         const Index stride = problem.columns * problem.columns;
-        block_.scatter_add(i, gradient, rows.variance, entry(q, r), stride);
-        if (r < q) block_.scatter_add(i, gradient, rows.variance, entry(r, q), stride);
+        block_.scatter_add(i, gradient, problem.gradients.variance, entry(q, r), stride);
+        if (r < q) block_.scatter_add(i, gradient, problem.gradients.variance, entry(r, q), stride);
       }
     }
   }
 
   // Every term shrinks as 1 / length², so a long length keeps its relative accuracy.
-  void pull_lengths(Index q, Index i, SharedGradients& shared) const {
+  void lengths_vjp(Index q, Index i, SharedGradients& shared) const {
     Vec spread = unwhitened()[q] * whitener(q, q, i), later_precision{};
     for (Index k = q + 1; k < dims_; ++k) {
       spread = fma(unwhitened()[k], whitener(k, q, i), spread);

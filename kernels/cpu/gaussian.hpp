@@ -8,21 +8,17 @@ namespace psi {
 
 class Gaussian : public GaussianValues {
  public:
-  Gaussian(const Geometry& geometry, Workspace& workspace, Index vectors, bool backward)
+  Gaussian(const Geometry& geometry, Workspace& workspace, Index vectors)
       : GaussianValues(geometry, workspace, vectors) {
-    if (!backward) return;
-    weights_ = workspace.table(Strip::kCapacity, vectors);
-    gap_lever_ = workspace.table(geometry.dims, vectors);
-    gap_sums_ = workspace.table(geometry.dims, vectors);
+    if (!problem_.backward) return;
+    pair_weights_ = workspace.by_row(Strip::kCapacity, vectors);
+    gap_lever_ = workspace.by_row(geometry.dims, vectors);
+    gap_sums_ = workspace.by_row(geometry.dims, vectors);
     total_ = workspace.table(1, vectors);
-    point_sums_ = SideTables(geometry, workspace, 1, vectors);
+    point_sums_ = SideTables(geometry, workspace, 1, vectors + 1);
   }
 
-  void begin_backward(const PsiGradients& wanted) {
-    const auto &left = wanted.sides[kLeft], &right = wanted.sides[kRight];
-    const bool has_gaps = geometry_.problem.has_left();  // the constant has none
-    sums_gaps_ = has_gaps && (wanted.variance || left.log_lengths || right.log_lengths);
-    pulls_gaps_ = has_gaps && (left.inducing || right.inducing);
+  void begin_backward() {
     gap_sums_.clear();
     point_sums_.clear();
     for (Index q = 0; q < geometry_.dims; ++q)
@@ -34,27 +30,36 @@ class Gaussian : public GaussianValues {
   template <class Upstream>
   PSI_NOINLINE void differentiate(const Strip& strip, const Upstream upstream,
                                   SharedGradients& shared) {
-    const Table weights = weights_, left_sums = point_sums_[kLeft],
-                right_sums = point_sums_[kRight];
-    for_each_tile(strip, [&](Index j, Index group, const Tile& tile) {
+    Vec* sums[2][Strip::kCapacity];
+    for (const Side side : {kLeft, kRight})
+      for (Index j = 0; j < strip.padded; ++j)
+        sums[side][j] = point_sums_[side][strip.point[side][j]];
+    const Table weights = pair_weights_;
+    for_each_tile(strip, [&](Index j, Index group, const Vec* values) PSI_INLINED {
+      Vec weight[2][kGroup];
       PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
-        Vec* left = left_sums[strip.point[kLeft][j + pair]] + group;
-        Vec* right = right_sums[strip.point[kRight][j + pair]] + group;
-        Vec weight[kGroup];
+        Vec *stored = weights[j + pair] + group, *right = sums[kRight][j + pair] + group;
         PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
-          const Vec value = tile[pair * kGroup + i];
-          weight[i] = value * upstream(j + pair, group + i, value);
+          const Vec value = values[pair * kGroup + i];
+          weight[pair][i] = value * upstream(j + pair, group + i, value);
         }
-        PSI_UNROLL for (int i = 0; i < kGroup; ++i) weights[j + pair][group + i] = weight[i];
-        PSI_UNROLL for (int i = 0; i < kGroup; ++i) left[i] += weight[i];
-        PSI_UNROLL for (int i = 0; i < kGroup; ++i) right[i] += weight[i];
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) stored[i] = weight[pair][i];
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) right[i] += weight[pair][i];
+      }
+      Vec *left = sums[kLeft][j] + group, *next_left = sums[kLeft][j + 1] + group;
+      if (left == next_left) {  // adding to one place twice would wait for the first store
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) left[i] += weight[0][i] + weight[1][i];
+      } else {
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) left[i] += weight[0][i],
+            next_left[i] += weight[1][i];
       }
     });
-    if (sums_gaps_) sum_over_pairs(strip, weights);
-    if (pulls_gaps_) sum_over_rows(strip, weights, shared);
+    if (!problem_.has_left()) return;  // the constant has no gaps
+    if (problem_.gradients.variance || problem_.wants_lengths()) sum_squared_gaps(strip);
+    if (problem_.wants_points()) gaps_vjp(strip, shared);
   }
 
-  void end_backward(SharedGradients& shared, const PsiGradients& rows) {
+  void end_backward(SharedGradients& shared) {
     for (Index i = 0; i < block_.vectors; ++i) {
       Vec total{};
       for (Index m = 0; m < geometry_.points[kLeft]; ++m) total += point_sums_[kLeft][m][i];
@@ -62,67 +67,45 @@ class Gaussian : public GaussianValues {
       shared.total += total_[0][i] * height_[0][i];
     }
     for (Index q = 0; q < geometry_.dims; ++q)
-      pull_dimension(geometry_, block_, widths_, q,
-                     {total_[0], gap_sums_[q], height_[0], point_sums_, 1, 0}, shared, rows);
+      dimension_vjp(geometry_, block_, widths_, q,
+                    {total_[0], gap_sums_[q], height_[0], point_sums_, 1, 0}, shared);
   }
+
+ protected:
+  PSI_INLINE void sum_squared_gaps(const Strip& strip) const {
+    multiply<true>(strip.squared_gaps_by_dimension(), pair_weights_.part(0, strip.count),
+                   block_.vectors, gap_sums_);
+  }
+
+  Table pair_weights_;  // value times upstream gradient, for the strip
+  SideTables point_sums_;
 
  private:
-  // gap_sums[q, row] += sum over j of weights[j, row] gap²[j, q]
-  PSI_NOINLINE void sum_over_pairs(const Strip& strip, const Table& weights) const {
-    for (Index group = 0; group < block_.vectors; group += kGroup) {
-      in_chunks<3>(geometry_.dims, [&](auto width, Index first) {
-        constexpr int kDims = decltype(width)::value;
-        Vec sums[kDims][kGroup];
-        PSI_UNROLL for (int q = 0; q < kDims; ++q) {
-          PSI_UNROLL for (int i = 0; i < kGroup; ++i) sums[q][i] = gap_sums_[first + q][group + i];
-        }
-        for (Index j = 0; j < strip.padded; ++j) {
-          const double* gaps = strip.squared_gaps(j) + first;
-          PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
-            const Vec weight = weights[j][group + i];
-            PSI_UNROLL for (int q = 0; q < kDims; ++q) sums[q][i] =
-                fma(weight, splat(gaps[q]), sums[q][i]);
-          }
-        }
-        PSI_UNROLL for (int q = 0; q < kDims; ++q) {
-          PSI_UNROLL for (int i = 0; i < kGroup; ++i) gap_sums_[first + q][group + i] = sums[q][i];
-        }
-      });
+  // Each gap draws its two ends together, by gap[j, q] times the sum over rows of weight gap_lever.
+  PSI_NOINLINE void gaps_vjp(const Strip& strip, SharedGradients& shared) const {
+    Vec *left[Strip::kCapacity], *right[Strip::kCapacity];
+    for (Index j = 0; j < strip.padded; ++j) {
+      left[j] = shared.inducing[geometry_.line(kLeft, strip.point[kLeft][j])];
+      right[j] = shared.inducing[strip.point[kRight][j]];
     }
+    const Matrix gaps = strip.gaps_by_dimension();
+    for_each_inner_product(gap_lever_, pair_weights_.part(0, strip.padded), block_.vectors, false,
+                           [&](Index q, Index j, const Vec* sums) PSI_INLINED {
+                             Vec pulls[kGroup];
+                             PSI_UNROLL for (int k = 0; k < kGroup; ++k) {
+                               pulls[k] = sums[k] * gaps.data[q + (j + k) * gaps.column_step];
+                               right[j + k][q] += pulls[k];
+                             }
+                             if (left[j] == left[j + kGroup - 1]) {
+                               left[j][q] -= (pulls[0] + pulls[1]) + (pulls[2] + pulls[3]);
+                             } else {
+                               PSI_UNROLL for (int k = 0; k < kGroup; ++k) left[j + k][q] -=
+                                   pulls[k];
+                             }
+                           });
   }
 
-  // The pull of each gap on its two ends: gap[j, q] times the sum over rows of weights gap_lever.
-  PSI_NOINLINE void sum_over_rows(const Strip& strip, const Table& weights,
-                                  SharedGradients& shared) const {
-    for (Index j = 0; j < strip.padded; j += Strip::kStep) {
-      in_chunks<3>(geometry_.dims, [&](auto width, Index first) {
-        constexpr int kDims = decltype(width)::value;
-        Vec sums[Strip::kStep][kDims] = {};
-        for (Index i = 0; i < block_.vectors; ++i) {
-          PSI_UNROLL for (int pair = 0; pair < Strip::kStep; ++pair) {
-            const Vec weight = weights[j + pair][i];
-            PSI_UNROLL for (int q = 0; q < kDims; ++q) sums[pair][q] =
-                fma(weight, gap_lever_[first + q][i], sums[pair][q]);
-          }
-        }
-        PSI_UNROLL for (int pair = 0; pair < Strip::kStep; ++pair) {
-          Vec* left = shared.inducing[geometry_.line(kLeft, strip.point[kLeft][j + pair])] + first;
-          Vec* right = shared.inducing[strip.point[kRight][j + pair]] + first;
-          const double* gaps = strip.gaps(j + pair) + first;
-          PSI_UNROLL for (int q = 0; q < kDims; ++q) {
-            const Vec pull = sums[pair][q] * gaps[q];
-            left[q] -= pull;
-            right[q] += pull;
-          }
-        }
-      });
-    }
-  }
-
-  Table weights_;  // value times upstream gradient, for the strip
   Table gap_lever_, gap_sums_, total_;
-  SideTables point_sums_;
-  bool sums_gaps_ = false, pulls_gaps_ = false;  // each is a matrix product that may be skipped
 };
 
 }  // namespace psi

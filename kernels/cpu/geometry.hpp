@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "problem.hpp"
-#include "workspace.hpp"
+#include "products.hpp"
 
 namespace psi {
 
@@ -54,36 +54,25 @@ class Geometry {
     dim_vectors = divide_up(dims, kLanes);
     pairs = symmetric ? points[kRight] * (points[kRight] + 1) / 2 : points[kLeft] * points[kRight];
     lines = line(kLeft, points[kLeft]);
+    pack();
   }
 
-  // Lays the inducing points out with the active dimensions along the lanes. The constant side has
-  // one point, at the origin.
-  void pack(Workspace& workspace) {
-    gap_scales_ = workspace.table(1, dim_vectors);
-    inducing_ = workspace.table(lines, dim_vectors);
-    if (!inducing_.data) return;
-    gap_scales_.clear();
-    inducing_.clear();
-    for (Index q = 0; q < dims && !cancelled(); ++q) {
-      lanes(gap_scales_[0])[q] = dimensions[q].gap_scale;
-      double lowest = INFINITY, highest = -INFINITY;
-      for_each_side([&](Side side) {
-        for (Index m = 0; problem.inducing[side] && m < points[side]; ++m) {
-          const double z = problem.inducing[side][m * problem.columns + dimensions[q].column];
-          lanes(inducing_[line(side, m)])[q] = z;
-          lowest = std::min(lowest, z);
-          highest = std::max(highest, z);
-        }
-      });
-      dimensions[q].widest_gap = std::min((highest - lowest) * dimensions[q].gap_scale, kFar);
-    }
+  // One line for each dimension, with a side's points along the lanes. Padding repeats the last.
+  void lay_along_lanes(Side side, const Table& target) const {
+    for (Index q = 0; q < dims; ++q)
+      for (Index m = 0; m < target.width * kLanes; ++m)
+        lanes(target[q])[m] = coordinate(side, std::min(m, points[side] - 1), q);
   }
+
+  Index bytes() const { return workspace_.bytes(); }
 
   // The left points follow the right ones, unless they are the same.
   Index line(Side side, Index m) const {
     return side == kLeft && !symmetric ? points[kRight] + m : m;
   }
   const Vec* point(Side side, Index m) const { return inducing_[line(side, m)]; }
+  Table packed(Side side) const { return inducing_.part(line(side, 0), points[side]); }
+  double coordinate(Side side, Index m, Index q) const { return lanes(point(side, m))[q]; }
   const Vec* gap_scales() const { return gap_scales_[0]; }
 
   // A symmetric pair visits one triangle and keeps one copy of what belongs to a side.
@@ -103,15 +92,39 @@ class Geometry {
   Index dims, dim_vectors, pairs, lines;
 
  private:
+  // Lays the inducing points out with the active dimensions along the lanes. The constant side has
+  // one point, at the origin.
+  void pack() {
+    gap_scales_ = workspace_.table(1, dim_vectors);
+    inducing_ = workspace_.table(lines, dim_vectors);
+    gap_scales_.clear();
+    inducing_.clear();
+    for (Index q = 0; q < dims && !cancelled(); ++q) {
+      lanes(gap_scales_[0])[q] = dimensions[q].gap_scale;
+      double lowest = INFINITY, highest = -INFINITY;
+      for_each_side([&](Side side) {
+        for (Index m = 0; problem.inducing[side] && m < points[side]; ++m) {
+          const double z = problem.inducing[side][m * problem.columns + dimensions[q].column];
+          lanes(inducing_[line(side, m)])[q] = z;
+          lowest = std::min(lowest, z);
+          highest = std::max(highest, z);
+        }
+      });
+      dimensions[q].widest_gap = std::min((highest - lowest) * dimensions[q].gap_scale, kFar);
+    }
+  }
+
+  Workspace workspace_{Workspace::kAllocate};
   Table gap_scales_, inducing_;
 };
 
-// One table for each side, with `lines` lines for each of its points.
+// One table for each side, with `lines` lines for each of its points, and room for whole groups.
 struct SideTables {
   SideTables() = default;
   SideTables(const Geometry& geometry, Workspace& workspace, Index lines, Index width) {
-    geometry.for_each_side(
-        [&](Side side) { of[side] = workspace.table(geometry.points[side] * lines, width); });
+    geometry.for_each_side([&](Side side) {
+      of[side] = workspace.table(round_up(geometry.points[side] * lines, kGroup), width);
+    });
     if (geometry.symmetric) of[kLeft] = of[kRight];
   }
 

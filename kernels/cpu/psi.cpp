@@ -1,127 +1,97 @@
-// Entry points: plan a call, run it on threads, and turn exceptions into status codes.
+// Entry points: choose a method for each pair of terms, run it, and turn exceptions into statuses.
 #include "api.h"
 #include "few_rows.hpp"
 #include "full_gaussian.hpp"
 #include "gaussian.hpp"
-#include "passes.hpp"
-#include "schedule.hpp"
+#include "grid.hpp"
+#include "pair_loop.hpp"
+#include "shared_variance.hpp"
 #include "spike_and_slab.hpp"
+#include "sweep.hpp"
 
 namespace psi {
 namespace {
 
-constexpr Index kGroupRows = kGroup * kLanes;
-constexpr double kWorkPerThread = 1.5e6;  // multiply-adds that repay starting a thread
-constexpr Index kSlotsPerThread = 4;
-
-Index limit_of(const PsiCall& call, Index least_bytes) {
-  return call.may_pass_limit ? std::max(call.memory_limit, least_bytes) : call.memory_limit;
-}
-
-// Block boundaries depend on the shape and the memory limit only, never on the thread count.
-template <class Form, class Pass>
-PsiPlan make_plan(Geometry& geometry) {
-  const Problem& problem = geometry.problem;
-  Workspace shared(Workspace::kCountOnly);
-  geometry.pack(shared);
-  const Index slot_bytes = divide_up(Pass::partial_size(geometry), kLanes) * sizeof(Vec);
-  const auto pass_bytes = [&](Index groups) {
-    Workspace workspace(Workspace::kCountOnly);
-    const Pass counted(geometry, workspace, groups * kGroup);
-    return workspace.bytes();
-  };
-
-  // A few rows are split in smaller blocks, so that a large M still keeps several cores busy.
-  const Index wanted =
-      problem.block_rows ? problem.block_rows : std::min(Form::kBlockRows, problem.rows / 8);
-  Index groups = std::max<Index>(1, divide_up(std::min(wanted, problem.rows), kGroupRows));
-  const Index least_bytes = shared.bytes() + pass_bytes(1) + slot_bytes;
-  const Index budget = limit_of(problem, least_bytes) - shared.bytes();
-  while (groups > 1 && pass_bytes(groups) + slot_bytes > budget) groups /= 2;
-
-  const Index thread_bytes = pass_bytes(groups);
-  // A point costs about as much as two pairs, which is most of psi1's work.
-  const double work = double(problem.rows) * double(geometry.pairs + 2 * geometry.points[kRight]) *
-                      double(Form::cost(geometry.dims) + problem.sums);
-  PsiPlan plan{};
-  plan.block_rows = groups * kGroupRows;
-  plan.threads =
-      std::max<Index>(1, std::min({problem.threads, divide_up(problem.rows, plan.block_rows),
-                                   Index(std::min(work / kWorkPerThread, 1e6)),
-                                   budget / (thread_bytes + slot_bytes)}));
-  const Index affordable_slots =
-      (budget - plan.threads * thread_bytes) / std::max<Index>(slot_bytes, 1);
-  plan.slots = plan.threads == 1
-                   ? 1
-                   : std::clamp(affordable_slots, plan.threads, plan.threads * kSlotsPerThread);
-  plan.bytes = shared.bytes() + plan.threads * thread_bytes + plan.slots * slot_bytes;
-  plan.least_bytes = least_bytes;
-  return plan;
-}
-
-template <class Form, class Pass>
-PsiStatus run(Geometry& geometry, const typename Pass::Arrays& arrays) {
-  const Problem& problem = geometry.problem;
-  const PsiPlan plan = make_plan<Form, Pass>(geometry);
-  if (plan.bytes > limit_of(problem, plan.least_bytes)) return PSI_OVER_LIMIT;
-
-  Workspace workspace(Workspace::kAllocate);
-  geometry.pack(workspace);
-  const Table partials =
-      workspace.table(plan.slots, divide_up(Pass::partial_size(geometry), kLanes));
-  std::vector<std::unique_ptr<Pass>> passes;
-  for (Index thread = 0; thread < plan.threads; ++thread)
-    passes.push_back(std::make_unique<Pass>(geometry, workspace, plan.block_rows / kLanes));
-
-  run_in_order(
-      divide_up(problem.rows, plan.block_rows), plan.threads, plan.slots,
-      [&](Index thread, Index block, Index slot) {
-        const Index first = block * plan.block_rows,
-                    rows = std::min(plan.block_rows, problem.rows - first);
-        passes[thread]->run({first, rows, divide_up(rows, kGroupRows) * kGroup}, arrays,
-                            lanes(partials[slot]));
-      },
-      [&](Index slot) { Pass::add_partial(geometry, lanes(partials[slot]), arrays); },
-      [&] { return geometry.cancelled(); });
-  return PSI_OK;
-}
-
-PsiPlan plan_few_rows(Geometry& geometry, bool backward) {
-  Workspace workspace(Workspace::kCountOnly);
-  geometry.pack(workspace);
-  const FewRows counted(geometry, workspace);
-  if (backward) const FewRows::Sums sums(geometry, workspace);
-  return {1, 1, 0, workspace.bytes(), workspace.bytes()};
-}
-
-// Calls pass(few_rows, workspace) once its memory is known to fit.
-template <class Pass>
-PsiStatus run_few_rows(Geometry& geometry, bool backward, Pass&& pass) {
-  const Problem& problem = geometry.problem;
-  if (!problem.may_pass_limit && plan_few_rows(geometry, backward).bytes > problem.memory_limit)
-    return PSI_OVER_LIMIT;
-  Workspace workspace(Workspace::kAllocate);
-  geometry.pack(workspace);
-  FewRows few_rows(geometry, workspace);
-  pass(few_rows, workspace);
-  return PSI_OK;
-}
-
-template <class Form>
+template <class Method>
 struct Tag {
-  using Type = Form;
+  using Type = Method;
 };
 
-// Calls body(tag of the input form, geometry) for each pair of terms.
+// Calls body(tag of the method, its shape), for the cheapest that applies and fits the limit. The
+// cost is that of both passes, so that they choose alike.
+template <class Form, class Body>
+PsiStatus with_cheapest_method(const Geometry& geometry, Body&& body) {
+  const Problem& problem = geometry.problem;
+  const auto allows = [&](PsiMethod method) { return !problem.method || problem.method == method; };
+  double least = problem.method ? INFINITY : cost_of<PairLoop<Form>>(geometry);
+  const auto improves = [&](auto tag, const auto& shape) {
+    using Method = typename decltype(tag)::Type;
+    const double cost = cost_of<Method>(shape);
+    if (cost >= least || make_plan<Method>(shape).least_bytes > problem.memory_limit) return false;
+    least = cost;
+    return true;
+  };
+  const bool shares = allows(PSI_MATRIX_PRODUCTS) && SharedVariance::suits(geometry) &&
+                      improves(Tag<SharedVariance>{}, geometry);
+  if (allows(PSI_GRID) && Grid::may_suit(geometry, least)) {
+    const Grid::Shape shape(geometry);
+    if (shape.is_usable() && improves(Tag<Grid>{}, shape)) return body(Tag<Grid>{}, shape);
+  }
+  return shares ? body(Tag<SharedVariance>{}, geometry) : body(Tag<PairLoop<Form>>{}, geometry);
+}
+
 template <class Body>
-PsiStatus for_each_geometry(const PsiCall& call, const PsiExpectation& whole, Body&& body) {
-  return for_each_problem(call, whole, [&](const Problem& problem) -> PsiStatus {
-    if (is_cancelled(call)) return PSI_OK;
-    Geometry geometry(problem);
-    if (call.form == PSI_SPIKE_AND_SLAB) return body(Tag<SpikeAndSlab>{}, geometry);
-    if (call.form == PSI_FULL_GAUSSIAN) return body(Tag<FullGaussian>{}, geometry);
-    return body(Tag<Gaussian>{}, geometry);
+PsiStatus with_method(const Geometry& geometry, Body&& body) {
+  const Index form = geometry.problem.form;
+  if (form == PSI_SPIKE_AND_SLAB) return with_cheapest_method<SpikeAndSlab>(geometry, body);
+  if (form == PSI_FULL_GAUSSIAN) return with_cheapest_method<FullGaussian>(geometry, body);
+  return with_cheapest_method<Gaussian>(geometry, body);
+}
+
+PsiPlan plan_few_rows(const Geometry& geometry) {
+  Workspace workspace(Workspace::kCountOnly);
+  const FewRows counted(geometry, workspace);
+  if (geometry.problem.backward) const FewRows::Sums sums(geometry, workspace);
+  const Index bytes = geometry.bytes() + workspace.bytes();
+  return {1, 1, 0, bytes, bytes, PSI_PAIR_LOOP};
+}
+
+PsiStatus run_few_rows(const Geometry& geometry) {
+  const Problem& problem = geometry.problem;
+  if (!problem.may_pass_limit && plan_few_rows(geometry).bytes > problem.memory_limit)
+    return PSI_OVER_LIMIT;
+  Workspace workspace(Workspace::kAllocate);
+  FewRows few_rows(geometry, workspace);
+  if (problem.forward) few_rows.forward();
+  if (problem.backward) {
+    FewRows::Sums sums(geometry, workspace);
+    few_rows.backward(sums);
+  }
+  return PSI_OK;
+}
+
+PsiStatus run_problem(const Problem& problem) {
+  if (is_cancelled(problem)) return PSI_OK;
+  const Geometry geometry(problem);
+  if (FewRows::suits(problem)) return run_few_rows(geometry);
+  return with_method(geometry, [](auto tag, const auto& shape) {
+    return run<typename decltype(tag)::Type>(shape);
   });
+}
+
+// The least memory is the pair loop's, since it takes over wherever another method does not fit.
+PsiPlan plan_problem(const Problem& problem) {
+  if (FewRows::suits(problem)) return plan_few_rows(Geometry(problem));
+  Problem plain = problem;
+  plain.method = PSI_PAIR_LOOP;
+  PsiPlan plan, fallback;
+  for (const auto& [given, result] : {std::pair{&problem, &plan}, {&plain, &fallback}})
+    with_method(Geometry(*given), [target = result](auto tag, const auto& shape) {
+      *target = make_plan<typename decltype(tag)::Type>(shape);
+      return PSI_OK;
+    });
+  plan.least_bytes = std::min(plan.least_bytes, fallback.least_bytes);
+  return plan;
 }
 
 // Adds each off-diagonal entry of a square matrix to its mirror image.
@@ -132,33 +102,17 @@ void join_triangles(const PsiCall& call, double* matrix, Index points) {
           matrix[row * points + column];
 }
 
-PsiStatus forward(const PsiCall& call, const PsiExpectation& whole) {
-  const Problem first(call, whole, 0, 0);
+PsiStatus run_expectation(const PsiCall& call, const Request& request,
+                          const PsiExpectation& whole) {
+  const Problem first(call, request, whole, 0, 0);
   const Index slices = whole.sums ? whole.sums : call.rows, width = first.points[kRight];
-  const bool adds = whole.sums || !first.is_alone || FewRows::suits(first);
+  const bool adds = request.forward && (whole.sums || !first.is_alone || FewRows::suits(first));
   for (Index line = 0; adds && line < slices * first.points[kLeft] && !is_cancelled(call); ++line)
-    std::fill_n(whole.values + line * width, width, 0.0);
-  const PsiStatus status = for_each_geometry(call, whole, [&](auto tag, Geometry& geometry) {
-    using Form = typename decltype(tag)::Type;
-    if (!FewRows::suits(first)) return run<Form, Forward<Form>>(geometry, whole.values);
-    return run_few_rows(geometry, false,
-                        [&](FewRows& few_rows, Workspace&) { few_rows.forward(whole.values); });
-  });
+    std::fill_n(request.values + line * width, width, 0.0);
+  const PsiStatus status = for_each_problem(call, request, whole, run_problem);
   for (Index slice = 0; adds && whole.symmetric && slice < slices; ++slice)
-    join_triangles(call, whole.values + slice * width * width, width);
+    join_triangles(call, request.values + slice * width * width, width);
   return status;
-}
-
-PsiStatus backward(const PsiCall& call, const PsiExpectation& whole, const PsiGradients& into) {
-  return for_each_geometry(call, whole, [&](auto tag, Geometry& geometry) {
-    using Form = typename decltype(tag)::Type;
-    if (!FewRows::suits(geometry.problem))
-      return run<Form, Backward<Form>>(geometry, {whole.values, into});
-    return run_few_rows(geometry, true, [&](FewRows& few_rows, Workspace& workspace) {
-      FewRows::Sums sums(geometry, workspace);
-      few_rows.backward(whole.values, into, sums);
-    });
-  });
 }
 
 // Calls body(call, expectation, all gradients, its number) for each expectation, until one fails.
@@ -196,30 +150,34 @@ int64_t psi_cpu_features() {
 }
 
 int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_t is_backward, PsiPlan* plan) {
-  const auto widen = [&](auto tag, Geometry& geometry) {
-    using Form = typename decltype(tag)::Type;
-    const PsiPlan own = FewRows::suits(geometry.problem) ? plan_few_rows(geometry, is_backward)
-                        : is_backward                    ? make_plan<Form, Backward<Form>>(geometry)
-                                                         : make_plan<Form, Forward<Form>>(geometry);
+  const auto widen = [&](const Problem& problem) {
+    const PsiPlan own = plan_problem(problem);
     for (const auto field : {&PsiPlan::block_rows, &PsiPlan::threads, &PsiPlan::slots,
                              &PsiPlan::bytes, &PsiPlan::least_bytes})
       plan->*field = std::max(plan->*field, own.*field);
+    plan->methods |= own.methods;
     return PSI_OK;
   };
   *plan = {};
-  return for_each_expectation(layout, values, [&](auto& call, auto& whole, auto*, Index) {
-    return for_each_geometry(call, whole, widen);
-  });
+  return for_each_expectation(
+      layout, values, [&](auto& call, auto& whole, auto* gradients, Index i) {
+        const bool forward = !is_backward || gradients[i].values;
+        return for_each_problem(call, {forward, bool(is_backward), nullptr, nullptr, {}}, whole,
+                                widen);
+      });
 }
 
 int64_t psi_forward(const int64_t* layout, const int64_t* values) {
-  return for_each_expectation(
-      layout, values, [](auto& call, auto& whole, auto*, Index) { return forward(call, whole); });
+  return for_each_expectation(layout, values, [](auto& call, auto& whole, auto*, Index) {
+    return run_expectation(call, {true, false, whole.values, nullptr, {}}, whole);
+  });
 }
 
 int64_t psi_backward(const int64_t* layout, const int64_t* values) {
-  return for_each_expectation(layout, values,
-                              [](auto& call, auto& whole, auto* gradients, Index i) {
-                                return backward(call, whole, gradients[i]);
-                              });
+  return for_each_expectation(
+      layout, values, [](auto& call, auto& whole, auto* gradients, Index i) {
+        const PsiGradients& into = gradients[i];
+        return run_expectation(call, {bool(into.values), true, into.values, whole.values, into},
+                               whole);
+      });
 }

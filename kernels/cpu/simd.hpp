@@ -13,7 +13,8 @@
 #error "the native backend supports x86-64 and 64-bit Arm"
 #endif
 
-#define PSI_INLINE inline __attribute__((always_inline))
+#define PSI_INLINED __attribute__((always_inline))  // for a lambda
+#define PSI_INLINE inline PSI_INLINED
 #define PSI_NOINLINE __attribute__((noinline))
 #define PSI_UNROLL _Pragma("GCC unroll 16")
 
@@ -22,11 +23,23 @@ namespace psi {
 using Index = int64_t;
 
 #if defined(__AVX512F__)
+#define PSI_HAS_LOOK_UP 1
+#else
+#define PSI_HAS_LOOK_UP 0
+#endif
+
+#if defined(__AVX512F__)
 constexpr int kLanes = 8;
 #elif defined(__AVX2__)
 constexpr int kLanes = 4;
 #else
 constexpr int kLanes = 2;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
 #endif
 
 using Vec = double __attribute__((vector_size(8 * kLanes)));
@@ -41,6 +54,10 @@ PSI_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_pd(a, b, c); }
 PSI_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_maskz_max_pd(kAll, bound, x); }
 PSI_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_maskz_min_pd(kAll, bound, x); }
 PSI_INLINE Vec sqrt(Vec x) { return _mm512_maskz_sqrt_pd(kAll, x); }
+// The entry of a table of sixteen that the lowest four bits of each lane name.
+PSI_INLINE Bits look_up(const Bits (&table)[2], Bits index) {
+  return (Bits)_mm512_permutex2var_pd((Vec)table[0], (__m512i)index, (Vec)table[1]);
+}
 #elif defined(__AVX2__)
 PSI_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_pd(a, b, c); }
 PSI_INLINE Vec at_least(Vec x, Vec bound) { return _mm256_max_pd(bound, x); }
@@ -71,17 +88,74 @@ PSI_INLINE double sum_lanes(Vec x) {
   return part[0];
 }
 
+// Cuts both vectors into runs of kRun lanes, and alternates their even runs, or their odd ones.
+template <int kRun, int kOdd, size_t... kLane>
+PSI_INLINE Vec alternate(Vec a, Vec b, std::index_sequence<kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kLane + kOdd * kRun + (kLane & kRun ? kLanes - kRun : 0)...);
+#else
+  return __builtin_shuffle(a, b, Bits{kLane + kOdd * kRun + (kLane & kRun ? kLanes - kRun : 0)...});
+#endif
+}
+template <int kRun, int kOdd>
+PSI_INLINE Vec alternate(Vec a, Vec b) {
+  return alternate<kRun, kOdd>(a, b, std::make_index_sequence<kLanes>{});
+}
+
+template <int kRun = 1>
+PSI_INLINE void transpose(Vec (&square)[kLanes]) {
+  PSI_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & kRun) continue;
+    const Vec a = square[i], b = square[i + kRun];
+    square[i] = alternate<kRun, 0>(a, b);
+    square[i + kRun] = alternate<kRun, 1>(a, b);
+  }
+  if constexpr (2 * kRun < kLanes) transpose<2 * kRun>(square);
+}
+
+template <int kRun>
+PSI_INLINE Vec add_runs(Vec a, Vec b) {
+  return alternate<kRun, 0>(a, b) + alternate<kRun, 1>(a, b);
+}
+
+// target[i] = sum_lanes(x[i]) for four vectors, which share their shuffles.
+PSI_INLINE void sum_lanes_of_four(const Vec* x, double* target) {
+  Vec sums[] = {add_runs<1>(x[0], x[1]), add_runs<1>(x[2], x[3])};
+  if constexpr (kLanes >= 4) sums[0] = add_runs<2 % kLanes>(sums[0], sums[1]);
+  if constexpr (kLanes >= 8) sums[0] = add_runs<4 % kLanes>(sums[0], sums[0]);
+  __builtin_memcpy(target, sums, sizeof(double[4]));
+}
+
+PSI_INLINE Vec load_unaligned(const double* source) {
+  Vec x;
+  __builtin_memcpy(&x, source, sizeof x);
+  return x;
+}
+PSI_INLINE void store_unaligned(double* target, Vec x) { __builtin_memcpy(target, &x, sizeof x); }
+
 // Views an array of vectors as the array of their lanes.
 PSI_INLINE double* lanes(Vec* x) { return reinterpret_cast<double*>(x); }
 PSI_INLINE const double* lanes(const Vec* x) { return reinterpret_cast<const double*>(x); }
 
-// Calls body(width, first) over [0, count) in chunks of kWidth, then once for what is left.
-// `width` is a compile-time constant, so that a chunk's accumulators stay in registers.
-template <int kWidth, class Body>
-PSI_INLINE void in_chunks(Index count, Body&& body, Index first = 0) {
-  for (; first + kWidth <= count; first += kWidth)
-    body(std::integral_constant<int, kWidth>{}, first);
-  if constexpr (kWidth > 1) in_chunks<kWidth - 1>(count, body, first);
+// Calls body(width) with `width`, from 1 to kMost, as a compile-time constant.
+template <int kMost, class Body>
+PSI_INLINE void with_constant(Index width, Body&& body) {
+  if (width == kMost)
+    body(std::integral_constant<int, kMost>{});
+  else if constexpr (kMost > 1)
+    with_constant<kMost - 1>(width, body);
+}
+
+// Calls body(width, first) over [first, end) in chunks whose accumulators stay in registers. The
+// last two chunks share what is left, since a narrow one would wait on its own results.
+template <int kMost, class Body>
+PSI_INLINE void in_chunks(Index first, Index end, Body&& body) {
+  while (first < end) {
+    const Index left = end - first;
+    const Index width = left >= 2 * kMost ? kMost : left > kMost ? (left + 1) / 2 : left;
+    with_constant<kMost>(width, [&](auto constant) PSI_INLINED { body(constant, first); });
+    first += width;
+  }
 }
 
 // Subnormal arithmetic is very slow on x86. This flushes it to zero until the scope ends.

@@ -10,6 +10,9 @@
 
 namespace psi {
 
+inline Index divide_up(Index count, Index step) { return (count + step - 1) / step; }
+inline Index round_up(Index count, Index step) { return divide_up(count, step) * step; }
+
 // A view of `count` lines of `width` vectors each.
 struct Table {
   Vec* data = nullptr;
@@ -17,6 +20,7 @@ struct Table {
   Index width = 0;
 
   Vec* operator[](Index line) const { return data + line * width; }
+  Table part(Index first, Index lines) const { return {(*this)[first], lines, width}; }
   void clear() const { std::fill_n(data, count * width, Vec{}); }
 };
 
@@ -37,6 +41,11 @@ class Workspace {
     owned_.push_back(std::move(memory));
     return {owned_.back().get(), count, width};
   }
+
+  // For a block's rows. The odd width keeps a column from falling into a few sets of the cache.
+  Table by_row(Index count, Index vectors) { return table(count, vectors + 1); }
+
+  double* numbers(Index count) { return lanes(table(1, divide_up(count, kLanes)).data); }
 
   Index bytes() const { return bytes_; }
 
@@ -60,7 +69,5 @@ class Workspace {
   Index bytes_ = 0;
   std::vector<std::unique_ptr<Vec, Release>> owned_;
 };
-
-inline Index divide_up(Index count, Index step) { return (count + step - 1) / step; }
 
 }  // namespace psi

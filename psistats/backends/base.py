@@ -70,6 +70,7 @@ class Settings(NamedTuple):
     launch_threads: int | None = None  # CUDA threads a block; the built-in kernels use one warp
     launch_blocks: int | None = None  # the most in a grid
     orders: Mapping[str, Order] | None = None  # by einsum subscripts
+    method: str | None = None  # one of the backend's `alternatives`, used wherever it applies
 
 
 class Footprint(NamedTuple):
@@ -104,8 +105,8 @@ class BusyGpuError(BackendError):
 class Backend(abc.ABC):
     """Computes `Problem`. It keeps no state between calls, and any thread may call it.
 
-    The program calls only the three ``_many`` methods. By default they take an expectation apart
-    into problems; a backend that can share work between those overrides all three.
+    The program computes only through the ``_many`` methods. By default they take an expectation
+    apart into problems; a backend that can share work between those overrides them.
 
     The constructor takes no arguments, and raises `BackendError` if the backend cannot work here.
     Only the built-in GPU backends are ever given device arrays: packed ones, for all that has N
@@ -186,10 +187,26 @@ class Backend(abc.ABC):
                 parameters = self.backward(problem, upstream, sensitivities, settings)
                 _share_out(expectation, terms, parameters, sensitivities, targets)
 
+    def single_pass_many(
+        self,
+        batch: Batch,
+        arrays: Sequence[Array],
+        upstreams: Sequence[Array],
+        into: Sequence[Array | None],
+        settings: Settings,
+    ) -> list[Array]:
+        """`backward_many`, which also returns what `forward_many` would."""
+        self.backward_many(batch, arrays, upstreams, into, settings)
+        return self.forward_many(batch, arrays, settings)
+
+    def methods(self, batch: Batch, arrays: Sequence[Array], settings: Settings) -> list[str]:
+        """For `plan`: how it would compute the batch, if it has more than one way."""
+        return []
+
     def footprint_many(
         self, batch: Batch, arrays: Sequence[Array], backward: bool, settings: Settings
     ) -> Footprint:
-        """The memory that a pass would use. It may read shapes, and which lengths are finite."""
+        """The memory that a pass would use. Of the weights it may read only the shapes."""
         rows, expectations = batch.fill(arrays)
         settings, copies = self._less_copies(rows, expectations, settings)
         largest = Footprint.largest(
@@ -238,7 +255,7 @@ class Backend(abc.ABC):
         """One line on what the backend runs on."""
         return self.name
 
-    def alternatives(self) -> dict[str, list[int]]:
+    def alternatives(self) -> dict[str, list[Any]]:
         """The values worth timing, for each field of `Settings` that affects speed."""
         return {}
 

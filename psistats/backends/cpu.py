@@ -1,6 +1,7 @@
 """The native CPU backend: vectorised C++ on all cores."""
 
 import ctypes
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -45,9 +46,13 @@ class CpuBackend(Backend):
     def describe(self) -> str:
         return f"{self.variant}, {default_threads()} threads"
 
-    def alternatives(self) -> dict[str, list[int]]:
+    def alternatives(self) -> dict[str, list[Any]]:
         cores = default_threads()
-        return {"threads": sorted({1, max(1, cores // 2), cores}), "block_rows": [32, 64, 128, 256]}
+        return {
+            "method": list(native.METHODS),
+            "threads": sorted({1, max(1, cores // 2), cores}),
+            "block_rows": [32, 64, 128, 256],
+        }
 
     def forward_many(
         self, batch: Batch, arrays: Sequence[Array], settings: Settings
@@ -68,13 +73,31 @@ class CpuBackend(Backend):
         given = map(np.ascontiguousarray, upstreams)
         self._call(_packing(batch, arrays, True), [*arrays, *given, *into], settings)
 
+    def single_pass_many(
+        self,
+        batch: Batch,
+        arrays: Sequence[Array],
+        upstreams: Sequence[Array],
+        into: Sequence[Array | None],
+        settings: Settings,
+    ) -> list[Array]:
+        if settings.memory_limit:  # which was shared out for one pass at a time
+            return super().single_pass_many(batch, arrays, upstreams, into, settings)
+        packing = _packing(batch, arrays, True, True)
+        given, values = map(np.ascontiguousarray, upstreams), list(map(np.empty, packing.shapes))
+        self._call(packing, [*arrays, *given, *into, *values], settings)
+        return values
+
     def footprint_many(
         self, batch: Batch, arrays: Sequence[Array], backward: bool, settings: Settings
     ) -> Footprint:
-        weights = {each.weights for each in batch.expectations}  # which may be mere shapes
-        read = [None if place in weights else array for place, array in enumerate(arrays)]
-        unread = [None] * (len(batch.expectations) + len(arrays) * backward)
-        return self._plan(Packing(batch, arrays, backward), read + unread, settings)
+        return self._plan(*_without_results(batch, arrays, backward), settings)[0]
+
+    def methods(self, batch: Batch, arrays: Sequence[Array], settings: Settings) -> list[str]:
+        # psi1 always takes the pair loop, which says nothing where there is a psi2.
+        pairs = [each for each in batch.expectations if each.left] or batch.expectations
+        bits = self._plan(*_without_results(Batch(batch.rows, pairs), arrays, True), settings)[1]
+        return [name for name, bit in native.METHODS.items() if bits & bit]
 
     def forward(self, problem: Problem, settings: Settings) -> Array:
         return self.forward_many(*_as_batch(problem), settings)[0]
@@ -91,11 +114,13 @@ class CpuBackend(Backend):
     def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
         return self.footprint_many(*_as_batch(problem), backward, settings)
 
-    def _plan(self, packing: Packing, arrays: list[Any], settings: Settings) -> Footprint:
+    def _plan(
+        self, packing: Packing, arrays: list[Any], settings: Settings
+    ) -> tuple[Footprint, int]:
         plan, values = native.PLAN(), packing.values(arrays, settings)
         self._library.psi_plan(packing.layout, values, packing.backward, plan)
-        block_rows, threads, _, planned, least = plan
-        return Footprint(block_rows, threads, planned, least)
+        block_rows, threads, _, planned, least, methods = plan
+        return Footprint(block_rows, threads, planned, least), methods
 
     def _call(self, packing: Packing, arrays: list[Any], settings: Settings) -> None:
         function = self._library.psi_backward if packing.backward else self._library.psi_forward
@@ -108,7 +133,7 @@ class CpuBackend(Backend):
             status = function(packing.layout, packing.values(arrays, settings))
         if status == native.OK and not tracing.listeners:
             return
-        footprint = self._plan(packing, arrays, settings)
+        footprint = self._plan(packing, arrays, settings)[0]
         if status == native.OVER_LIMIT:
             raise MemoryLimitError(settings.memory_limit or 0, footprint.least_host_bytes)
         if status == native.NO_MEMORY:
@@ -120,12 +145,21 @@ class CpuBackend(Backend):
             trace.native_bytes = max(trace.native_bytes, footprint.host_bytes)
 
 
-def _packing(batch: Batch, arrays: Any, backward: bool) -> Packing:
+def _packing(batch: Batch, arrays: Any, backward: bool, is_single: bool = False) -> Packing:
     """The latest stays with the batch."""
-    kept, count = batch.prepared, len(arrays[batch.rows.mean])
-    if type(kept) is not Packing or kept.count != count or kept.backward != backward:
-        batch.prepared = kept = Packing(batch, arrays, backward)
+    kept, key = batch.prepared, (len(arrays[batch.rows.mean]), backward, is_single)
+    if type(kept) is not Packing or kept.key != key:
+        batch.prepared = kept = Packing(batch, arrays, backward, is_single)
     return kept
+
+
+def _without_results(batch: Batch, arrays: Any, backward: bool) -> tuple[Packing, list[Any]]:
+    """For a plan, whose weights may be mere shapes."""
+    sides = (side for each in batch.expectations for side in each[:2] if side)
+    needed = {*batch.rows, *itertools.chain(*sides)}
+    read = [array if place in needed else None for place, array in enumerate(arrays)]
+    unread = [None] * (len(batch.expectations) + len(arrays) * backward)
+    return Packing(batch, arrays, backward), read + unread
 
 
 def _as_batch(problem: Problem) -> tuple[Batch, list[Array]]:

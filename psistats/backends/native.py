@@ -9,8 +9,9 @@ from typing import Any
 
 from psistats.errors import BackendError
 
-PLAN = ctypes.c_int64 * 5
+PLAN = ctypes.c_int64 * 6
 OK, OVER_LIMIT, NO_MEMORY = range(3)
+METHODS = {"pair loop": 1, "matrix products": 2, "grid": 4}
 
 _FEATURE_BITS = {"baseline": 0, "avx2": 1, "avx512": 2}  # slowest first
 _FOLDER = Path(__file__).parent

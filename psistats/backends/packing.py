@@ -8,26 +8,28 @@ from typing import Any
 from psistats.arrays import Array
 from psistats.backends.base import DEFAULT_MEMORY_LIMIT, Settings
 from psistats.backends.batch import Batch, Expectation
-from psistats.backends.native import addresses
+from psistats.backends.native import METHODS, addresses
 from psistats.machine import default_threads
 from psistats.rows import Rows
 
 _ONE_THREAD_WORK = 2e4  # too little to ask how many cores there are
 _LEAST_ROWS = 32  # fewer may be padded, and take as long
-_SETTINGS = 5  # the values that come before the addresses
+_SETTINGS = 6  # the values that come before the addresses
 
 
 class Packing:
     """The ``layout`` of one pass, which `values` completes for each call.
 
     A call's arrays are the batch's, then each expectation's result or its gradient, and in a
-    backward pass then a target for each of the batch's.
+    backward pass then a target for each of the batch's. A single pass ends with the results.
     """
 
-    def __init__(self, batch: Batch, arrays: Sequence[Array], backward: bool) -> None:
+    def __init__(
+        self, batch: Batch, arrays: Sequence[Array], backward: bool, is_single: bool = False
+    ) -> None:
         rows, expectations = batch.fill(arrays)
         count, columns = rows.mean.shape
-        self.count, self.backward = count, backward
+        self.backward, self.key = backward, (count, backward, is_single)
         self.shapes = [each.shape(count) for each in expectations]
         self.work = count * sum(_work(rows, each) for each in expectations)
         self.padded_work = self.work * max(1, _LEAST_ROWS // count)
@@ -65,12 +67,14 @@ class Packing:
             )
             fields.append(_address(len(arrays) + index))
             wanted = *batch.rows, where.weights, *(where.left or [None] * 3), *where.right
+            wanted = len(arrays) + index if is_single else None, *wanted
             gradients += [_address(position, targets) for position in wanted if backward]
         self.layout = struct.pack(
             f"{1 + len(fields + gradients)}q", len(fields + gradients), *fields, *gradients
         )
+        results = list(map(math.prod, self.shapes))
         self._bytes = [
-            8 * size for size in (*entries, *map(math.prod, self.shapes), *entries * backward)
+            8 * size for size in entries + results + entries * backward + results * is_single
         ]
         self._pack = struct.Struct(f"{_SETTINGS + len(self._bytes)}q").pack
 
@@ -82,6 +86,7 @@ class Packing:
             settings.memory_limit or DEFAULT_MEMORY_LIMIT,
             not settings.memory_limit,
             cancel_flag,
+            METHODS[settings.method] if settings.method else 0,
             *addresses(arrays, self._bytes),
         )
 

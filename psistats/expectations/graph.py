@@ -156,6 +156,7 @@ class Joint(Node):
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         super().__init__(inputs[0].graph, (), "joint", inputs, vjp=self._vjp)
+        self._adjoint: _Adjoint | None = None
 
     def item(self, index: int, shape: Shape) -> Node:
         return self.apply(shape, "item", index)
@@ -168,8 +169,18 @@ class Joint(Node):
         """One from the inputs and the ``given`` items' gradients to the ``wanted`` inputs'."""
         raise NotImplementedError
 
+    def fuse(self) -> None:
+        """Takes the items from the backward call, unless the gradients for them depend on them.
+
+        Among what that call is asked for, the items then follow the inputs.
+        """
+        if (adjoint := self._adjoint) and self not in in_order(adjoint.inputs):
+            for place, (index, gradient) in enumerate(adjoint.gradients.items(), len(self.inputs)):
+                item = self.item(index, gradient.shape)
+                item.inputs, item.settings = [adjoint], (place,)
+
     def _vjp(self, gradients: dict[int, Node]) -> list[Node]:
-        adjoint = _Adjoint(self, gradients)
+        self._adjoint = adjoint = _Adjoint(self, gradients)
         return [adjoint.item(index, node.shape) for index, node in enumerate(self.inputs)]
 
 
@@ -177,7 +188,7 @@ class _Adjoint(Joint):
     def __init__(self, of: Joint, gradients: dict[int, Node]) -> None:
         super().__init__([*of.inputs, *gradients.values()])
         self.on_host, self.scratch, self.most_rows = of.on_host, of.scratch, of.most_rows
-        self._backward = functools.partial(of.backward, list(gradients))
+        self.gradients, self._backward = gradients, functools.partial(of.backward, list(gradients))
 
     def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
         return self._backward(used, functions)

@@ -1,10 +1,11 @@
 """The node that hands all expectations of RBFs, on the same rows, to the backend in one call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from psistats.arrays import Array
 from psistats.backends import Batch, Expectation, RbfSum
 from psistats.expectations.graph import Joint, N, Node, with_rows
 from psistats.expectations.operands import InputNodes, Reduction, lengths, scales
@@ -21,17 +22,13 @@ class Primitive(Joint):
         super().__init__([dispatch])
         self._rows = Rows._make(map(self._position, rows))
         self._expectations: list[Expectation] = []
-        self._typical_lengths: dict[Any, Any] = {}
 
     def rbf_sum(self, theta: Node, terms: Sequence[Term], Z: Node) -> RbfSum:
         """A side for `expect`."""
         plain = lengths(theta, terms, Z.shape[1])
         by_logarithm = plain.with_vjp([plain], lambda g: [g / plain])  # as backends give it
         nodes = scales(theta, [term.scale for term in terms]), by_logarithm, Z
-        side = RbfSum._make(map(self._position, nodes))
-        read = [np.isin(range(Z.shape[1]), list(term.columns)) for term in terms]
-        self._typical_lengths[side.lengths] = np.where(read, 1.0, np.inf)
-        return side
+        return RbfSum._make(map(self._position, nodes))
 
     def expect(self, left: RbfSum | None, right: RbfSum, reduction: Reduction) -> Node:
         """(K or N, I, M). A ``left`` of None is the constant 1."""
@@ -43,13 +40,17 @@ class Primitive(Joint):
         shape = N if per_row else weights.shape[1] if weights else 1, *points
         return self.item(self._expectations.index(expectation), shape)
 
-    def shapes(self, rows: Rows) -> tuple[Batch, list[Any]]:
-        """The whole batch on these rows, as far as a backend's footprint needs it."""
-        shapes = [with_rows(node.shape, len(rows.mean)) for node in self.inputs[1:]]
-        known: dict[Any, Any] = dict(zip(self._rows, rows, strict=True)) | self._typical_lengths
-        for at in filter(None, (each.weights for each in self._expectations)):
-            known[at] = np.broadcast_to(1.0, shapes[at])
-        arrays = [known[at] if at in known else np.ones(shape) for at, shape in enumerate(shapes)]
+    def outline(self, rows: Rows, known: Mapping[Node, Array]) -> tuple[Batch, list[Any]]:
+        """The whole batch on these rows, for a plan. The weights have only their shapes."""
+        given: dict[Any, Any] = dict(zip(self._rows, rows, strict=True))
+        arrays = [
+            given[at]
+            if at in given
+            else known[node]
+            if node in known
+            else np.broadcast_to(1.0, with_rows(node.shape, len(rows.mean)))
+            for at, node in enumerate(self.inputs[1:])
+        ]
         return Batch(self._rows, self._expectations), arrays
 
     def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
@@ -61,6 +62,8 @@ class Primitive(Joint):
     def backward(self, given: list[int], wanted: list[int], functions: Any) -> Callable[..., Any]:
         batch = Batch(self._rows, [self._expectations[index] for index in given])
         count = len(self.inputs) - 1
+        values = [at - 1 - count for at in wanted if at > count]  # once fused
+        wanted = wanted[: len(wanted) - len(values)]
         # Only the kernel's parameters are never on a device.
         sides = (side for each in self._expectations for side in each[:2] if side)
         parameters = {position for side in sides for position in (side.scales, side.lengths)}
@@ -71,6 +74,11 @@ class Primitive(Joint):
             for position, zeros in makers:
                 into[position] = zeros(arrays[position].shape)
             backend, settings, _ = dispatch
+            if values:
+                found = backend.single_pass_many(
+                    batch, arrays[:count], arrays[count:], into, settings
+                )
+                return [into[position] for position, _ in makers] + [found[at] for at in values]
             backend.backward_many(batch, arrays[:count], arrays[count:], into, settings)
             return into if len(makers) == count else [into[position] for position, _ in makers]
 

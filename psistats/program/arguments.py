@@ -47,6 +47,8 @@ class Gradients(NamedTuple):
 
 
 USUAL_GRADIENTS = frozenset(Gradients._fields[:-2])
+ROW_GRADIENTS = frozenset(Rows._fields)
+STATISTICS = "statistics"  # if it is among what is wanted, they follow the gradients
 
 
 class Arguments(NamedTuple):

@@ -29,11 +29,11 @@ def fit_blocks(
 
     def arrange(rows: int) -> Blocking:
         own = demand.bytes(rows, count) + (SUM_BYTES if on_device else _SMALL_OBJECTS)
-        given = arguments.rows.cut(slice(rows))
+        batches = formulas.batches(arguments.cut(slice(rows)))
         left = settings._replace(memory_limit=limit and max(1, limit - own))
         theirs = Footprint.largest(
-            backend.footprint_many(*primitive.shapes(given), backward, left)
-            for primitive in formulas.primitives
+            backend.footprint_many(*batch, backward, left)
+            for batch in batches
             for backward in (False, True)
         )
         least = own + max(theirs.least_host_bytes, theirs.least_device_bytes)

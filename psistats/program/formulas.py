@@ -4,8 +4,12 @@ import functools
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from psistats.backends import Batch
 from psistats.backends.base import Order
 from psistats.covariances.base import Spec
+from psistats.device import DeviceArray
 from psistats.expectations.graph import Graph, Memory, N, Node, differentiate, in_order
 from psistats.expectations.operands import InputNodes, Reduction
 from psistats.expectations.pairs import ONE, ClosedForm
@@ -15,6 +19,7 @@ from psistats.expectations.rules import RuleSize
 from psistats.expectations.terms import NoClosedFormError, terms_of
 from psistats.program.arguments import (
     ROWS,
+    STATISTICS,
     USUAL_GRADIENTS,
     Arguments,
     Gradients,
@@ -68,6 +73,7 @@ class Formulas:
 
     def __init__(self, structure: Structure, rule: RuleSize, orders: dict[str, Order]) -> None:
         self._structure, (points, columns) = structure, structure.Z
+        self._twin = functools.partial(Formulas, structure, rule, orders)
         self.graph = graph = Graph(columns, orders)
 
         def given(*shape: Any) -> Any:
@@ -115,14 +121,44 @@ class Formulas:
         return Tape(self._given, [*self._values, *(self.kept if keep else ())])
 
     def _backward(self, wanted: frozenset[str], has_kept: bool) -> Tape:
+        if STATISTICS in wanted:
+            fused = self._fused
+            return Tape([*fused._given, *fused._upstream], fused._vjps(wanted) + fused._values)
+        kept = self.kept if has_kept else ()
+        return Tape([*self._given, *self._upstream, *kept], self._vjps(wanted))
+
+    @functools.cached_property
+    def _fused(self) -> "Formulas":
+        """A twin whose backends give values and gradients in one pass, wherever they can."""
+        twin = self._twin()
+        for primitive in twin.primitives:
+            primitive.fuse()
+        return twin
+
+    def batches(self, arguments: Arguments) -> list[tuple[Batch, list[Any]]]:
+        """What the backend would be given, as far as its plans need it."""
+        nodes, tape = self._kernel_side
+        # Points on a device are not fetched for this.
+        Zs = [np.zeros(Z.shape) if isinstance(Z, DeviceArray) else Z for Z in arguments[3:5]]
+        with np.errstate(all="ignore"):
+            values = tape.on_host(*arguments[:3], *Zs, *arguments[5:], None)
+        known = dict(zip(nodes, values, strict=True))
+        return [primitive.outline(arguments.rows, known) for primitive in self.primitives]
+
+    @functools.cached_property
+    def _kernel_side(self) -> tuple[list[Node], Tape]:
+        """The primitives' scales, lengths and points."""
+        nodes = [
+            node for each in self.primitives for node in each.inputs[1:] if N not in node.shape
+        ]
+        return nodes, Tape(self._given, nodes)
+
+    def _vjps(self, wanted: frozenset[str]) -> list[Any]:
         nodes = (
             getattr(self._nodes, name) if name in wanted else None for name in Gradients._fields
         )
         zero = self.graph.constant([0])
-        results = [
-            node and self._gradients.get(node, zero.broadcast(*node.shape)) for node in nodes
-        ]
-        return Tape([*self._given, *self._upstream, *(self.kept if has_kept else ())], results)
+        return [node and self._gradients.get(node, zero.broadcast(*node.shape)) for node in nodes]
 
     def _shapes(self) -> Statistics:
         structure, points = self._structure, self._structure.Z[0]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from psistats.backends import array_functions
 from psistats.expectations.graph import Memory, N, with_rows
-from psistats.program.arguments import Arguments, Gradients, Statistics
+from psistats.program.arguments import Arguments, Statistics
 from psistats.program.dispatch import Dispatch
 from psistats.program.formulas import Formulas
 from psistats.program.tape import Tape
@@ -51,7 +51,7 @@ class Loop(NamedTuple):
             return self._run_block(
                 0, [*arguments, self.dispatch, *upstream], bool(upstream), function
             )
-        shapes = tape.shapes[: len(Gradients._fields if upstream else Statistics._fields)]
+        shapes = tape.shapes if upstream else tape.shapes[: len(Statistics._fields)]
         totals = [
             functions.zeros(with_rows(shape, count)) if shape and not self.consumer else None
             for shape in shapes

@@ -17,7 +17,7 @@ from psistats.expectations.graph import Memory, with_rows
 from psistats.machine import format_bytes, one_blas_thread, total_memory
 from psistats.plan import Bytes, Plan
 from psistats.program import device
-from psistats.program.arguments import USUAL_GRADIENTS, Arguments, Gradients, Statistics
+from psistats.program.arguments import STATISTICS, USUAL_GRADIENTS, Arguments, Gradients, Statistics
 from psistats.program.blocking import Blocking, fit_blocks
 from psistats.program.dispatch import Dispatch, Options, choose, tuned
 from psistats.program.formulas import Formulas, Structure
@@ -75,16 +75,33 @@ class Program:
             results or tracing.traced(self._run, arguments, upstream, wanted, saved, consumer)[0]
         )
 
+    def single_pass(
+        self,
+        arguments: Arguments,
+        upstream: Statistics,
+        wanted: frozenset[str] = USUAL_GRADIENTS,
+        consumer: Consumer | None = None,
+    ) -> tuple[Gradients, Statistics]:
+        """`backward` and `forward` at once, for a caller that knows ``upstream`` beforehand."""
+        both, count = wanted | {STATISTICS}, len(Gradients._fields)
+        results = tracing.traced(self._run, arguments, upstream, both, None, consumer)[0]
+        return Gradients._make(results[:count]), Statistics._make(results[count:])
+
     def plan(self, arguments: Arguments, copies: int = 1, caller: Memory | None = None) -> Plan:
         """How it would run, for a caller that holds ``copies`` of the results or consumes them."""
         count, devices = len(arguments.mean), devices_of(arguments)
         dispatch, formulas = self._dispatch(count, devices)
         tapes = formulas.forward(False), formulas.backward(USUAL_GRADIENTS, False)
-        blocking = Blocking(1, dispatch, Footprint(0, 1, 0, 0))
+        blocking, methods = Blocking(1, dispatch, Footprint(0, 1, 0, 0)), list[str]()
         if count:
             on_device = bool(devices) or self.options.direct
             demand = formulas.demand.shared_with(caller) if caller else formulas.demand
             blocking = fit_blocks(demand, formulas, arguments, dispatch, on_device)
+            backend, settings, _ = blocking.dispatch
+            for batch in formulas.batches(arguments.cut(slice(blocking.rows))):
+                methods += (
+                    name for name in backend.methods(*batch, settings) if name not in methods
+                )
         used = blocking.footprint
         results = copies * max(tape.results.bytes(count) for tape in tapes)
         return Plan(
@@ -92,7 +109,7 @@ class Program:
             backend=dispatch.backend.name,
             reason=dispatch.reason,
             exact=not formulas.warning,
-            method=formulas.method,
+            method=formulas.method + (f" ({', '.join(methods)})" if methods else ""),
             block_rows=blocking.rows,
             backend_block_rows=used.block_rows,
             threads=used.threads,

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from psistats.arrays import as_count
+from psistats.backends.native import METHODS
 from psistats.files import replacing
 from psistats.program.dispatch import tuned
 
-_FORMAT, _VERSION = "psistats tuning", 1
+_FORMAT, _VERSION = "psistats tuning", 2
 _COUNTS = ("threads", "block_rows", "launch_threads", "launch_blocks")
 _Result = TypeVar("_Result")
 
@@ -70,12 +71,14 @@ def _checked(signature: str, choice: Any) -> dict[str, Any]:
             checked[name] = as_count(f"{name} for {signature!r}", value)
         elif name == "orders":
             checked[name] = {key: _order(key, steps) for key, steps in _items(name, value)}
-        elif name == "backend" and isinstance(value, str):
+        elif name in ("backend", "method") and isinstance(value, str):
             checked[name] = value
         else:
             raise ValueError(f"the choice for {signature!r} has the unknown entry {name}={value!r}")
     if "backend" not in checked:
         raise ValueError(f"the choice for {signature!r} names no backend")
+    if checked["backend"] == "cpu" and checked.get("method", "grid") not in METHODS:
+        raise ValueError(f"the method for {signature!r} is not one of {list(METHODS)}")
     return checked
 
 
