@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Hashable, Iterable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,9 @@ from psistats.program.program import Program, compile_program
 from psistats.results import PsiStatistics
 
 _PICKLE_FORMAT = 1
+
+# What a call computes without `wanted`. GPy cannot pass that, so its bridge sets this instead.
+usual_gradients = ContextVar("psistats_usual_gradients", default=USUAL_GRADIENTS)
 
 
 class QuadratureError(NamedTuple):
@@ -160,7 +164,7 @@ class PSICOMP:
             return tracing.traced(call, kern, dL_dpsi0, dL_dpsi1, dL_dpsi2, Z, q, weights)
         arguments, layout = read_arguments(kern, Z, q, weights)
         upstream, outputs = read_upstream(arguments, dL_dpsi0, dL_dpsi1, dL_dpsi2)
-        is_slab, sources = arguments.probability is not None, USUAL_GRADIENTS
+        is_slab, sources = arguments.probability is not None, usual_gradients.get()
         if wanted is not None:
             wanted = [wanted] if isinstance(wanted, str) else list(wanted)
             sources = layout.sources(wanted, is_slab)

@@ -1,32 +1,61 @@
 """Puts psistats behind every kernel of a GPy model."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from psistats import backends
 from psistats.gpy.inputs import is_distribution
 from psistats.gpy.kernels import gpy_kernels
 from psistats.machine import one_blas_thread
-from psistats.psicomp import PSICOMP
+from psistats.program.arguments import ROW_GRADIENTS, USUAL_GRADIENTS
+from psistats.psicomp import PSICOMP, usual_gradients
 
 _Target = TypeVar("_Target")
 
 
 class FitMethod:
-    """Stands in for a model's method, holding BLAS and OpenMP to one thread while it runs.
+    """Stands in for a model's method, and runs it in the context that `_CONTEXTS` names.
 
-    Their idle threads would spin on the cores that we need, and the OpenMP in GPy 1.13 hangs in the
-    children of ``optimize_restarts``. This is an object and not a closure so that it follows the
-    model through copies and pickles, which name this class and its attributes.
+    This is an object and not a closure so that it follows the model through copies and pickles,
+    which name this class and its attributes.
     """
 
     def __init__(self, model: Any, name: str) -> None:
         self.model, self.name = model, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from threadpoolctl import threadpool_limits
-
-        with one_blas_thread(), threadpool_limits(1, "openmp"):
+        with _CONTEXTS[self.name]():
             return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _one_library_thread() -> Iterator[None]:
+    """Idle BLAS and OpenMP threads would spin on the cores that we need.
+
+    The OpenMP in GPy 1.13 also hangs in the children of ``optimize_restarts``.
+    """
+    from threadpoolctl import threadpool_limits
+
+    with one_blas_thread(), threadpool_limits(1, "openmp"):
+        yield
+
+
+@contextlib.contextmanager
+def _no_row_gradients() -> Iterator[None]:
+    token = usual_gradients.set(USUAL_GRADIENTS - ROW_GRADIENTS)
+    try:
+        yield
+    finally:
+        usual_gradients.reset(token)
+
+
+_CONTEXTS = {
+    "optimize": _one_library_thread,
+    "optimize_restarts": _one_library_thread,
+    "_update_gradients": _no_row_gradients,
+}
 
 
 def accelerate(gpy_model_or_kernel: _Target, backend: str = "auto") -> _Target:
@@ -51,6 +80,8 @@ def accelerate(gpy_model_or_kernel: _Target, backend: str = "auto") -> _Target:
     if hasattr(root, "optimize") and _has_uncertain_inputs(root):
         for name in ("optimize", "optimize_restarts"):
             setattr(root, name, FitMethod(root, name))
+        if _never_moves_inputs(root):
+            root._update_gradients = FitMethod(root, "_update_gradients")
     root.trigger_update()
     return gpy_model_or_kernel
 
@@ -75,3 +106,10 @@ def install(kernel: Any, psicomp: Any) -> None:
 def _has_uncertain_inputs(model: Any) -> bool:
     """Without them BLAS does all the work of a fit, and should keep its threads."""
     return any(map(is_distribution, vars(model).values()))
+
+
+def _never_moves_inputs(model: Any) -> bool:
+    """Whether it is GPy's sparse GP with uncertain inputs that are data, and not parameters."""
+    usual = sys.modules["GPy.core"].SparseGP._update_gradients
+    is_usual = getattr(type(model), "_update_gradients", None) is usual
+    return is_usual and is_distribution(model.X) and not model.X.has_parent()

@@ -71,8 +71,7 @@ def place(
     def objective(x: Array) -> tuple[float, Array]:
         rows, drows = unpack(x), first.zeros()
         stream = stream_at(rows)
-        value = float(sum(map(np.vdot, stream.sums(), slopes)))
-        stream.vjp(slopes, drows)
+        value = float(sum(map(np.vdot, stream.single_pass(slopes, drows), slopes)))
         value -= divergence(rows, pi, drows, stream.blocks)
         values, gradients = (map(np.ravel, arrays_of(each)[1:]) for each in (rows, drows))
         chained = zip(_TRANSFORMATIONS, values, gradients, strict=False)

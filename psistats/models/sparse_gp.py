@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import paramz
 from numpy.typing import ArrayLike
+from paramz.transformations import __fixed__
 
 from psistats.arrays import Array, as_count, as_shaped, require
 from psistats.covariances.base import Kernel
@@ -35,11 +36,19 @@ from psistats.models.plots import plot_relevance
 from psistats.models.ranks import Ranks
 from psistats.models.streaming import Stream, Sums
 from psistats.prediction.moments import moments
-from psistats.program.arguments import Arguments
+from psistats.program.arguments import USUAL_GRADIENTS, Arguments
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
 _NOISE_SHARE = 0.01  # of the data's mean square, at the start
+# By a parameter's path, the argument of a program that it is. The rest are the kernel's.
+_ARGUMENT_OF = {
+    "X.mean": "mean",
+    "X.variance": "variance",
+    "X.binary_prob": "probability",
+    "Z": "Z",
+    "likelihood.variance": "",
+}
 
 
 class Accepted(NamedTuple):
@@ -314,6 +323,8 @@ class SparseGP(Branch, paramz.Model):
             entries(len(Z), data),
             self._has_certain_inputs,
         )
+        if self._is_fitting:  # the evaluation that ends a fit gives these gradients too
+            stream.unused = self._fixed_arguments()
         bound = collapse(
             Sums(*self._ranks.sum(*stream.sums())),
             kernel.covariance(Z, None),
@@ -333,6 +344,13 @@ class SparseGP(Branch, paramz.Model):
         self.Z.gradient, self.likelihood.variance.gradient = totals[2:]
         # Nothing later needs the gradient for psi2, which is as large as the posterior.
         return bound._replace(value=float(totals[0]), dsums=bound.dsums._replace(psi2=np.empty(0)))
+
+    def _fixed_arguments(self) -> frozenset[str]:
+        """Those of a program that no optimiser can move."""
+        is_free = np.ones(self.size, dtype=bool)
+        is_free[self.constraints[__fixed__]] = False
+        free = (path for path, _, span in spans(self) if is_free[span].any())
+        return USUAL_GRADIENTS - {_ARGUMENT_OF.get(path, "theta") for path in free}
 
     def _evaluated(self) -> Bound:
         if self._accepted is None:

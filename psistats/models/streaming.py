@@ -11,6 +11,7 @@ from psistats.expectations.graph import Memory
 from psistats.models import residence
 from psistats.models.observations import Observations
 from psistats.program.arguments import (
+    ROW_GRADIENTS,
     SUMS,
     USUAL_GRADIENTS,
     Arguments,
@@ -49,6 +50,7 @@ class Stream:
         self._data, self._arguments = data, Arguments.of(kernel, Z, rows, data.values, data.weights)
         self._program = psicomp._program(self._arguments, Outputs(psi1=SUMS, certain=certain))
         self._saved: Saved | None = None
+        self.unused: frozenset[str] = frozenset()  # gradients that `vjp` may leave at 0
         self.blocks: list[slice] = []  # of the latest `vjp`
         sums = len(Z) * (len(data.pattern) + len(data.pattern_sizes) * len(Z))
         Kuu = (10 + 2 * len(kernel.leaves())) * len(Z) * sum(Z.shape)  # and its gradient's arrays
@@ -65,6 +67,14 @@ class Stream:
         """The gradients for the kernel's parameters and Z. Those for rows overwrite ``drows``."""
         return self._run(self._vjp, upstream, drows)
 
+    def single_pass(self, upstream: Sums, drows: Rows) -> Sums:
+        """`sums`, with the gradients for the rows alone."""
+        if not self._program.options.settings.memory_limit:
+            return self._run(self._single_pass, upstream, drows)
+        self.unused = USUAL_GRADIENTS - ROW_GRADIENTS  # two passes hold less at once
+        self.vjp(upstream, drows)
+        return self.sums()
+
     def _run(self, method: Callable[..., Any], *given: Any) -> Any:
         """With the rows on the GPU, if one is in use and has room for them."""
         try:
@@ -79,15 +89,7 @@ class Stream:
         return method(self._arguments, self._memory, *given)
 
     def _sums(self, arguments: Arguments, memory: Memory) -> Sums:
-        points, data = len(arguments.Z), self._data
-        shapes = (), (len(data.pattern), points), (len(data.pattern_sizes), points, points)
-        totals = Sums(*map(np.zeros, shapes))
-
-        def take(block: slice, part: list[Any]) -> None:
-            totals.psi0[...] += data.row_counts[block] @ part[0]
-            totals.psi1[...] += part[1][:, 0]
-            totals.psi2[...] += part[2]
-
+        totals, take = self._sums_taker()
         self._saved = self._program.forward(arguments, True, Consumer(take, memory))[1]
         return totals
 
@@ -99,16 +101,48 @@ class Stream:
 
         def take(block: slice, results: list[Any]) -> None:
             part = Gradients(*results)
-            dtheta[...] += part.theta
-            dZ[...] += part.Z
-            self.blocks.append(block)
-            for target, gradient in zip(drows or (), part[3:], strict=False):
-                if target is not None:
-                    target[block] = gradient
+            for total, gradient in (dtheta, part.theta), (dZ, part.Z):
+                total += 0.0 if gradient is None else gradient
+            self._take_rows(block, part, drows)
 
-        given = Statistics(
-            upstream.psi0 * self._data.row_counts, upstream.psi1[:, None], upstream.psi2
-        )
-        wanted = USUAL_GRADIENTS if drows else frozenset({"theta", "Z"})
+        wanted = (USUAL_GRADIENTS if drows else USUAL_GRADIENTS - ROW_GRADIENTS) - self.unused
+        given = self._by_statistic(upstream)
         self._program.backward(arguments, given, wanted, self._saved, Consumer(take, memory))
         return dtheta, dZ
+
+    def _single_pass(
+        self, arguments: Arguments, memory: Memory, upstream: Sums, drows: Rows
+    ) -> Sums:
+        (totals, take_sums), count = self._sums_taker(), len(Gradients._fields)
+        self.blocks = []
+
+        def take(block: slice, results: list[Any]) -> None:
+            self._take_rows(block, Gradients(*results[:count]), drows)
+            take_sums(block, results[count:])
+
+        given = self._by_statistic(upstream)
+        self._program.single_pass(arguments, given, ROW_GRADIENTS, Consumer(take, memory))
+        return totals
+
+    def _sums_taker(self) -> tuple[Sums, Callable[[slice, list[Any]], None]]:
+        points, data = len(self._arguments.Z), self._data
+        shapes = (), (len(data.pattern), points), (len(data.pattern_sizes), points, points)
+        totals = Sums(*map(np.zeros, shapes))
+
+        def take(block: slice, part: list[Any]) -> None:
+            totals.psi0[...] += data.row_counts[block] @ part[0]
+            totals.psi1[...] += part[1][:, 0]
+            totals.psi2[...] += part[2]
+
+        return totals, take
+
+    def _take_rows(self, block: slice, part: Gradients, drows: Rows | None) -> None:
+        self.blocks.append(block)
+        for target, gradient in zip(drows or (), part[3:], strict=False):
+            if target is not None:
+                target[block] = 0.0 if gradient is None else gradient
+
+    def _by_statistic(self, upstream: Sums) -> Statistics:
+        return Statistics(
+            upstream.psi0 * self._data.row_counts, upstream.psi1[:, None], upstream.psi2
+        )
