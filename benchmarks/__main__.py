@@ -6,7 +6,7 @@ import json
 import platform
 from pathlib import Path
 
-from benchmarks import fit, peers, scaling, small
+from benchmarks import fit, peers, scaling, small, structured
 from psistats import backends
 
 
@@ -26,6 +26,8 @@ def show(results: dict, indent: str = "") -> None:
 def main() -> None:
     sections = {
         "peers": peers.against_peers,
+        "structured": structured.structured,
+        "single_pass": structured.single_pass,
         "small": small.small_calls,
         "sums": peers.sums,
         "memory": peers.memory,

@@ -78,6 +78,45 @@ def in_jax(data: Data, block_rows: int) -> Run:
 
 
 @cache
+def _jitted_with_one_variance(block_rows: int) -> tuple[Any, Any]:
+    import jax
+    import jax.numpy as jnp
+
+    def factors(precision: Any, Z: Any, mean: Any) -> Any:
+        x, z = mean * jnp.sqrt(precision), Z * jnp.sqrt(precision)
+        return jnp.exp(x @ z.T - (x * x).sum(1)[:, None] / 2 - (z * z).sum(1) / 2)
+
+    def statistics(spread: Any, variance: Any, lengthscale: Any, Z: Any, mean: Any) -> Any:
+        first, second = (1 / (lengthscale**2 + order * spread) for order in (1, 2))
+
+        def block(rows: Any) -> Any:
+            by_point = factors(second, Z, rows)
+            return factors(first, Z, rows), by_point.T @ by_point
+
+        psi1, products = jax.lax.map(block, mean.reshape(-1, block_rows, mean.shape[1]))
+        pairs = factors(spread * second / lengthscale**2, Z, Z)
+        heights = [jnp.prod(lengthscale * jnp.sqrt(each)) for each in (first, second)]
+        psi2 = variance**2 * heights[1] * pairs * products.sum(0)
+        return (
+            jnp.full(len(mean), variance),
+            variance * heights[0] * psi1.reshape(len(mean), -1),
+            psi2,
+        )
+
+    jax.config.update("jax_enable_x64", True)
+    vjp = jax.jit(lambda spread, given, up: jax.vjp(partial(statistics, spread), *given)[1](up))
+    return jax.jit(statistics), vjp
+
+
+def with_one_variance(data: Data, block_rows: int) -> Run:
+    """JAX in the matrix-product form, with no gradient for the inputs' variance."""
+    compiled, spread = _jitted_with_one_variance(block_rows), data.rows[1][0]
+    return jax_side(
+        data._replace(rows=data.rows[:1]), tuple(partial(each, spread) for each in compiled)
+    )
+
+
+@cache
 def _torch_block(compiled: bool) -> Any:
     import torch
 

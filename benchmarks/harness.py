@@ -35,11 +35,13 @@ class Workload(NamedTuple):
     slab: bool = False
     lengthscale: float = 1.0
     input_variance: float = 1.0  # scales variances drawn from 0.1 to 0.9
+    one_variance: bool = False  # for all rows
 
     def __str__(self) -> str:
-        return (
-            f"{'spike-and-slab' if self.slab else 'Gaussian'}, N={self.N}, M={self.M}, Q={self.Q}"
+        form = (
+            "spike-and-slab" if self.slab else "one variance" if self.one_variance else "Gaussian"
         )
+        return f"{form}, N={self.N}, M={self.M}, Q={self.Q}"
 
     @property
     def floor(self) -> int:
@@ -49,6 +51,8 @@ class Workload(NamedTuple):
     def draw(self, seed: int) -> Data:
         rng, shape = np.random.default_rng(seed), (self.N, self.Q)
         rows = [rng.normal(size=shape), self.input_variance * rng.uniform(0.1, 0.9, shape)]
+        if self.one_variance:
+            rows[1][1:] = rows[1][0]
         rows += [rng.uniform(0.1, 0.9, shape)] if self.slab else []
         second = rng.normal(size=(self.M, self.M))
         upstream = rng.normal(size=self.N), rng.normal(size=(self.N, self.M)), second + second.T

@@ -12,11 +12,11 @@ LARGE = Workload(10_000, 100, 10)
 WORKLOADS = [LARGE, Workload(1000, 50, 10), Workload(1000, 50, 10, slab=True)]
 
 
-def _fastest(candidates: list[Side], workload: Workload) -> Side:
+def fastest(candidates: list[Side], workload: Workload, ours: Side = sides.ours) -> Side:
     """A peer is timed at its best block size."""
     entries = {str(index): (side, workload) for index, side in enumerate(candidates)}
     check_agreement(
-        {"psistats": sides.ours, **{name: side for name, (side, _) in entries.items()}}, workload
+        {"psistats": ours, **{name: side for name, (side, _) in entries.items()}}, workload
     )
     times = race(entries, rounds=2, seconds=0.2)
     return candidates[int(min(times, key=lambda name: times[name]["best"]))]
@@ -27,8 +27,8 @@ def _handwritten(workload: Workload) -> dict[str, Side]:
     torch_sides: list[Side] = [partial(in_torch, block_rows=size) for size in sizes[1:]]
     torch_sides.append(partial(in_torch, block_rows=250, compiled=True))
     return {
-        "JAX": _fastest([partial(in_jax, block_rows=size) for size in sizes], workload),
-        "PyTorch": _fastest(torch_sides, workload),
+        "JAX": fastest([partial(in_jax, block_rows=size) for size in sizes], workload),
+        "PyTorch": fastest(torch_sides, workload),
     }
 
 

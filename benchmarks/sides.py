@@ -66,7 +66,7 @@ def through_torch(data: Data) -> Run:
     return run
 
 
-def jax_side(data: Data, compiled: tuple[Any, Any]) -> Run:
+def jax_side(data: Data, compiled: tuple[Any, ...]) -> Run:
     """Times a jitted value call and a jitted gradient call."""
     import jax
 
