@@ -7,10 +7,12 @@ import numpy as np
 
 from psistats.arrays import RANGES, refuse_entry
 from psistats.backends.cuda import covariances
+from psistats.backends.cuda.array_functions import DeviceFunctions
 from psistats.backends.cuda.gpu import Gpu
 from psistats.device import DeviceArray
 from psistats.inputs import CONDITIONS, allowances, require_covariances
-from psistats.program.arguments import Arguments
+from psistats.program.arguments import Arguments, Gradients
+from psistats.program.loop import Consumer
 
 
 def place(arguments: Arguments, gpu: Gpu, memory_limit: int | None) -> Arguments:
@@ -35,6 +37,20 @@ def place(arguments: Arguments, gpu: Gpu, memory_limit: int | None) -> Arguments
     if is_full and isinstance(arguments.variance, DeviceArray):
         _require_covariances(arguments.variance, placed.variance, gpu, memory_limit)
     return placed
+
+
+def with_one_dZ(consumer: Consumer, count: int, functions: DeviceFunctions) -> Consumer:
+    """The points' gradients are summed on the device, and all come with the last block of rows."""
+    totals: dict[int, DeviceArray] = {}
+
+    def take(block: slice, results: list[Any]) -> None:
+        for at in map(Gradients._fields.index, ("Z", "other_Z")):
+            if (dZ := results[at]) is not None:
+                totals[at] = functions.add(totals[at], dZ) if at in totals else dZ
+                results[at] = totals[at] if block.stop == count else np.zeros(dZ.shape)
+        consumer.take(block, results)
+
+    return consumer._replace(take=take)
 
 
 def _packed(array: Any, gpu: Gpu) -> DeviceArray | None:

@@ -198,7 +198,10 @@ class Program:
                 FallbackWarning,
             )
         if consumer := loop.consumer:
-            loop = loop._replace(consumer=consumer.after(functions.to_host))
+            consumer = consumer.after(functions.to_host)
+            if upstream:
+                consumer = device.with_one_dZ(consumer, len(arguments.mean), functions)
+            loop = loop._replace(consumer=consumer)
         with functions.gpu.session((*arguments, *upstream)):
             given = [None if each is None else functions.packed(each) for each in upstream]
             placed = device.place(arguments, functions.gpu, loop.dispatch.settings.memory_limit)

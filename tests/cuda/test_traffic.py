@@ -55,7 +55,7 @@ def jobs(seen, ending):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("consumed", [False])
+@pytest.mark.parametrize("consumed", [False, True])
 def test_Z_and_its_gradient_cross_once_for_all_terms_and_blocks(emulated, seen, form, consumed):
     Z, q, upstream = case = random_case(form, 9, 7, 2)
     arguments = read_arguments(MANY_TERMS, Z, put_case(emulated, *case)[1])[0]
