@@ -9,7 +9,8 @@ def test_a_write_past_an_allocation_is_noticed():
 import dataclasses
 gpu = EmulatedBackend().gpu(None)
 with gpu.session():
-    gpu.contract("->n", into=dataclasses.replace(gpu.zeros(1000), shape=(1001,)))"""
+    too_long = dataclasses.replace(gpu.zeros(1000), shape=(1001,))
+    gpu.contract("n->n", gpu.zeros(1001), into=too_long)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode != 0
     assert "AddressSanitizer: heap-buffer-overflow" in done.stderr
