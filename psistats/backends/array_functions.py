@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from psistats.arrays import Array
+from psistats.backends.reference import Whitening
 
 _FEW_PRODUCTS = 2**16  # of two operands' sizes, below which finding a BLAS call is not repaid
 
@@ -57,8 +58,6 @@ def width(variance: Array, length: Array) -> Array:
 
 def whiten(covariance: Array, lengths: Array) -> list[Array]:
     """covariance (covariance + length²)⁻¹, then the precision, width and height of `Whitening`."""
-    from psistats.backends.reference import Whitening  # here, as base.py imports this module
-
     # To a column that an RBF ignores, this length is as good as infinite.
     endless = 1e20 * np.sqrt(np.abs(np.einsum("nqq->nq", covariance))) + 1
     white = Whitening(covariance, np.where(np.isinf(lengths), endless, abs(lengths).clip(5e-324)))

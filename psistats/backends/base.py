@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.backends import array_functions
 from psistats.backends.batch import Batch, Expectation
 from psistats.errors import BackendError
 from psistats.rows import Form, Rows
@@ -110,7 +109,7 @@ class Backend(abc.ABC):
 
     The constructor takes no arguments, and raises `BackendError` if the backend cannot work here.
     Only the built-in GPU backends are ever given device arrays: packed ones, for all that has N
-    rows and for the upstream gradient. Their result is then a device array too.
+    rows, for Z and for the upstream gradient. Their result is then a device array too.
     """
 
     name: str
@@ -140,7 +139,7 @@ class Backend(abc.ABC):
     ) -> list[Array]:
         """A new array for each of the expectations that ``batch.fill(arrays)`` gives."""
         rows, expectations = batch.fill(arrays)
-        functions, totals = self._array_functions(rows, settings), []
+        totals = []
         settings = self._less_copies(rows, expectations, settings)[0]
         for expectation in expectations:
             total: Any = None
@@ -149,8 +148,8 @@ class Backend(abc.ABC):
                 if problem.shape != expectation.shape(len(rows.mean)):
                     value = np.ascontiguousarray(value[_corner(expectation)])
                 if _is_mirrored(expectation, problem):
-                    value = functions.add(value, value.swapaxes(1, 2))
-                total = value if total is None else functions.add(total, value)
+                    value = value + value.swapaxes(1, 2)
+                total = value if total is None else total + value
             totals.append(total)
         return totals
 
@@ -168,10 +167,9 @@ class Backend(abc.ABC):
         for lengths is for their logarithms.
         """
         (rows, expectations), (drows, all_targets) = batch.fill(arrays), batch.fill(into)
-        functions = self._array_functions(rows, settings)
         settings = self._less_copies(rows, expectations, settings)[0]
         drows = Rows._make(
-            functions.zeros(array.shape) if target is None and array is not None else target
+            np.zeros(array.shape) if target is None and array is not None else target
             for array, target in zip(rows, drows, strict=True)
         )
         for expectation, given, targets in zip(expectations, upstreams, all_targets, strict=True):
@@ -182,10 +180,11 @@ class Backend(abc.ABC):
                     upstream = np.zeros(problem.shape)
                     upstream[_corner(expectation)] = given
                 if _is_mirrored(expectation, problem):
-                    upstream = functions.add(given, given.swapaxes(1, 2))
+                    upstream = given + given.swapaxes(1, 2)
                 sensitivities = Sensitivities(drows, dZ, targets.weights, dleft_Z)
                 parameters = self.backward(problem, upstream, sensitivities, settings)
-                _share_out(expectation, terms, parameters, sensitivities, targets)
+                add_parameters(expectation, terms, parameters, targets)
+                _add_points(expectation, sensitivities, targets)
 
     def single_pass_many(
         self,
@@ -214,7 +213,7 @@ class Backend(abc.ABC):
             for expectation in expectations
             for _, _, problem in self._problems(rows, expectation)
         )
-        return largest.plus(copies, on_device=not isinstance(rows.mean, np.ndarray))
+        return largest.plus(copies, on_device=False)
 
     def _less_copies(
         self, rows: Rows, expectations: Sequence[Expectation], settings: Settings
@@ -227,9 +226,6 @@ class Backend(abc.ABC):
                 copies = max(copies, 3 * 8 * math.prod(first.shape))
         limit = settings.memory_limit and max(1, settings.memory_limit - copies)
         return settings._replace(memory_limit=limit), copies
-
-    def _array_functions(self, rows: Rows, settings: Settings) -> Any:
-        return array_functions
 
     def _problems(self, rows: Rows, expectation: Expectation) -> Iterator[tuple[int, int, Problem]]:
         """Each pair of terms, with their numbers. Of a symmetric sum only one order is taken."""
@@ -271,20 +267,21 @@ def _corner(expectation: Expectation) -> tuple[slice, ...]:
     return np.s_[:, :left_points, -points:]
 
 
-def _share_out(
-    given: Expectation, terms: list[int], parameters: Array, found: Sensitivities, into: Expectation
-) -> None:
-    """Add one problem's gradients to those of the two sums."""
-    left, right = given.left, given.right
-    scales = left.scales[terms[0]] if left else 1.0, right.scales[terms[1]]
+def add_parameters(given: Expectation, terms: list[int], found: Array, into: Expectation) -> None:
+    """Add what `Backend.backward` returns for a pair of terms to the two sums' gradients."""
+    scales = given.left.scales[terms[0]] if given.left else 1.0, given.right.scales[terms[1]]
+    for side, dsum in enumerate(into[:2]):
+        if dsum and dsum.scales is not None:
+            dsum.scales[terms[side]] += found[-1] * scales[1 - side]
+        if dsum and dsum.lengths is not None:
+            dsum.lengths[terms[side]] += found[:-1].reshape(2, -1)[side]
+
+
+def _add_points(given: Expectation, found: Sensitivities, into: Expectation) -> None:
+    """Add one problem's gradients for the points, which may be stacked, to the two sums'."""
     dleft_Z = found.left_Z
-    if left and len(found.Z) > len(right.Z):
-        dleft_Z = found.Z[: len(left.Z)]
-    for side, dZ in enumerate((dleft_Z, found.Z[-len(right.Z) :])):
-        dscales, dlog_lengths, target = into[side] or (None,) * 3  # type: ignore[misc]
-        if dscales is not None:
-            dscales[terms[side]] += parameters[-1] * scales[1 - side]
-        if dlog_lengths is not None:
-            dlog_lengths[terms[side]] += parameters[:-1].reshape(2, -1)[side]
-        if target is not None and dZ is not None:
-            target += dZ
+    if given.left and len(found.Z) > len(given.right.Z):
+        dleft_Z = found.Z[: len(given.left.Z)]
+    for dsum, dZ in zip(into[:2], (dleft_Z, found.Z[-len(given.right.Z) :]), strict=True):
+        if dsum and dsum.Z is not None and dZ is not None:
+            dsum.Z[...] += dZ

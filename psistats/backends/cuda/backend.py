@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from psistats import tracing
 from psistats.arrays import Array
-from psistats.backends.base import Footprint, Problem, Sensitivities, Settings
-from psistats.backends.batch import Batch, Expectation
+from psistats.backends.base import Footprint, Problem, Sensitivities, Settings, add_parameters
+from psistats.backends.batch import Batch
 from psistats.backends.cuda.passes import Targets
 from psistats.backends.cuda.schedule import WARPS_PER_PROCESSOR, Schedule, Sums
 from psistats.backends.cuda.startup import StartsGpus
@@ -55,7 +55,7 @@ class CudaBackend(StartsGpus):
         found = run.backward(upstreams, [Targets.of(drows, each) for each in gradients])
         for given, wanted, by_pair in zip(expectations, gradients, found, strict=True):
             for (*terms, _), parameters in zip(self._problems(rows, given), by_pair, strict=True):
-                _add_parameters(given, terms, parameters, wanted)
+                add_parameters(given, terms, parameters, wanted)
 
     def footprint_many(
         self, batch: Batch, arrays: Sequence[Array], backward: bool, settings: Settings
@@ -89,13 +89,3 @@ class PycudaBackend(CudaBackend):
     name = "pycuda"
     adapter = "psistats.backends.cuda.pycuda_driver:PycudaDriver"
     needs = "nvcc on the PATH"
-
-
-def _add_parameters(given: Expectation, terms: list[int], found: Array, into: Expectation) -> None:
-    """Add what `Backend.backward` returns for a pair of terms to the two sums' gradients."""
-    scales = given.left.scales[terms[0]] if given.left else 1.0, given.right.scales[terms[1]]
-    for side, dsum in enumerate(into[:2]):
-        if dsum and dsum.scales is not None:
-            dsum.scales[terms[side]] += found[-1] * scales[1 - side]
-        if dsum and dsum.lengths is not None:
-            dsum.lengths[terms[side]] += found[:-1].reshape(2, -1)[side]
