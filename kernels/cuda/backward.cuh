@@ -60,6 +60,7 @@ PSI_INLINE void backward(const Sweep& sweep) {
       }
     });
     upstream.end_row(form.height());
+    gradients.end_row();
     PSI_EACH_DIM(q) {
       const LengthGradients lengths = gradients.row_vjp(q);
       add_to_parameter(warp, sweep.own_side * kDims + q, lengths.own);

@@ -111,6 +111,7 @@ class FullGaussian::Backward {
         moments_(warp.scratch, kDims),
         drift_(warp.scratch.lane_array(kDims)),
         split_(warp.scratch.lane_array(kDims)),
+        stretch_(warp.scratch.lane_array(kDims)),
         line_(warp.scratch.lane_array(kDims)) {}
 
   PSI_INLINE void begin_row() {
@@ -152,17 +153,23 @@ class FullGaussian::Backward {
     return shift - gaps_.of_point[q] * form_.height_ * form_.pairs_.dimension(q).gap_scale;
   }
 
-  PSI_INLINE LengthGradients row_vjp(int q) {
+  PSI_INLINE void end_row() const {
     const Sweep& sweep = form_.warp_.sweep;
     const Whitening& whitening = form_.whitening_;
-    const double total = sweep.portion * row_total_, height = form_.height_;
-    form_.pairs_.add_to_row(sweep.dmean, q, -sweep.scale * drift_[q]);
-    unwhiten_moments(q);
-    if (sweep.dvariance) covariance_vjp(q, total);
+    const double total = sweep.portion * row_total_;
+    PSI_LOOP for (int q = 0; q < kDims; ++q) {
+      form_.pairs_.add_to_row(sweep.dmean, q, -sweep.scale * drift_[q]);
+      unwhiten_moments(q);
+      if (sweep.dvariance) covariance_vjp(q, total);
+      // Every term shrinks as 1 / length², so a long length keeps its relative accuracy.
+      const double sharpness = square(whitening.widths.height[q]);
+      stretch_[q] = total * whitening.own_gain(q) + sharpness * spread(q);
+    }
+  }
 
-    // Every term shrinks as 1 / length², so a long length keeps its relative accuracy.
-    const double sharpness = square(whitening.widths.height[q]);
-    const double stretch = height * (total * whitening.own_gain(q) + sharpness * spread(q));
+  PSI_INLINE LengthGradients row_vjp(int q) {
+    const Sweep& sweep = form_.warp_.sweep;
+    const double height = form_.height_, stretch = height * stretch_[q];
     const double gaps = height * (sweep.portion * gaps_.squares_of_row[q]);
     const double own = form_.own_share(q), other = form_.other_share(q);
     // A lengthscale also moves the split of the residual between the two sides.
@@ -211,7 +218,7 @@ class FullGaussian::Backward {
   GapSums& gaps_;
   PairArray whites_;  // sums of W white, over the staged pairs
   Triangle moments_;  // this side's part of the sums of W white whiteᵀ, over all pairs
-  LaneArray drift_, split_, line_;
+  LaneArray drift_, split_, stretch_, line_;
   double total_, row_total_;
 };
 

@@ -90,6 +90,8 @@ class Gaussian::Backward {
 
   PSI_INLINE double point_vjp(int q) { return chain_.point_vjp(q, total_, form_.height_); }
 
+  PSI_INLINE void end_row() {}
+
   PSI_INLINE LengthGradients row_vjp(int q) { return chain_.row_vjp(q, row_total_, form_.height_); }
 
   // The sum of upstream times value over the row's pairs.

@@ -153,6 +153,8 @@ class SpikeAndSlab::Backward {
            spike_moment * form_.pairs_.dimension(q).own_inverse_length;
   }
 
+  PSI_INLINE void end_row() {}
+
   PSI_INLINE LengthGradients row_vjp(int q) {
     const Sweep& sweep = form_.warp_.sweep;
     const double total = row_totals_[q];

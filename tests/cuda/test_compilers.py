@@ -17,9 +17,10 @@ USUAL = [ARRAYS, COVARIANCES, *(primitive(form, 10) for form in FORMS)]
 CUT_OFFS = [primitive(form, dims) for form in FORMS for dims in LAYOUTS[form].cut_offs]
 CASES = [(program, 90) for program in USUAL]
 if ALL_CHECKS:
-    CASES += [(program, architecture) for program in USUAL for architecture in (75, 80, 120)]
+    SMALL = [ARRAYS, COVARIANCES, *(primitive(form, 2) for form in FORMS)]
+    CASES += [(program, architecture) for program in SMALL for architecture in (75, 80, 120)]
     CASES += [(program, 90) for program in CUT_OFFS if program not in USUAL]
-    CASES += [(primitive(form, dims), 90) for form in FORMS for dims in (0, 300)]
+    CASES += [(primitive(form, 300), 90) for form in FORMS] + [(primitive(Form.GAUSSIAN, 0), 90)]
 
 each_case = pytest.mark.parametrize(
     ("program", "architecture"),

@@ -34,8 +34,9 @@ if ALL_CHECKS:
     @pytest.mark.parametrize("form", FORMS)
     @pytest.mark.parametrize("tier", [1, 2])
     def test_each_move_to_scratch_memory(emulated, form, tier):
-        dims = LAYOUTS[form].cut_offs[tier - 1] + 1
-        problem = random_problem(form, "cross", "weighted sums", (35, 34, dims + 1))
+        # Tier 2 shares its program with the conformance test of many columns.
+        shape = (35, 34, LAYOUTS[form].cut_offs[0] + 2) if tier == 1 else (2, 33, 70)
+        problem = random_problem(form, "cross", "weighted sums", shape)
         assert_all_close(run(emulated, problem), run(NumpyBackend(), problem), 1e-12)
 
 

@@ -20,7 +20,7 @@ class Layout(NamedTuple):
 LAYOUTS = {
     Form.GAUSSIAN: Layout("Gaussian", 32, (10, 22), ((3, 0), (5, 2), (6, 4)), (1, 2)),
     Form.SPIKE_AND_SLAB: Layout("SpikeAndSlab", 28, (11, 16), ((3, 3), (4, 5), (10, 11)), (23, 10)),
-    Form.FULL_GAUSSIAN: Layout("FullGaussian", 16, (10, 20), ((6, 3), (22, 3), (23, 6)), (2, 3)),
+    Form.FULL_GAUSSIAN: Layout("FullGaussian", 16, (10, 16), ((6, 4), (22, 4), (23, 7)), (2, 3)),
 }
 _EXPONENTIAL_WORK = 20
 
