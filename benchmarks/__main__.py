@@ -6,7 +6,7 @@ import json
 import platform
 from pathlib import Path
 
-from benchmarks import fit, peers, scaling, small, structured
+from benchmarks import fit, moments, peers, scaling, small, structured
 from psistats import backends
 
 
@@ -29,6 +29,7 @@ def main() -> None:
         "structured": structured.structured,
         "single_pass": structured.single_pass,
         "small": small.small_calls,
+        "moments": moments.moments,
         "sums": peers.sums,
         "memory": peers.memory,
         "scaling": scaling.scaling,

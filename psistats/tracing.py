@@ -66,3 +66,15 @@ def traced(function: Callable[..., Any], *args: Any) -> Any:
         current.reset(token)
         for listener in watching:
             listener.call_ended(trace)
+
+
+def as_stage(stage: str, function: Callable[..., Any], *args: Any) -> Any:
+    """`traced`, for work that runs no program."""
+
+    def timed() -> Any:
+        result = function(*args)
+        if trace := current.get():
+            trace.lap(stage)
+        return result
+
+    return traced(timed) if listeners else function(*args)

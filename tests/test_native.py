@@ -78,7 +78,7 @@ def test_subnormal_mode_is_restored():
 def test_ctrl_c_cancels_the_native_code(monkeypatch):
     """Uninterrupted, this call would take hours."""
     q, Z = ps.Gaussian(np.zeros((4000, 500)), 1), np.zeros((5000, 500))
-    library, started = CpuBackend()._library, threading.Event()
+    library, started = CpuBackend().library, threading.Event()
     forward = library.psi_forward
 
     def interrupted(*arguments):
@@ -104,7 +104,7 @@ def test_ctrl_c_cancels_the_work_on_full_covariances(monkeypatch):
     problem = Problem(None, np.full(columns, 9.0), 1.0, np.zeros((1, columns)), rows)
     into, backward = (
         Sensitivities(rows.zeros(), np.zeros_like(problem.Z)),
-        backend._library.psi_backward,
+        backend.library.psi_backward,
     )
 
     def interrupted(layout, values):
@@ -116,7 +116,7 @@ def test_ctrl_c_cancels_the_work_on_full_covariances(monkeypatch):
         timer.join()
         return status
 
-    monkeypatch.setattr(backend._library, "psi_backward", interrupted)
+    monkeypatch.setattr(backend.library, "psi_backward", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

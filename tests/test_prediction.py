@@ -9,22 +9,14 @@ import pytest
 import psistats as ps
 from psistats.rows import Form
 from tests.cases import random_case
-from tests.oracles import assert_all_close, assert_close, grid, sample
+from tests.moments import ALL, Collapsed, Exact, assert_as_promised, integrated
+from tests.oracles import assert_all_close, assert_close, sample
 
-pytestmark = pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*no closed-form:psistats.ApproximationWarning")
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(25, 2))
 Y = 5 + 3 * np.sin(X @ RNG.normal(size=(2, 3))) + 0.1 * RNG.normal(size=(25, 3))
-K = GPy.kern
-
-
-def moments(model, points, weights):
-    """The four moments of the model's prediction over weighted points."""
-    mean, variance = model.predict(points)
-    centred = mean - weights @ mean
-    covariance = (centred.T * weights) @ centred
-    covariance += np.diag(weights @ np.broadcast_to(variance, mean.shape))
-    return weights @ mean, np.diag(covariance), covariance, (points.T * weights) @ centred
+K, MAPS = GPy.kern, GPy.mappings
 
 
 def missing_data_model():
@@ -33,12 +25,20 @@ def missing_data_model():
     return build(gappy, 2, X=X.copy(), Z=X[:6].copy(), num_inducing=6, missing_data=True)
 
 
+def affine():
+    inner = MAPS.Additive(MAPS.Identity(2, 2), MAPS.Constant(2, 2, [1.0, -2.0]))
+    return MAPS.Compound(inner, MAPS.Linear(2, 3))
+
+
 MODELS = {
     "exact": lambda: GPy.models.GPRegression(X, Y, K.RBF(2, 2.0, 1.5) + K.Linear(2) + K.White(2)),
     "normalised": lambda: GPy.models.GPRegression(X, Y, K.RBF(2), normalizer=True),
     "sparse": lambda: GPy.models.SparseGPRegression(X, Y, K.RBF(2) + K.Linear(2), Z=X[:6].copy()),
     "one column": lambda: GPy.models.GPRegression(X, Y, K.RBF(1, active_dims=[1])),
     "missing data": missing_data_model,
+    "constant mean": lambda: GPy.models.GPRegression(X, Y, mean_function=MAPS.Constant(2, 3, 4.0)),
+    "affine mean": lambda: GPy.models.GPRegression(X, Y, normalizer=True, mean_function=affine()),
+    "sparse mean": lambda: GPy.models.SparseGPRegression(X, Y, mean_function=MAPS.Linear(2, 3)),
 }
 
 
@@ -48,19 +48,13 @@ def test_moments_match_integration(name, form):
     model, q = MODELS[name](), random_case(form, 2, columns=2)[1]
     gaussian = form != Form.SPIKE_AND_SLAB
     prediction = ps.predict(model, q, output_covariance=True, input_output_covariance=gaussian)
-    for n in range(2):
-        expected = moments(model, *grid(q._rows(), n, 50))
-        assert_all_close(
-            [each[n] for each in prediction[: 3 + gaussian]], expected[: 3 + gaussian], 1e-9
-        )
+    assert_all_close(prediction[: 3 + gaussian], integrated([model], q, 50)[: 3 + gaussian], 1e-9)
 
 
 def test_quadrature_kernel():
     model, q = GPy.models.GPRegression(X, Y, K.Matern52(2)), random_case(count=1, columns=2)[1]
     prediction = ps.predict(model, q, output_covariance=True, input_output_covariance=True)
-    assert_all_close(
-        [each[0] for each in prediction], moments(model, *grid(q._rows(), 0, 90)), 1e-3
-    )
+    assert_all_close(prediction, integrated([model], q, 90), 1e-3)
 
 
 @pytest.mark.parametrize("variance", [0, 0.01, 1])
@@ -70,12 +64,54 @@ def test_sine_matches_sampling(variance):
     q = ps.Gaussian([[0.5]], variance)
     count = 200_000 if variance else 1
     points = sample(q._rows(), 0, count, np.random.default_rng(0))
-    expected = moments(model, points, np.full(count, 1 / count))
+    means, variances = model.predict(points)
+    expected = means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0)
     for gp in (model, ps.Posterior.from_data(ps.RBF(), x, np.sin(x), 0.01 + 1e-8)):
         mean, spread, *rest = ps.predict(gp, q)
         assert rest == [None, None]
         assert_close(mean[0], expected[0], 1e-2 if variance else 1e-10)
         assert_close(spread[0], expected[1], 1e-2 if variance else 1e-5)
+
+
+def test_a_line_fitted_by_gpy_passes_the_inputs_variance_on():
+    x = np.linspace(0, 1, 20)[:, None]
+    model = GPy.models.GPRegression(x, x.copy())
+    model.optimize()
+    assert_close(ps.predict(model, ps.Gaussian([[0.3]], 1e-4)).variance, [[1e-4]], 1e-3)
+    model.set_Y(2 * x)
+    assert_close(ps.predict(model, ps.Gaussian([[0.3]], 1e-4)).variance, [[4e-4]], 1e-3)
+
+
+@pytest.mark.parametrize("variance", [0, 1e-8, 1e-3])
+def test_gpys_sparse_regression_is_right_at_low_noise(variance):
+    x = np.linspace(-3, 3, 200)[:, None]
+    model = GPy.models.SparseGPRegression(x, np.c_[np.sin(x), 0 * x], Z=x[::8].copy())
+    model.likelihood.variance = 1e-8  # which is GPy's least, and its jitter
+    reference, q = (
+        Collapsed(ps.RBF(), x[::8], x, model.Y, 1e-8, 1e-8),
+        ps.Gaussian(x[::9], variance),
+    )
+    assert_as_promised(ps.predict(model, q).variance, integrated([reference], q).variance, 1)
+
+
+def test_a_noise_for_each_point_adds_nothing_at_new_inputs():
+    model, q = Exact(ps.RBF(), X, Y, np.linspace(0.01, 1, 25)), random_case(count=2, columns=2)[1]
+    assert_all_close(ps.predict(model.gp, q, **ALL), integrated([model], q), 1e-10)
+
+
+@pytest.mark.parametrize("whitened", [True, False])
+@pytest.mark.parametrize("shape", [(6, 6), (3, 6, 6)])
+def test_a_variational_posterior_has_its_distribution_at_z(whitened, shape):
+    kern, Z, root = ps.RBF(2.0) + ps.Linear(), X[:6], np.random.default_rng(0).normal(size=shape)
+    gp = ps.Posterior.from_variational(kern, Z, Y[:6], root, 0.1, whitened=whitened, mean=(None, 7))
+    factor = np.linalg.cholesky(kern.K(Z)) if whitened else np.eye(6)
+    spread = np.broadcast_to(np.sum((factor @ root) ** 2, axis=-1), (3, 6)).T
+    assert_all_close(
+        ps.predict(gp, ps.Gaussian(Z, 0))[:2], [factor @ Y[:6] + 7, spread + 0.1], 1e-11
+    )
+    arrays = ps.Posterior(kern, Z, gp.woodbury_vector, gp.woodbury_inv, 0.1)
+    q = random_case(count=2, columns=2)[1]
+    assert_all_close(ps.predict(gp, q, **ALL)[1:], ps.predict(arrays, q, **ALL)[1:], 1e-10)
 
 
 def test_noise_can_be_left_out():
@@ -107,8 +143,18 @@ def test_what_is_refused():
         ps.predict(ps.RBF(), q)
     with pytest.raises(ValueError, match="the GP takes Q = 2"):
         ps.predict(MODELS["exact"](), ps.Gaussian(Y, 0.1))
-    with pytest.raises(ValueError, match="mean function"):
-        ps.predict(GPy.models.GPRegression(X, Y, mean_function=GPy.mappings.Linear(2, 3)), q)
+    with pytest.raises(ValueError, match="mean function MLP"):
+        ps.predict(GPy.models.GPRegression(X, Y, mean_function=MAPS.MLP(2, 3)), q)
+    with pytest.raises(ValueError, match="empty list"):
+        ps.predict([], q)
+    with pytest.raises(ValueError, match=r"gp\[1\] takes Q = 3"):
+        ps.predict([MODELS["exact"](), ps.Posterior.from_data(ps.RBF(), Y, Y, 0.1)], q)
+    with pytest.raises(TypeError, match=r"expected a pair \(A, b\)"):
+        ps.Posterior.from_data(ps.RBF(), X, Y, 0.1, mean=np.sin)
+    with pytest.raises(ValueError, match=r"A of mean has shape \(3, 2\)"):
+        ps.Posterior.from_data(ps.RBF(), X, Y, 0.1, mean=(np.ones((3, 2)), 0))
+    with pytest.raises(ValueError, match="Z is singular; add the jitter"):
+        ps.Posterior.from_variational(ps.RBF(), X[[0, 0]], Y[:2], np.eye(2))
     with pytest.raises(ValueError, match="include_noise=False"):
         ps.predict(GPy.models.GPClassification(X, (Y[:, :1] > 5) * 1.0), q)
     with pytest.raises(ValueError, match="needs Gaussian inputs"):

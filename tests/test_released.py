@@ -74,6 +74,12 @@ def test_posteriors_predict_what_they_predicted():
         assert_all_close(found, expected, 1e-11)
 
 
+def test_posteriors_of_version_2_keep_their_factors_and_means():
+    for gp, q, expected in pickle.loads((FIXTURES / "posteriors_v2.pickle").read_bytes()):
+        found = ps.predict(gp, q, output_covariance=True, input_output_covariance=True)
+        assert_all_close(found, expected, 1e-6)  # of variances that are 1e-8 of the prior
+
+
 def test_reports_still_print():
     plan, error, cache, check = stored("objects")["reports"]
     assert "numpy, because it was named" in str(plan)

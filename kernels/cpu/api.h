@@ -1,4 +1,4 @@
-// The C boundary of the native CPU backend, mirrored by psistats/backends/packing.py.
+// The C boundary of the native CPU backend, mirrored by psistats/backends/{packing,moments}.py.
 // Every field is eight bytes wide, so the structures have no padding. Arrays are C-ordered.
 #pragma once
 
@@ -74,6 +74,49 @@ struct PsiPlan {
   int64_t methods;  // a bit for each that is taken
 };
 
+// A fitted GP whose kernel is a sum of RBFs, a linear kernel and constants. Output d has the
+// variance k(x, x) - |a|², or k(x, x) - aᵀ cores[pattern[d]] a, where factor a = k(Z, x).
+struct PsiPosterior {
+  int64_t points, outputs, terms, matrices;  // M, D, T and K
+  double bias;
+  double prior;              // k(x, x), without the linear kernel
+  const double* scales;      // (T)
+  const double* precisions;  // (T, Q): 1 / lengthscale²
+  const double* linear;      // (Q)
+  const double* inducing;    // (M, Q)
+  const double* weights;     // (M, D)
+  const double* factor;      // (M, M), lower triangular; null is the identity
+  const double* cores;       // (K, M, M), symmetric; null is the identity
+  const double* inverses;    // (K, M, M): factor⁻ᵀ cores factor⁻¹
+  const double* sizes;       // (M): of the inverses' diagonals
+  const int64_t* pattern;    // (D)
+};
+
+struct PsiMomentsCall {
+  int64_t threads;
+  const int64_t* cancelled;
+  int64_t gps;
+  const PsiPosterior* posteriors;  // whose outputs lie side by side, D in all
+  int64_t rows, columns, is_full;
+  const double* mean;      // (N, Q)
+  const double* variance;  // (N, Q), or (N, Q, Q) if `is_full`
+};
+
+// psistats/prediction/parts.py says what these are. `error` still lacks the factor of the rounding
+// unit, and is NaN for a row that is too wide for the method.
+struct PsiMoments {
+  int64_t between;  // whether `nonlinear` is (N, D, D), or else (N, D)
+  double *mean, *slope, *nonlinear, *own, *prior, *error;
+};
+
+struct PsiMomentsGradients {
+  const double* of_mean;        // (N, D)
+  const double* of_covariance;  // (N, D, D), symmetric
+  const double* of_cross;       // (N, Q, D)
+  double* mean;                 // (N, Q); NaN for a row that is too wide
+  double* covariance;           // (N, Q, Q)
+};
+
 #define PSI_EXPORT __attribute__((visibility("default")))
 
 // Bit 0: AVX2 and FMA. Bit 1: AVX-512.
@@ -87,4 +130,8 @@ PSI_EXPORT int64_t psi_backward(const int64_t* layout, const int64_t* values);
 // Each size in `plan` is the largest over the pairs of terms. It reads no weights and no results.
 PSI_EXPORT int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_t backward,
                             PsiPlan* plan);
+
+// In memory a PsiMoments follows the first call, and a PsiMomentsGradients the second.
+PSI_EXPORT int64_t psi_moments(const PsiMomentsCall* call);
+PSI_EXPORT int64_t psi_moments_vjp(const PsiMomentsCall* call);
 }

@@ -91,7 +91,8 @@ PsiStatus for_each_problem(const PsiCall& call, const Request& request, const Ps
 }
 
 // Every loop that can run long asks this. What a cancelled call leaves behind is thrown away.
-inline bool is_cancelled(const PsiCall& call) {
+template <class Call>
+bool is_cancelled(const Call& call) {
   return call.cancelled && __atomic_load_n(call.cancelled, __ATOMIC_RELAXED);
 }
 

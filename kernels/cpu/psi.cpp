@@ -1,9 +1,12 @@
 // Entry points: choose a method for each pair of terms, run it, and turn exceptions into statuses.
+#include <atomic>
+
 #include "api.h"
 #include "few_rows.hpp"
 #include "full_gaussian.hpp"
 #include "gaussian.hpp"
 #include "grid.hpp"
+#include "moments_vjp.hpp"
 #include "pair_loop.hpp"
 #include "shared_variance.hpp"
 #include "spike_and_slab.hpp"
@@ -133,6 +136,38 @@ PsiStatus for_each_expectation(const int64_t* layout, const int64_t* values, Bod
   }
 }
 
+// Rows are independent, so threads claim a few at a time and add nothing up.
+template <class Worker>
+PsiStatus run_moments(const PsiMomentsCall& call) {
+  const Index threads = std::min(call.threads, call.rows);
+  const Index block_rows = std::clamp<Index>(call.rows / (8 * threads), 1, 32);
+  std::atomic<PsiStatus> status = PSI_OK;
+  const auto guarded = [&](auto&& body) {
+    try {
+      body();
+    } catch (const std::bad_alloc&) {
+      status = PSI_NO_MEMORY;
+    }
+  };
+  guarded([&] {
+    Workspace workspace(Workspace::kAllocate);
+    std::vector<std::unique_ptr<Worker>> workers;
+    const auto& arrays = *reinterpret_cast<const typename Worker::Arrays*>(&call + 1);
+    for (Index thread = 0; thread < threads; ++thread)
+      workers.push_back(std::make_unique<Worker>(call, arrays, workspace));
+    const auto work = [&](Index thread, Index block, Index) {
+      [[maybe_unused]] const FlushSubnormals flush;
+      const Index end = std::min(call.rows, (block + 1) * block_rows);
+      for (Index row = block * block_rows; row < end; ++row)
+        guarded([&] { workers[thread]->run(row); });
+    };
+    run_in_order(
+        divide_up(call.rows, block_rows), threads, threads * kSlotsPerThread, work, [](Index) {},
+        [&] { return is_cancelled(call); });
+  });
+  return status;
+}
+
 }  // namespace
 }  // namespace psi
 
@@ -181,3 +216,7 @@ int64_t psi_backward(const int64_t* layout, const int64_t* values) {
                                whole);
       });
 }
+
+int64_t psi_moments(const PsiMomentsCall* call) { return run_moments<Moments>(*call); }
+
+int64_t psi_moments_vjp(const PsiMomentsCall* call) { return run_moments<MomentsVjp>(*call); }

@@ -1,10 +1,8 @@
 """The native CPU backend: vectorised C++ on all cores."""
 
-import ctypes
 import itertools
 import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,8 +23,6 @@ from psistats.errors import BackendError, MemoryLimitError
 from psistats.machine import default_threads, format_bytes
 from psistats.rows import Rows
 
-_LONG_WORK = 4e7  # multiply-adds that may take long enough for someone to press Ctrl-C
-
 
 class CpuBackend(Backend):
     """Uses the widest instruction set there is, unless ``PSISTATS_SIMD`` names another."""
@@ -41,7 +37,7 @@ class CpuBackend(Backend):
                 f"backend 'cpu' cannot use the instruction set {self.variant!r} here. "
                 f"Unset PSISTATS_SIMD, or set it to one of {', '.join(supported)}"
             )
-        self._library = native.load(self.variant)
+        self.library = native.load(self.variant)
 
     def describe(self) -> str:
         return f"{self.variant}, {default_threads()} threads"
@@ -118,19 +114,16 @@ class CpuBackend(Backend):
         self, packing: Packing, arrays: list[Any], settings: Settings
     ) -> tuple[Footprint, int]:
         plan, values = native.PLAN(), packing.values(arrays, settings)
-        self._library.psi_plan(packing.layout, values, packing.backward, plan)
+        self.library.psi_plan(packing.layout, values, packing.backward, plan)
         block_rows, threads, _, planned, least, methods = plan
         return Footprint(block_rows, threads, planned, least), methods
 
     def _call(self, packing: Packing, arrays: list[Any], settings: Settings) -> None:
-        function = self._library.psi_backward if packing.backward else self._library.psi_forward
-        is_long = packing.padded_work > _LONG_WORK
-        if is_long and threading.current_thread() is threading.main_thread():
-            status = _interruptibly(
-                lambda flag: function(packing.layout, packing.values(arrays, settings, flag))
-            )
-        else:
-            status = function(packing.layout, packing.values(arrays, settings))
+        function = self.library.psi_backward if packing.backward else self.library.psi_forward
+        status = native.run(
+            lambda flag: function(packing.layout, packing.values(arrays, settings, flag)),
+            packing.padded_work,
+        )
         if status == native.OK and not tracing.listeners:
             return
         footprint = self._plan(packing, arrays, settings)[0]
@@ -176,29 +169,3 @@ def _as_batch(problem: Problem) -> tuple[Batch, list[Array]]:
     left_sum = None if left is None else RbfSum(0, 3 if left is right else 2, 4)
     places: Any = range(6, len(arrays))
     return Batch(Rows(*places), [Expectation(left_sum, RbfSum(1, 3, 4), 5, per_row)]), arrays
-
-
-def _interruptibly(run: Callable[[int], int]) -> int:
-    """Run on another thread, since Python handles signals only while its main thread is free."""
-    cancelled, finished = ctypes.c_int64(0), threading.Event()
-    outcome: list[int | Exception] = []
-
-    def work() -> None:
-        try:
-            outcome.append(run(ctypes.addressof(cancelled)))
-        except Exception as error:
-            outcome.append(error)
-        finished.set()
-
-    worker = threading.Thread(target=work, name="psistats")
-    try:
-        worker.start()
-        while not finished.wait(0.1):  # wakes even if the signal went to a native thread
-            pass
-    finally:
-        cancelled.value = 1
-        if worker.is_alive():
-            worker.join()
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import operator
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ PLAN = ctypes.c_int64 * 6
 OK, OVER_LIMIT, NO_MEMORY = range(3)
 METHODS = {"pair loop": 1, "matrix products": 2, "grid": 4}
 
+_LONG_WORK = 4e7  # multiply-adds that may take long enough for someone to press Ctrl-C
 _FEATURE_BITS = {"baseline": 0, "avx2": 1, "avx512": 2}  # slowest first
 _FOLDER = Path(__file__).parent
 _view_bytes: Any = ctypes.c_char.from_buffer
@@ -22,24 +24,26 @@ _bytes_of = operator.attrgetter("nbytes")
 @functools.cache
 def load(variant: str) -> ctypes.CDLL:
     """The library for one instruction set."""
-    try:
-        library = ctypes.CDLL(str(_FOLDER / f"libpsi_{variant}.so"))
-    except OSError as error:
-        raise BackendError(
-            f"backend 'cpu' is not available: its library did not load ({error}). Install a C++17 "
-            "compiler (g++ or clang++), then reinstall psistats with pip's --force-reinstall "
-            "--no-cache-dir"
-        ) from None
     pointer, integer = ctypes.c_char_p, ctypes.c_int64
     signatures: dict[str, list[Any]] = {
         "psi_cpu_features": [],
         "psi_plan": [pointer, pointer, integer, ctypes.c_void_p],
         "psi_forward": [pointer, pointer],
         "psi_backward": [pointer, pointer],
+        "psi_moments": [pointer],
+        "psi_moments_vjp": [pointer],
     }
-    for name, arguments in signatures.items():
-        function = getattr(library, name)
-        function.argtypes, function.restype = arguments, integer
+    try:
+        library = ctypes.CDLL(str(_FOLDER / f"libpsi_{variant}.so"))
+        for name, arguments in signatures.items():
+            function = getattr(library, name)  # which a library left by an older build lacks
+            function.argtypes, function.restype = arguments, integer
+    except (OSError, AttributeError) as error:
+        raise BackendError(
+            f"backend 'cpu' is not available: its library did not load ({error}). Install a C++17 "
+            "compiler (g++ or clang++), then reinstall psistats with pip's --force-reinstall "
+            "--no-cache-dir"
+        ) from None
     return library
 
 
@@ -70,3 +74,36 @@ def addresses(arrays: Sequence[Any], sizes: list[int]) -> list[int]:
                 f"{array.dtype} of shape {array.shape} and strides {array.strides}"
             )
     return [0 if array is None else array.ctypes.data for array in arrays]
+
+
+def run(call: Callable[[int], int], work: float) -> int:
+    """The status of ``call``, which is given the address of a flag that Ctrl-C sets, or 0."""
+    if work > _LONG_WORK and threading.current_thread() is threading.main_thread():
+        return _interruptibly(call)
+    return call(0)
+
+
+def _interruptibly(call: Callable[[int], int]) -> int:
+    """Run on another thread, since Python handles signals only while its main thread is free."""
+    cancelled, finished = ctypes.c_int64(0), threading.Event()
+    outcome: list[int | Exception] = []
+
+    def work() -> None:
+        try:
+            outcome.append(call(ctypes.addressof(cancelled)))
+        except Exception as error:
+            outcome.append(error)
+        finished.set()
+
+    worker = threading.Thread(target=work, name="psistats")
+    try:
+        worker.start()
+        while not finished.wait(0.1):  # wakes even if the signal went to a native thread
+            pass
+    finally:
+        cancelled.value = 1
+        if worker.is_alive():
+            worker.join()
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]

@@ -1,12 +1,15 @@
 """Reads the posterior of a fitted GPy model, or says why that model has none to read."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from psistats.arrays import Array
+from psistats.arrays import Array, as_array, require
+from psistats.cache import make_key
+from psistats.covariances.base import Kernel
 from psistats.gpy.kernels import gpy_kernels
-from psistats.rows import Rows
+from psistats.prediction.process import Process, prepare, solve, stacked, symmetric
+from psistats.rows import Rows, blocks
 
 _ONE_BY_ONE = "it holds one GP for each {}; pass one of model.{}"
 _AS_EXACT = "pass a GPRegression on the same data and kernel"
@@ -30,19 +33,7 @@ _REFUSALS = {
 }
 
 
-class GpyPosterior(NamedTuple):
-    """The arguments of a `Posterior`, and what undoes the model's normalizer."""
-
-    kern: Any
-    Z: Any
-    woodbury_vector: Array
-    woodbury_inv: Array
-    noise_variance: float
-    shift: Array  # (D,)
-    scale: Array  # (D,)
-
-
-def read_model(model: Any, rows: Rows, include_noise: bool) -> GpyPosterior | None:
+def read_model(model: Any, rows: Rows, include_noise: bool) -> Process | None:
     """The posterior that ``model.predict`` uses, if it serves these inputs."""
     name = type(model).__name__
     for kind in type(model).__mro__:
@@ -52,31 +43,97 @@ def read_model(model: Any, rows: Rows, include_noise: bool) -> GpyPosterior | No
             )
     if getattr(model, "posterior", None) is None or not hasattr(model, "_predictive_variable"):
         return None
-    if model.mean_function is not None:
-        raise ValueError(
-            f"cannot predict a {name} with a mean function at uncertain inputs; "
-            "pass a model of Y less that function"
-        )
-    weights, inverse = model.posterior.woodbury_vector, model.posterior.woodbury_inv
-    weights = weights.reshape(len(weights), -1)
-    if inverse.ndim == 3 and inverse.shape[2] == 1:
-        inverse = inverse[:, :, 0]
-    zeros = np.zeros((1, weights.shape[1]))
-    shift, scale = zeros[0], zeros[0] + 1
-    if model.normalizer:
-        shift = model.normalizer.inverse_mean(zeros)[0]
-        scale = np.sqrt(model.normalizer.inverse_variance(zeros + 1)[0])
+    Z = as_array("Z", model._predictive_variable)
+    weights = as_array("woodbury_vector", model.posterior.woodbury_vector).reshape(len(Z), -1)
+    trend, scale = _trend_and_scale(model, Z.shape[1], weights.shape[1])
     noise = _noise_variance(model) if include_noise else 0.0
-    Z = model._predictive_variable
     indices = _index_columns(model.kern, np.arange(Z.shape[1]))
-    if rows.mean.shape[1] == Z.shape[1] and rows.variance[..., indices].any():
+    if indices and rows.mean.shape[1] == Z.shape[1] and rows.variance[..., indices].any():
         raise ValueError(
             f"column {indices[0]} of this {name}'s inputs numbers its outputs; "
             "pass a q with no variance in that column"
         )
-    posterior = GpyPosterior(model.kern, Z, weights, inverse, noise, shift, scale)
-    _require_usual_prediction(model, posterior)
-    return posterior
+
+    def build(kernel: Kernel) -> Process:
+        factor, cores = _factors(model, kernel, Z)
+        for label, array in ("Z", Z), ("woodbury_vector", weights), ("woodbury_inv", cores):
+            if array is not None:
+                require(label, array, "finite")
+        given = kernel, Z.copy(), weights.copy(), factor, cores, np.array(noise)
+        return Process(*given, trend=trend, scale=scale)
+
+    # GPy makes a new posterior at each change of the parameters.
+    state = make_key([Z, weights, trend, scale, noise])
+    process = prepare(model.posterior, state, model.kern, Z.shape[1], build)
+    _require_usual_prediction(model, process)
+    return process
+
+
+def _factors(model: Any, kernel: Kernel, Z: Array) -> tuple[Array | None, Array | None]:
+    """The factor and the cores of a `Process`."""
+    posterior = model.posterior
+    if type(posterior).__name__ == "PosteriorExact" and posterior.woodbury_chol.ndim == 2:
+        return np.array(posterior.woodbury_chol, order="C"), None
+    inverses = stacked(np.asarray(posterior.woodbury_inv))
+    if len(inverses) == 1 and (found := _sparse_factors(model, kernel, Z)):
+        factor, core = found
+        rounding = 1e-14 * len(Z) * np.abs(inverses).max() * np.abs(factor).max() ** 2
+        if np.abs(factor.T @ inverses[0] @ factor - core).max() <= 1e-9 + rounding:
+            return factor, core[None]
+    return None, inverses
+
+
+def _sparse_factors(model: Any, kernel: Kernel, Z: Array) -> tuple[Array, Array] | None:
+    """GPy's sparse regression drops the whitened form of its posterior, so it is found again."""
+    method, factor = model.inference_method, model.posterior._K_chol
+    is_plain = type(model.likelihood).__name__ == "Gaussian" and model.likelihood.variance.size == 1
+    if type(method).__name__ != "VarDTC" or factor is None or not is_plain:
+        return None
+    factor = np.array(factor, order="C")
+    if hasattr(model.X, "variance"):
+        gram = solve(factor, solve(factor, model.kern.psi2(model.Z, model.X)).T)
+    else:
+        X = np.asarray(model.X)
+        halves = (solve(factor, kernel.covariance(Z, X[part])) for part in blocks(len(X), 1024))
+        gram = np.asarray(sum(half @ half.T for half in halves))
+    values, vectors = np.linalg.eigh(gram / max(_noise_variance(model), method.const_jitter))
+    return factor, symmetric(vectors * (values / (1 + values)) @ vectors.T)
+
+
+def _trend_and_scale(model: Any, columns: int, outputs: int) -> tuple[Any, Any]:
+    """Its mean function, and what undoes its normalizer."""
+    if model.mean_function is None and not model.normalizer:
+        return None, None
+    trend, scale, zeros = np.zeros((columns + 1, outputs)), None, np.zeros((1, outputs))
+    if model.mean_function is not None:
+        trend += _affine(model.mean_function, type(model).__name__, columns)
+    if model.normalizer:
+        scale = np.array(np.sqrt(model.normalizer.inverse_variance(zeros + 1)[0]))
+        trend *= scale
+        trend[-1] += model.normalizer.inverse_mean(zeros)[0]
+    return trend, scale
+
+
+def _affine(mapping: Any, model_name: str, columns: int) -> Array:
+    """(Q + 1, outputs): the slopes of a mean function, and then its constant."""
+    name = type(mapping).__name__
+    kind = name if type(mapping).__module__.startswith("GPy.") and "f" not in vars(mapping) else ""
+    if kind == "Constant":
+        return np.vstack([np.zeros((columns, mapping.C.size)), mapping.C.values])
+    if kind == "Linear":
+        return np.vstack([mapping.A.values, np.zeros(mapping.A.shape[1])])
+    if kind == "Identity":
+        return np.eye(columns + 1, columns)
+    if kind in ("Additive", "Compound"):
+        first = _affine(mapping.mapping1, model_name, columns)
+        if kind == "Additive":
+            return first + _affine(mapping.mapping2, model_name, columns)
+        with_one = np.column_stack([first, np.arange(columns + 1) == columns])
+        return with_one @ _affine(mapping.mapping2, model_name, first.shape[1])
+    raise ValueError(
+        f"cannot predict a {model_name} with the mean function {name} at uncertain inputs: only "
+        "constant and linear ones have exact moments; pass a model of Y less that function"
+    )
 
 
 def _noise_variance(model: Any) -> float:
@@ -97,13 +154,17 @@ def _index_columns(kern: Any, columns: Any) -> list[int]:
     return [int(columns[-1])] if isinstance(kern, by_output | gpy.EQ_ODE1 | gpy.EQ_ODE2) else []
 
 
-def _require_usual_prediction(model: Any, posterior: GpyPosterior) -> None:
+def _require_usual_prediction(model: Any, process: Process) -> None:
     """A user's subclass may predict from more than its posterior, which only a trial can show."""
     methods = model.predict, model._raw_predict
     if all(getattr(method, "__module__", "").startswith("GPy.") for method in methods):
         return
-    Z = np.array(posterior.Z)
-    mean = model.kern.K(Z[:3], Z) @ posterior.woodbury_vector * posterior.scale + posterior.shift
+    Z = process.Z
+    mean = (
+        model.kern.K(Z[:3], Z) @ process.weights * (1 if process.scale is None else process.scale)
+    )
+    if process.trend is not None:
+        mean = mean + Z[:3] @ process.trend[:-1] + process.trend[-1]
     if not np.allclose(model.predict_noiseless(Z[:3])[0], mean, 1e-6, 1e-6 * np.abs(mean).max()):
         raise ValueError(
             f"cannot predict a {type(model).__name__} at uncertain inputs: it overrides predict "

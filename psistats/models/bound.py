@@ -9,7 +9,7 @@ share A and B.
 """
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -32,7 +32,8 @@ class Bound(NamedTuple):
     dKuu: Array  # (M, M)
     dnoise: float
     woodbury_vector: Array  # (M, D)
-    woodbury_inv: Array  # (K, M, M)
+    factor: Array  # (M, M): L
+    cores: Array  # (K, M, M): I - B⁻¹
     jitter: float = 0.0
     added_jitter: float = 0.0
 
@@ -74,7 +75,8 @@ def collapse(
 
 def _collapse(sums: Sums, Kuu: Array, beta: float, data: Observations) -> Bound:
     identity, sizes = np.eye(len(Kuu)), data.pattern_sizes
-    whitener = solve_triangular(np.linalg.cholesky(Kuu), identity, lower=True, check_finite=False)
+    factor: Any = np.linalg.cholesky(Kuu)
+    whitener = solve_triangular(factor, identity, lower=True, check_finite=False)
     groups = blocks(len(sizes), _patterns_at_once(len(Kuu), data))
     c = sums.psi1 @ whitener.T
     w, shrinkage, total_A = np.empty(c.shape), np.empty(sums.psi2.shape), np.zeros(Kuu.shape)
@@ -103,16 +105,16 @@ def _collapse(sums: Sums, Kuu: Array, beta: float, data: Observations) -> Bound:
         return whitener.T @ matrices @ whitener
 
     # Nothing can fail from here on, so no other jitter will need psi2.
-    dpsi2, woodbury_inv, total_core = sums.psi2, shrinkage, np.zeros(Kuu.shape)
+    dpsi2, total_core = sums.psi2, np.zeros(Kuu.shape)
     for group in groups:
         core = sizes[group, None, None] * shrinkage[group]
         for pattern, matrix in enumerate(core, group.start):
             own = w[data.pattern == pattern]
             matrix -= own.T @ own
         total_core += core.sum(axis=0)
-        dpsi2[group], woodbury_inv[group] = beta / 2 * unwhiten(core), unwhiten(shrinkage[group])
+        dpsi2[group] = beta / 2 * unwhiten(core)
     woodbury_vector = w @ whitener
     dsums = Sums(np.array(-beta / 2), beta * woodbury_vector, dpsi2)
     dKuu = unwhiten(total_core - beta * total_A) / 2
     dnoise = beta * (beta * unexplained + np.trace(total_core) - data.count) / 2
-    return Bound(float(value), dsums, dKuu, float(dnoise), woodbury_vector.T, woodbury_inv)
+    return Bound(float(value), dsums, dKuu, float(dnoise), woodbury_vector.T, factor, shrinkage)

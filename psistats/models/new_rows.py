@@ -12,6 +12,7 @@ from psistats.models.observations import Observations
 from psistats.models.parameters import PROBABILITY, Positive, arrays_of
 from psistats.models.priors import divergence
 from psistats.models.streaming import Stream, Sums
+from psistats.prediction.process import solve
 from psistats.rows import Rows, blocks
 
 _TRANSFORMATIONS = (Positive(), PROBABILITY)  # of a row's variance, then its probability
@@ -20,7 +21,7 @@ _NEAREST_BYTES = 2**26  # stands in for a limit that is higher, or not set
 
 def entries(points: int, data: Observations) -> int:
     """The numbers held beside a stream's: the slopes, and what is needed to find them."""
-    return points**2 * (len(data.pattern_sizes) + 3)
+    return points**2 * (len(data.pattern_sizes) + 5)
 
 
 def nearest(
@@ -51,11 +52,13 @@ def likelihood_slopes(bound: Bound, trained: Observations, new: Observations) ->
     """The new rows' expected log likelihood is linear in their sums, with these coefficients."""
     precision, weights = -2 * bound.dsums.psi0, bound.woodbury_vector
     psi2 = np.empty((len(new.pattern_sizes), len(weights), len(weights)))
+    whitener = solve(bound.factor, np.eye(len(weights)))
     for pattern in range(len(psi2)):
         columns = new.pattern == pattern
-        counts = np.bincount(trained.pattern[columns], minlength=len(bound.woodbury_inv))
+        counts = np.bincount(trained.pattern[columns], minlength=len(bound.cores))
+        inverse = whitener.T @ np.tensordot(counts, bound.cores, 1) @ whitener
         outer = weights[:, columns] @ weights[:, columns].T
-        psi2[pattern] = precision / 2 * (np.tensordot(counts, bound.woodbury_inv, 1) - outer)
+        psi2[pattern] = precision / 2 * (inverse - outer)
     return bound.dsums._replace(psi2=psi2)
 
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from paramz.transformations import __fixed__
 
 from psistats.arrays import Array, as_count, as_shaped, require
+from psistats.cache import make_key
 from psistats.covariances.base import Kernel
 from psistats.errors import JitterWarning, warn
 from psistats.inputs import Gaussian, Inputs, SpikeAndSlab, read_inputs
@@ -36,7 +37,8 @@ from psistats.models.plots import plot_relevance
 from psistats.models.ranks import Ranks
 from psistats.models.streaming import Stream, Sums
 from psistats.prediction.moments import moments
-from psistats.program.arguments import USUAL_GRADIENTS, Arguments
+from psistats.prediction.process import Ensemble, Process, prepare
+from psistats.program.arguments import USUAL_GRADIENTS
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
@@ -225,20 +227,8 @@ class SparseGP(Branch, paramz.Model):
             require_columns_in_step("X", X._names, "the model", self._input_names)
         else:
             points = read_points("X", X, "N", columns, self._input_names)
-            rows = Rows(points, points)  # the variances of certain inputs are never read
-        arguments, bound = (
-            Arguments.of(self.kern.to_kernel(), self.Z.values, rows),
-            self._evaluated(),
-        )
-        mean, variance, _ = moments(
-            *(self._psicomp, arguments, bound.woodbury_vector, bound.woodbury_inv),
-            pattern=self._data.pattern,
-            certain=not isinstance(X, Inputs),
-        )
-        mean += self._data.offset
-        if include_noise:
-            variance += self.likelihood.variance.values
-        return mean, variance
+            rows = Rows(points, np.broadcast_to(0.0, points.shape))
+        return moments(Ensemble([self._process()]), rows, self._psicomp, include_noise)[:2]
 
     def relevance(self) -> Array:
         """(Q,): how much each input dimension matters. For an RBF, √variance / lengthscale."""
@@ -303,6 +293,21 @@ class SparseGP(Branch, paramz.Model):
             if verbose:
                 raise ValueError("checkgrad(verbose=True) does not work across ranks")
             return check_gradient(self, self if target is None else target, step, tolerance)
+
+    def _process(self) -> Process:
+        """The fitted GP, as `psistats.predict` reads it."""
+        bound, Z, data = self._evaluated(), self.Z.values.copy(), self._data
+        noise = np.array(self.likelihood.variance.values.item())
+
+        def build(kernel: Kernel) -> Process:
+            trend = np.zeros((Z.shape[1] + 1, len(data.pattern)))
+            trend[-1] = data.offset
+            weights, factor = map(np.ascontiguousarray, (bound.woodbury_vector, bound.factor))
+            given = kernel, Z, weights, factor, bound.cores, noise, data.pattern, trend
+            return Process(*given, names=self._input_names)
+
+        state = id(bound.cores), make_key([Z, noise])
+        return prepare(self, state, self.kern.to_kernel(), Z.shape[1], build)
 
     def _rows(self) -> Rows:
         """This rank's inputs."""

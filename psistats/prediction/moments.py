@@ -1,18 +1,28 @@
-"""The moments of a fitted Gaussian process's prediction at uncertain inputs."""
+"""The moments of fitted Gaussian processes' predictions at uncertain inputs, and their adjoint."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from psistats import foreign
 from psistats.arrays import Array
-from psistats.expectations.graph import Memory
+from psistats.errors import ApproximationWarning, warn
 from psistats.inputs import read_inputs
-from psistats.labels import require_columns_in_step
-from psistats.prediction.posterior import Posterior, read_model
-from psistats.program.arguments import ROWS, SUMS, Arguments, Outputs, Statistics, read_kernel
-from psistats.program.loop import Consumer
+from psistats.labels import Names, require_columns_in_step
+from psistats.prediction import scikit
+from psistats.prediction.parts import (
+    Request,
+    Upstream,
+    block_rows,
+    covariance_of,
+    diagonal,
+    pick,
+    times,
+)
+from psistats.prediction.process import Ensemble, Process, symmetric
+from psistats.prediction.routes import Settled, settle
 from psistats.psicomp import PSICOMP
-from psistats.rows import Form
+from psistats.rows import Rows, blocks
 
 
 class Prediction(NamedTuple):
@@ -35,82 +45,175 @@ def predict(
 ) -> Prediction:
     """The mean (N, D) and variance (N, D) of a GP's outputs at the N uncertain inputs ``q``.
 
-    ``gp`` is a `Posterior` or a fitted GPy model, and ``q`` has all of its input columns. On
-    request come the covariances between outputs (N, D, D) and, for Gaussian ``q``, between input
-    and output (N, Q, D). ``psicomp`` chooses the backend and the quadrature. Memory does not grow
-    as N M².
+    ``gp`` is a `Posterior`, a fitted model of psistats, GPy or scikit-learn, or a list of them,
+    whose outputs then lie side by side. ``q`` has all of their input columns. On request come the
+    covariances between outputs (N, D, D) and, for Gaussian ``q``, between input and output
+    (N, Q, D). ``psicomp`` chooses the backend and the quadrature. Memory does not grow as N M².
     """
-    rows, shift, scale = read_inputs(q), np.zeros(1), np.ones(1)
-    if not isinstance(gp, Posterior):
-        gp, shift, scale = read_model(gp, rows, include_noise)
-    if rows.mean.shape[1] != (columns := gp.Z.shape[1]):
-        raise ValueError(f"q has Q = {rows.mean.shape[1]} columns; the GP takes Q = {columns}")
-    require_columns_in_step("q", getattr(q, "_names", None), "the GP", gp._names)
-    if input_output_covariance and rows.form == Form.SPIKE_AND_SLAB:
+    rows = read_inputs(q)
+    ensemble = read_ensemble(gp, rows, getattr(q, "_names", None), include_noise)
+    if input_output_covariance and rows.probability is not None:
         raise ValueError("input_output_covariance needs Gaussian inputs, not spike-and-slab")
+    wanted = bool(output_covariance), bool(input_output_covariance)
+    return moments(ensemble, rows, psicomp, include_noise, *wanted)
 
-    psicomp, weights = psicomp or PSICOMP(cache=False), gp.woodbury_vector
-    arguments = Arguments.of(read_kernel(gp.kern, columns, are_cut=False)[0], gp.Z, rows)
-    inverses = np.moveaxis(np.atleast_3d(gp.woodbury_inv), 2, 0)
-    mean, variance, between = moments(psicomp, arguments, weights, inverses, output_covariance)
-    if include_noise:
-        variance += gp.noise_variance
-    if between is not None:
-        np.einsum("ndd->nd", between)[:] = variance
-        between *= np.outer(scale, scale)
-    across = _input_output(psicomp, arguments, weights * scale) if input_output_covariance else None
-    mean *= scale
-    mean += shift
-    variance *= scale**2
-    return Prediction(mean, variance, between, across)
+
+def read_ensemble(gp: Any, rows: Rows, names: Names, include_noise: bool) -> Ensemble:
+    """One GP or a list of them, for inputs whose columns have these ``names``."""
+    is_list, columns = isinstance(gp, list | tuple), rows.mean.shape[1]
+    if is_list and not gp:
+        raise ValueError("gp is an empty list; expected one or more GPs")
+    processes, source = [], "q"
+    for index, each in enumerate(gp if is_list else [gp]):
+        label = f"gp[{index}]" if is_list else ""
+        process = _read_process(label or "gp", each, rows, include_noise)
+        if process.Z.shape[1] != columns:
+            raise ValueError(
+                f"q has Q = {columns} columns; {label or 'the GP'} takes Q = {process.Z.shape[1]}"
+            )
+        if names and process.names:
+            require_columns_in_step(source, names, label or "the GP", process.names)
+        elif process.names:
+            names, source = process.names, label
+        processes.append(process)
+    return Ensemble(processes)
 
 
 def moments(
-    psicomp: PSICOMP,
-    arguments: Arguments,
-    weights: Array,
-    inverses: Array,
-    between_outputs: bool = False,
-    pattern: Any = slice(None),
-    certain: bool = False,
-) -> tuple[Array, Array, Array | None]:
-    """The latent mean and variance, (N, D), and perhaps the means' covariance (N, D, D).
+    ensemble: Ensemble,
+    rows: Rows,
+    psicomp: PSICOMP | None,
+    include_noise: bool,
+    between: bool = False,
+    with_input: bool = False,
+) -> Prediction:
+    """`predict`, once the arguments are read."""
+    request = _request(ensemble, psicomp, include_noise, between, with_input)
+    count, size, doubts = len(rows.mean), block_rows(request), list[_Doubt]()
+    if 0 < count <= size:
+        whole = _assembled(request, rows, with_input, doubts)
+    else:
+        shape = count, ensemble.outputs
+        whole = Prediction(
+            *(np.empty(shape), np.empty(shape)),
+            np.empty((*shape, ensemble.outputs)) if between else None,
+            np.empty((count, ensemble.columns, ensemble.outputs)) if with_input else None,
+        )
+        for block in blocks(count, size):
+            found = _assembled(request, rows.cut(block), with_input, doubts)
+            for target, source in zip(whole, found, strict=True):
+                if target is not None:
+                    target[block] = source
+    if doubts:
+        _warn(ensemble, doubts, count)
+    return whole
 
-    ``weights`` is (M, D), and ``pattern`` picks each output's matrix from ``inverses`` (K, M, M).
+
+def moments_vjp(
+    ensemble: Ensemble, rows: Rows, psicomp: PSICOMP | None, include_noise: bool, upstream: Any
+) -> Rows:
+    """The gradients for Gaussian rows, from a `Prediction` of those for its fields, or of None.
+
+    Each row is differentiated along the route that gave its moments.
     """
-    count, (points, outputs) = len(arguments.mean), weights.shape
-    mean, variance = np.empty((count, outputs)), np.empty((count, outputs))
-    between = np.empty((count, outputs, outputs)) if between_outputs else None
-    flat = inverses.reshape(len(inverses), -1).T
-
-    def take(block: slice, statistics: list[Any]) -> None:
-        psi0, psi1, psi2 = statistics
-        mean[block] = psi1[:, 0] @ weights
-        if certain:
-            explained = np.einsum("knm,nm->nk", psi1[:, 0] @ inverses, psi1[:, 0])
-            variance[block] = psi0[:, None] - explained[:, pattern]
-            return
-        variance[block] = psi0[:, None] - (psi2.reshape(len(psi0), -1) @ flat)[:, pattern]
-        psi2 -= psi1.swapaxes(1, 2) * psi1  # now the covariance of k(x, Z)
-        moved = psi2 @ weights
-        variance[block] += np.einsum("nmd,md->nd", moved, weights)
-        if between is not None:
-            square = weights.T @ moved
-            between[block] = (square + square.swapaxes(1, 2)) / 2
-
-    by_point = len(inverses) if certain else points + outputs
-    own = Memory(0, points * by_point + outputs * (4 + 3 * outputs * between_outputs))
-    program = psicomp._program(arguments, Outputs(psi2=None if certain else ROWS, certain=certain))
-    program.forward(arguments, consumer=Consumer(take, own))
-    return mean, np.maximum(variance, 0, out=variance), between  # rounding can take a 0 below it
+    request, total = _request(ensemble, psicomp, include_noise, True, True), rows.zeros()
+    dmean, dvariance, dcovariance, dcross = upstream
+    for block in blocks(len(rows.mean), block_rows(request)):
+        some, into = rows.cut(block), total.cut(block)
+        shape = len(some.mean), ensemble.outputs
+        given = Upstream(*map(np.zeros, (shape, (*shape, shape[1]), (*some.mean.shape, shape[1]))))
+        targets = given.mean, diagonal(given.covariance), given.covariance, given.cross
+        for target, source in zip(targets, (dmean, dvariance, dcovariance, dcross), strict=True):
+            target += 0 if source is None else source[block]
+        given = given._replace(covariance=symmetric(given.covariance))
+        of_trend = _undress(ensemble, given, some)
+        left = np.ones(shape[0], dtype=bool)
+        for route, chosen in reversed(settle(request, some, may_be_certain=False).taken):
+            if len(own := np.arange(shape[0])[chosen][left[chosen]]):
+                found = route.vjp(request, pick(some, own), pick(given, own))
+                into.mean[own], into.variance[own], left[own] = found.mean, found.variance, False
+        into.mean[...] += of_trend[0]
+        into.variance[...] += of_trend[1]
+    return total
 
 
-def _input_output(psicomp: PSICOMP, arguments: Arguments, weights: Array) -> Array:
-    """Stein's lemma: cov(x, f) = cov(x) times the gradient of E f for the mean."""
-    program = psicomp._program(arguments, Outputs(psi0=False, psi1=SUMS, psi2=None))
-    slopes = [
-        program.backward(arguments, Statistics(psi1=column[None, None]), frozenset({"mean"})).mean
-        for column in weights.T
-    ]
-    slope, spread = np.stack(slopes, axis=-1), arguments.variance
-    return spread @ slope if spread.ndim == 3 else spread[:, :, None] * slope
+class _Doubt(NamedTuple):
+    excess: float
+    error: float
+    variance: float
+    rows: int
+
+
+def _read_process(name: str, gp: Any, rows: Rows, include_noise: bool) -> Process:
+    if hasattr(type(gp), "_process"):
+        return gp._process()
+    if found := foreign.read("posterior", gp, rows, include_noise) or scikit.read_regressor(gp):
+        return found
+    raise TypeError(
+        f"{name} is of type {type(gp).__name__}; expected a psistats.Posterior or model, a GPy GP, "
+        "scikit-learn's GaussianProcessRegressor, or a list of them"
+    )
+
+
+def _request(
+    ensemble: Ensemble, psicomp: PSICOMP | None, with_noise: bool, between: bool, with_input: bool
+) -> Request:
+    needs_slope = with_input or (ensemble.trend is not None and bool(ensemble.trend[:-1].any()))
+    noise = ensemble.noise if with_noise else 0.0
+    return Request(ensemble, psicomp or PSICOMP(cache=False), between, needs_slope, noise)
+
+
+def _assembled(request: Request, rows: Rows, with_input: bool, doubts: list[_Doubt]) -> Prediction:
+    settled = settle(request, rows)
+    mean, slope, nonlinear, own, _, _ = settled.parts
+    cross, covariance = times(covariance_of(rows), slope), None
+    if request.between:
+        covariance = slope.swapaxes(1, 2) @ cross + nonlinear
+        covariance = (covariance + covariance.swapaxes(1, 2)) * 0.5
+        explained = diagonal(covariance)
+    else:
+        explained = (slope * cross).sum(axis=1) + nonlinear
+    # A singular input covariance may be negative by rounding.
+    variance = np.maximum(explained + own, 0.0) + request.noise
+    explained[...] = variance
+    if settled.excess is not None and settled.excess.max() > 1:
+        doubts.append(_worst(settled, variance))
+    return Prediction(mean, variance, covariance, cross if with_input else None)
+
+
+def _undress(ensemble: Ensemble, upstream: Upstream, rows: Rows) -> tuple[Any, Any]:
+    """Turns the gradients for the outputs into those for f, and returns the trend's own share."""
+    dmean: Any = 0.0
+    dvariance: Any = 0.0
+    if ensemble.trend is not None:
+        slope = ensemble.trend[:-1]
+        moved = slope @ upstream.covariance
+        dmean, square = upstream.mean @ slope.T, symmetric((moved + upstream.cross) @ slope.T)
+        dvariance = square if rows.variance.ndim == 3 else diagonal(square)
+        upstream.cross[...] += 2 * moved
+    if (scale := ensemble.scale) is not None:
+        for part, factor in zip(upstream, (scale, np.outer(scale, scale), scale), strict=True):
+            part *= factor
+    return dmean, dvariance
+
+
+def _worst(settled: Settled, variance: Array) -> _Doubt:
+    excess: Any = settled.excess
+    at = excess.argmax()
+    rows = int((excess > 1).any(axis=1).sum())
+    return _Doubt(excess.flat[at], settled.parts.error.flat[at], variance.flat[at], rows)
+
+
+def _warn(ensemble: Ensemble, doubts: list[_Doubt], count: int) -> None:
+    worst, rows = max(doubts), sum(doubt.rows for doubt in doubts)
+    remedy = "The inputs are wide for so little noise; PSICOMP(nodes=...) sets a finer quadrature"
+    if any(process.factor is None for process in ensemble.processes):
+        remedy = (
+            "This GP has only an explicit inverse, which loses them to rounding at low noise; "
+            "build it with Posterior.from_data or Posterior.from_variational"
+        )
+    warn(
+        f"the variances of {rows} of {count} rows may be off by more than 1%: the worst is "
+        f"{worst.variance:.3g}, with an error of up to about {worst.error:.1g}. {remedy}",
+        ApproximationWarning,
+    )

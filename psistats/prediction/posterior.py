@@ -1,14 +1,16 @@
 """A fitted Gaussian process as arrays."""
 
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats import foreign
 from psistats.arrays import Array, as_array, as_points, as_shaped, require
+from psistats.cache import make_key
+from psistats.covariances.base import Kernel
 from psistats.labels import Names, names_of
-from psistats.rows import Rows
+from psistats.prediction.process import Process, prepare, solve, stacked, symmetric, unwhiten
 
 
 class Posterior:
@@ -18,9 +20,15 @@ class Posterior:
     ``k(x, x) - k(x, Z) @ woodbury_inv @ k(Z, x)``. ``Z`` (M, Q) holds the inducing or training
     inputs, and ``woodbury_vector`` is (M, D). ``woodbury_inv`` is (M, M), or (M, M, D) if it
     differs by output. ``noise_variance`` is a scalar or (D,). ``kern`` may be ours or GPy's.
+
+    At low noise an explicit inverse loses the variance to rounding. `from_data` and
+    `from_variational` keep a Cholesky factor as well, and do not.
     """
 
+    # Pickles of version 1 lack these.
     _names: Names = None
+    _trend: Array | None = None
+    _factors: tuple[Any, Any, Any] = None, None, None  # a process's factor, cores and inverses
 
     def __init__(
         self,
@@ -30,44 +38,144 @@ class Posterior:
         woodbury_inv: ArrayLike,
         noise_variance: ArrayLike = 0.0,
     ) -> None:
-        self.kern, self.Z = kern, as_points("Z", Z, "M")
-        points, self._names = len(self.Z), names_of(Z)
-        self.woodbury_vector = _as_outputs("woodbury_vector", woodbury_vector, points)
-        outputs = self.woodbury_vector.shape[1]
-        self.woodbury_inv = as_shaped(
-            "woodbury_inv", woodbury_inv, MM=(points, points), MMD=(points, points, outputs)
+        self.kern, self._names = kern, names_of(Z)
+        self.Z, self.woodbury_vector, self.woodbury_inv, self.noise_variance = _checked(
+            Z, woodbury_vector, woodbury_inv, noise_variance
         )
-        self.noise_variance = as_shaped("noise_variance", noise_variance, scalar=(), D=(outputs,))
-        for name in ("Z", "woodbury_vector", "woodbury_inv"):
-            require(name, getattr(self, name), "finite")
-        require("noise_variance", self.noise_variance, "finite and non-negative")
+
+    @functools.cached_property
+    def woodbury_inv(self) -> Array:
+        """Made on demand from the factors: once it is handed out, each call must look for edits."""
+        return _unstacked(self._factors[2]).copy()
 
     @classmethod
-    def from_data(cls, kern: Any, X: ArrayLike, Y: ArrayLike, noise_variance: float) -> "Posterior":
-        """The exact GP given inputs ``X`` (M, Q) and outputs ``Y`` (M, D)."""
+    def from_data(
+        cls, kern: Any, X: ArrayLike, Y: ArrayLike, noise_variance: ArrayLike, *, mean: Any = None
+    ) -> "Posterior":
+        """The exact GP given inputs ``X`` (M, Q) and outputs ``Y`` (M, D).
+
+        ``noise_variance`` is a scalar, or (M,) for a noise that belongs to each training point and
+        so adds nothing at new inputs. ``mean`` is ``(A, b)``, for the prior mean ``x @ A + b``:
+        ``A`` is (Q, D) or None, and ``b`` is (D,) or a scalar.
+        """
         points = as_points("X", X, "M")
         outputs = _as_outputs("Y", Y, len(points))
-        noise = as_shaped("noise_variance", noise_variance, scalar=())
+        noise = as_shaped("noise_variance", noise_variance, scalar=(), M=(len(points),))
         require("X", points, "finite")
         require("Y", outputs, "finite")
-        try:
-            factor = np.linalg.cholesky(kern.K(points) + noise * np.eye(len(points)))
-        except np.linalg.LinAlgError:
-            raise ValueError(
-                f"the covariance of X is singular at noise_variance={noise}; raise the noise"
-            ) from None
-        whitener = np.linalg.inv(factor)
-        return cls(kern, X, whitener.T @ (whitener @ outputs), whitener.T @ whitener, noise)
-
-
-def read_model(model: Any, rows: Rows, include_noise: bool) -> tuple[Posterior, Array, Array]:
-    """Another library's model, with the shift and scale (D,) that its outputs are given."""
-    if (found := foreign.read("posterior", model, rows, include_noise)) is None:
-        raise TypeError(
-            f"gp is of type {type(model).__name__}; expected a psistats.Posterior or a GPy GP"
+        require("noise_variance", noise, "finite and non-negative")
+        if (trend := _read_mean(mean, points.shape[1], outputs.shape[1])) is not None:
+            outputs = outputs - (points @ trend[:-1] + trend[-1])
+        factor = _cholesky(
+            kern.K(points) + noise * np.eye(len(points)),
+            f"the covariance of X is singular at noise_variance={noise.min()}; raise the noise",
         )
-    *arguments, shift, scale = found
-    return Posterior(*arguments), shift, scale
+        whitened, at_new_inputs = solve(factor, outputs), 0.0 if noise.ndim else noise
+        return cls._from_factors(kern, X, factor, whitened, None, at_new_inputs, trend)
+
+    @classmethod
+    def from_variational(
+        cls,
+        kern: Any,
+        Z: ArrayLike,
+        q_mu: ArrayLike,
+        q_sqrt: ArrayLike,
+        noise_variance: ArrayLike = 0.0,
+        *,
+        whitened: bool = True,
+        mean: Any = None,
+    ) -> "Posterior":
+        """The sparse GP whose values at ``Z`` (M, Q), less ``mean``, are Gaussian.
+
+        They have the mean ``q_mu`` (M, D) and the covariance ``q_sqrt @ q_sqrt.T``, where
+        ``q_sqrt`` is (M, M) or (D, M, M). If ``whitened``, they are first divided by the lower
+        Cholesky factor of ``kern.K(Z)``. ``mean`` is as in `from_data`.
+        """
+        points = as_points("Z", Z, "M")
+        centre, count = _as_outputs("q_mu", q_mu, len(points)), len(points)
+        roots = as_shaped("q_sqrt", q_sqrt, MM=(count, count), DMM=(centre.shape[1], count, count))
+        for name, array in ("Z", points), ("q_mu", centre), ("q_sqrt", roots):
+            require(name, array, "finite")
+        trend = _read_mean(mean, points.shape[1], centre.shape[1])
+        factor = _cholesky(
+            kern.K(points),
+            "the covariance of Z is singular; add the jitter of the fit, as kern + White(jitter)",
+        )
+        roots = roots.reshape(-1, count, count)
+        if not whitened:
+            centre, roots = solve(factor, centre), np.array([solve(factor, each) for each in roots])
+        cores = np.eye(count) - symmetric(roots @ roots.swapaxes(1, 2))
+        return cls._from_factors(kern, Z, factor, centre, cores, noise_variance, trend)
+
+    @classmethod
+    def _from_factors(
+        cls, kern: Any, Z: Any, factor: Array, whitened: Array, cores: Any, noise: Any, trend: Any
+    ) -> "Posterior":
+        inverses, weights = unwhiten(factor, cores), solve(factor, whitened, transposed=True)
+        gp = cls(kern, Z, weights, _unstacked(inverses), noise)
+        gp._trend, gp._factors = trend, (factor, cores, inverses)
+        del gp.woodbury_inv
+        return gp
+
+    def _process(self) -> Process:
+        """As the attributes are now. ``Z`` and ``woodbury_vector`` are read in place."""
+        Z, weights = as_array("Z", self.Z), as_array("woodbury_vector", self.woodbury_vector)
+        noise, exposed = as_array("noise_variance", self.noise_variance), None
+        if "woodbury_inv" in vars(self):
+            exposed = as_array("woodbury_inv", self.woodbury_inv)
+
+        def build(kernel: Kernel) -> Process:
+            factor, cores, inverses = self._factors
+            _checked(Z, weights, _unstacked(inverses) if exposed is None else exposed, noise)
+            if exposed is not None and not np.array_equal(given := stacked(exposed), inverses):
+                factor, cores = None, given
+            extras = {"trend": self._trend, "names": self._names, "known_inverses": inverses}
+            return Process(kernel, Z, weights, factor, cores, noise.copy(), **extras)
+
+        state = id(Z), id(weights), noise.tobytes(), exposed is None or make_key([exposed])
+        return prepare(self, state, self.kern, Z.shape[-1], build)
+
+
+def _unstacked(inverses: Array) -> Array:
+    return inverses[0] if len(inverses) == 1 else np.moveaxis(inverses, 0, 2)
+
+
+def _checked(Z: Any, woodbury_vector: Any, woodbury_inv: Any, noise_variance: Any) -> list[Array]:
+    points = as_points("Z", Z, "M")
+    weights = _as_outputs("woodbury_vector", woodbury_vector, len(points))
+    count, outputs = weights.shape
+    inverse = as_shaped(
+        "woodbury_inv", woodbury_inv, MM=(count, count), MMD=(count, count, outputs)
+    )
+    noise = as_shaped("noise_variance", noise_variance, scalar=(), D=(outputs,))
+    for name, array in ("Z", points), ("woodbury_vector", weights), ("woodbury_inv", inverse):
+        require(name, array, "finite")
+    require("noise_variance", noise, "finite and non-negative")
+    return [points, weights, inverse, noise]
+
+
+def _cholesky(covariance: Array, refusal: str) -> Array:
+    try:
+        return np.ascontiguousarray(np.linalg.cholesky(covariance))
+    except np.linalg.LinAlgError:
+        raise ValueError(refusal) from None
+
+
+def _read_mean(mean: Any, columns: int, outputs: int) -> Array | None:
+    """(Q + 1, D): the slopes, and then the constant."""
+    if mean is None:
+        return None
+    if not isinstance(mean, tuple | list) or len(mean) != 2:
+        raise TypeError(
+            f"mean is of type {type(mean).__name__}; expected a pair (A, b), for x @ A + b. "
+            "For a constant pass (None, b)"
+        )
+    trend = np.zeros((columns + 1, outputs))
+    if mean[0] is not None:
+        trend[:-1] = as_shaped("A of mean", mean[0], QD=(columns, outputs))
+    trend[-1] = as_shaped("b of mean", mean[1], scalar=(), D=(outputs,))
+    require("mean", trend, "finite")
+    return trend
 
 
 def _as_outputs(name: str, value: ArrayLike, points: int) -> Array:

@@ -78,8 +78,9 @@ class Profile(tracing.Listener):
     def summary(self) -> str:
         """A table with a line for each call site and stage.
 
-        The stages are ``check`` (reading the arguments), ``cache`` (hashing them), ``forward`` and
-        ``backward``. Peaks count outputs and working memory, native allocations included.
+        The stages are ``check`` (reading the arguments), ``cache`` (hashing them), ``forward``,
+        ``backward``, and ``moments`` for a prediction that stores no psi2. Peaks count outputs and
+        working memory, native allocations included.
         """
         whole = (self._ended or time.perf_counter()) - self._began
         with LOCK:

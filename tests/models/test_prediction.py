@@ -8,6 +8,7 @@ import psistats as ps
 from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression
 from tests.models.dense import optimal_inducing
 from tests.models.problems import arrays, assert_close, build
+from tests.moments import ALL, Collapsed, assert_as_promised, integrated
 
 
 def test_certain_prediction_equals_the_exact_gp():
@@ -35,6 +36,31 @@ def test_uncertain_prediction_equals_an_integral_of_certain_ones(gaps):
     mean, variance = model.predict(ps.Gaussian(centre, spread))
     assert_close(mean[0], weights @ means, 1e-9)
     assert_close(variance[0], weights @ (variances + (means - mean) ** 2), 1e-9)
+
+
+@pytest.mark.parametrize("kind", ["gplvm", "spike_and_slab", "regression"])
+def test_predict_takes_the_models(kind):
+    models = [build(kind, arrays(gaps=0.2), center=True), build("regression")]
+    q = ps.FullGaussian([[0.3, -0.5]], [[0.3, 0.1], [0.1, 0.2]])
+    for _ in range(2):
+        for pair in zip(ps.predict(models, q, **ALL), integrated(models, q), strict=True):
+            assert_close(*pair, 1e-9)
+        models[0].likelihood.variance = 0.5
+
+
+@pytest.mark.filterwarnings("ignore::psistats.models.JitterWarning")
+@pytest.mark.parametrize("jitter", [None, 0])
+@pytest.mark.parametrize("noise", [1e-6, 1e-8, 1e-10])
+def test_variances_are_right_at_low_noise(noise, jitter):
+    X = np.linspace(-3, 3, 60)[:, None]
+    Y, Z = np.c_[np.sin(X), 0 * X], np.linspace(-3, 3, 20)[:, None]
+    model = SparseGPRegression(X, Y, ps.RBF(), Z, noise_variance=noise, jitter=jitter, center=False)
+    reference = Collapsed(ps.RBF(), Z, X, Y, noise, model.jitter + model.added_jitter)
+    # With the least jitter the fit itself rounds the posterior, by 1% a lengthscale outside.
+    points = np.linspace(-1, 1, 17)[:, None] * (4 if jitter is None else 3)
+    assert_as_promised(model.predict(points)[1], reference.predict(points)[1], 1)
+    for q in ps.Gaussian(points, 1e-8), ps.Gaussian(points, 0.01):
+        assert_as_promised(model.predict(q)[1], integrated([reference], q).variance, 1)
 
 
 def test_a_model_predicts_at_its_own_inputs():

@@ -1,0 +1,108 @@
+"""Reads scikit-learn's fitted ``GaussianProcessRegressor``, without importing scikit-learn."""
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from psistats.arrays import Array, as_array, as_points
+from psistats.cache import make_key
+from psistats.covariances.base import Kernel
+from psistats.covariances.kernels import RBF, Bias, Linear, Matern32, Matern52, Stationary, White
+from psistats.prediction.process import Process, prepare
+
+_MOST_POWER = 8
+
+
+class Matern(Stationary):
+    """Of any smoothness ``nu``, through Bessel functions."""
+
+    nu: float
+
+    def profile(self, squared: Array) -> Array:
+        return self._bessel(self.nu, squared, 1.0)
+
+    def slope(self, squared: Array) -> Array:
+        # Up to a smoothness of 1 there is a cusp, where the slope counts as 0.
+        limit = 1 / (2 * (self.nu - 1)) if self.nu > 1 else 0.0
+        return 2 * self.nu * self._bessel(self.nu - 1, squared, limit)
+
+    def _bessel(self, order: float, squared: Array, at_zero: float) -> Array:
+        from scipy.special import kve
+
+        reach, constant = np.sqrt(2 * self.nu * squared), (1 - self.nu) * math.log(2)
+        with np.errstate(all="ignore"):
+            power = np.exp(constant - math.lgamma(self.nu) + order * np.log(reach) - reach)
+            values = power * (
+                np.sqrt(np.pi / 2 / reach) if abs(order) == 0.5 else kve(order, reach)
+            )
+        return np.where(np.isfinite(values), values, at_zero)
+
+
+def read_regressor(model: Any) -> Process | None:
+    """The white terms of its kernel are the noise. Its ``alpha`` adds nothing at new inputs."""
+    module: Any = sys.modules.get("sklearn.gaussian_process")
+    if not module or not isinstance(model, module.GaussianProcessRegressor):
+        return None
+    if type(model).predict is not module.GaussianProcessRegressor.predict:
+        raise ValueError(
+            f"cannot predict a {type(model).__name__} at uncertain inputs: it overrides predict; "
+            "pass a GaussianProcessRegressor or a psistats.Posterior"
+        )
+    if not hasattr(model, "L_"):
+        raise ValueError("this GaussianProcessRegressor is not fitted; call its fit first")
+    terms = list(_summands(model.kernel_, module.kernels))
+    noise = sum(term.variance for term in terms if type(term) is White)
+    kern = functools.reduce(operator.add, [t for t in terms if type(t) is not White] or [Bias(0.0)])
+    Z = as_points("X_train_", model.X_train_, "M")
+    weights = as_array("alpha_", model.alpha_).reshape(len(Z), -1)
+    trend, scale = np.zeros((Z.shape[1] + 1, weights.shape[1])), np.zeros(weights.shape[1])
+    trend[-1], scale[:] = model._y_train_mean, model._y_train_std
+    names = [*map(str, getattr(model, "feature_names_in_", ()))]
+
+    def build(kernel: Kernel) -> Process:
+        given = kernel, Z.copy(), weights.copy(), np.array(model.L_, float, order="C"), None
+        return Process(*given, np.array(noise), trend=trend, scale=scale, names=names or None)
+
+    state = make_key([Z, weights, model.L_.diagonal().copy(), trend, scale, noise, *names])
+    smoothness = [getattr(leaf, "nu", None) for leaf in kern.leaves()]
+    return prepare(model, (state, *smoothness), kern, Z.shape[1], build)
+
+
+def _summands(kernel: Any, known: Any) -> Iterator[Any]:
+    if type(kernel) is known.Sum:
+        yield from _summands(kernel.k1, known)
+        yield from _summands(kernel.k2, known)
+    else:
+        yield _convert(kernel, known)
+
+
+def _convert(kernel: Any, known: Any) -> Kernel:
+    kind = type(kernel)
+    if kind in (known.Sum, known.Product):
+        left, right = _convert(kernel.k1, known), _convert(kernel.k2, known)
+        return left + right if kind is known.Sum else left * right
+    if kind is known.Exponentiation and kernel.exponent in range(1, _MOST_POWER + 1):
+        factors = [_convert(kernel.kernel, known)] * int(kernel.exponent)
+        return functools.reduce(operator.mul, factors)
+    if kind is known.ConstantKernel:
+        return Bias(kernel.constant_value)
+    if kind is known.WhiteKernel:
+        return White(kernel.noise_level)
+    if kind is known.DotProduct:
+        return Bias(kernel.sigma_0**2) + Linear()
+    if kind in (known.RBF, known.Matern):
+        nu = getattr(kernel, "nu", math.inf)
+        family = {1.5: Matern32, 2.5: Matern52, math.inf: RBF}.get(nu, Matern)
+        leaf = family(1.0, np.squeeze(kernel.length_scale))
+        if isinstance(leaf, Matern):
+            leaf.nu = float(nu)
+        return leaf
+    raise ValueError(
+        f"cannot predict with scikit-learn's {kind.__name__} kernel at uncertain inputs; use sums, "
+        "products and whole powers of ConstantKernel, RBF, Matern, DotProduct and WhiteKernel"
+    )
