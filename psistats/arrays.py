@@ -64,6 +64,11 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
     return array if array.flags.aligned else array.copy()
 
 
+def is_clean(value: Any) -> bool:
+    """Whether `as_array` would return it as it is."""
+    return type(value) is np.ndarray and value.dtype is FLOAT64 and value.flags.carray
+
+
 def _arrays_in(name: str, value: Any) -> Iterator[Any]:
     """The arrays in ``value``, which is one or nests them in lists. Refuses other containers.
 

@@ -1,13 +1,13 @@
 """The distributions of uncertain inputs."""
 
-import contextlib
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats import foreign, labels
-from psistats.arrays import Array, as_array, as_points, as_shaped, require
+from psistats.arrays import Array, as_array, as_points, as_shaped, is_clean, require
 from psistats.device import DeviceArray, devices_of
 from psistats.rows import Rows, blocks
 
@@ -78,13 +78,24 @@ class FullGaussian(Inputs):
     treated as in `Gaussian`.
     """
 
+    _checked: Any = None
+
     def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
         rows, self._rounding = _correlated(mean, covariance, _ROUNDING)
         self.mean, self.covariance = _to_keep(rows, mean, covariance)
-        self._names = _names(mean, covariance=covariance)
+        self._names, self._checked = _names(mean, covariance=covariance), self._contents()
 
     def _rows(self) -> Rows:
+        if self._checked and self._checked == self._contents():
+            return Rows(self.mean, self.covariance)
         return _correlated(self.mean, self.covariance, self._rounding)[0]
+
+    def _contents(self) -> Any:
+        """Of a few clean rows, for which checking again would be much of a call's time."""
+        mean, covariance = self.mean, self.covariance
+        if is_clean(mean) and is_clean(covariance) and covariance.size <= 4096:
+            return mean.shape, covariance.shape, mean.tobytes(), covariance.tobytes()
+        return None
 
 
 def read_inputs(q: Any, device_ok: bool = False) -> Rows:
@@ -104,7 +115,7 @@ def read_inputs(q: Any, device_ok: bool = False) -> Rows:
 
 def _names(mean: ArrayLike, **others: ArrayLike) -> labels.Names:
     """Those of the mean's columns, if it is a frame."""
-    names = labels.names_of(mean)
+    names = None if type(mean) is np.ndarray else labels.names_of(mean)
     for name, value in others.items() if names else ():
         labels.require_columns_in_step(name, labels.names_of(value), "mean", names)
     return names
@@ -138,8 +149,11 @@ def _per_entry(name: str, value: ArrayLike, mean: Array) -> Any:
 def _repeated(array: Array, shape: tuple[int, ...], mean: Array) -> Any:
     if isinstance(array, DeviceArray):
         return array.broadcast_to(shape)
-    repeated = np.broadcast_to(array, shape)
-    return repeated if isinstance(mean, DeviceArray) else repeated.copy()
+    if isinstance(mean, DeviceArray):
+        return np.broadcast_to(array, shape)
+    repeated = np.empty(shape)
+    repeated[...] = array
+    return repeated
 
 
 def _correlated(mean: ArrayLike, covariance: ArrayLike, rounding: float) -> tuple[Rows, float]:
@@ -150,7 +164,7 @@ def _correlated(mean: ArrayLike, covariance: ArrayLike, rounding: float) -> tupl
     array = as_shaped("covariance", covariance, True, QQ=shape[1:], NQQ=shape)
     if not isinstance(array, DeviceArray):
         require("covariance", array, "finite")
-        if np.asarray(covariance).dtype == np.float32:
+        if array is not covariance and np.asarray(covariance).dtype == np.float32:
             rounding = _SINGLE_ROUNDING
         stack = array.reshape(-1, columns, columns)
         for block in blocks(len(stack), 1 + 2**14 // columns**2):
@@ -171,12 +185,22 @@ def require_covariances(stack: Array, rounding: float, first_row: int | None) ->
         raise ValueError(f"the covariance of {row} is {fault[1]}")
 
 
+@functools.lru_cache(maxsize=4)
+def _widening(columns: int, rounding: float) -> Array:
+    return 1 + rounding * np.eye(columns)
+
+
 def _first_fault(stack: Array, rounding: float) -> tuple[int, str] | None:
     """``kernels/cuda/covariances.cu`` has the same rule."""
-    if (stack == stack.swapaxes(1, 2)).all():
-        with contextlib.suppress(np.linalg.LinAlgError):
-            np.linalg.cholesky(stack)
-            return None  # the usual case, with nothing to forgive
+    try:  # the usual case needs only part of the rule
+        deviations = np.sqrt(np.abs(stack.diagonal(0, 1, 2)))
+        if not np.count_nonzero(
+            stack - stack.swapaxes(1, 2) > rounding * deviations[:, :, None] * deviations[:, None]
+        ):
+            np.linalg.cholesky(stack * _widening(stack.shape[1], rounding))
+            return None
+    except np.linalg.LinAlgError:
+        pass
     variances, largest = np.abs(stack.diagonal(0, 1, 2)), np.abs(stack).max(axis=(1, 2))[:, None]
     with np.errstate(over="ignore"):  # single precision shows in the values, even in a list
         single = (stack.astype(np.float32) == stack).all(axis=(1, 2))

@@ -230,3 +230,10 @@ def test_a_pickle_from_the_first_release_keeps_its_single_precision_allowance():
     q = ps.FullGaussian.__new__(ps.FullGaussian)  # as unpickling makes it
     vars(q).update(mean=np.zeros((1, 2)), covariance=np.diag([3, -1e-7])[None], _rounding=1e-5)
     assert ps.psicomputations(ps.RBF(), [[0.0, 0.0]], q).psi1.item() == pytest.approx(0.5)
+
+
+def test_an_edit_to_a_covariance_is_checked_at_its_next_use():
+    q = ps.FullGaussian([[0.0, 0.0]], np.eye(2))
+    q.covariance[0, 0, 1] = q.covariance[0, 1, 0] = 2
+    with pytest.raises(ValueError, match="not positive semi-definite"):
+        ps.psi1(ps.RBF(), [[0.0, 0.0]], q)

@@ -84,7 +84,7 @@ def test_native_moments_at_every_width_and_any_thread_count(variant, points, mon
         ps.Posterior.from_data(ps.RBF(), Z[::2] + 1, np.sin(Z[::2]), 0.1),
         ps.Posterior(kern, Z, rng.normal(size=(points, 1)), np.eye(points) / points / 100),
     ]
-    q = random_case(Form.FULL_GAUSSIAN, 9, columns=columns)[1]
+    q = random_case(Form.FULL_GAUSSIAN, 5, columns=columns)[1]
 
     def results(*arguments, **options):
         psicomp = ps.PSICOMP(*arguments, **options)
@@ -92,6 +92,7 @@ def test_native_moments_at_every_width_and_any_thread_count(variant, points, mon
         return *found, *adjoint(gps, q, psicomp, Prediction(*map(np.cos, found)))[:2]
 
     found = results("cpu", threads=1)
+    assert_all_close(results("cpu", threads=12), found, 0)  # which share each row
     assert_all_close(results("cpu", threads=3), found, 0)
     assert set(taken) == {"EXPANSION"}
     assert_all_close(found, results("numpy"), 1e-9)
@@ -248,6 +249,14 @@ def test_rows_too_wide_for_the_expansion_take_the_statistics(taken):
     plain = ps.PSICOMP("numpy")
     assert_all_close(found, ps.predict(gp, q, psicomp=plain, **ALL), 1e-11)
     assert_all_close(adjoint(gp, q, None, found)[:2], adjoint(gp, q, plain, found)[:2], 1e-10)
+
+
+def test_many_rows_of_few_points_take_the_statistics_unless_they_are_inaccurate(taken):
+    q = ps.Gaussian(np.linspace(-1, 1, 500)[:, None], 1e-12)
+    for noise, expected in (0.1, ["STATISTICS"]), (1e-10, ["STATISTICS", "EXPANSION"]):
+        taken.clear()
+        ps.predict(ps.Posterior.from_data(ps.RBF(), LINE[10:20], LINE[10:20], noise), q)
+        assert taken == expected
 
 
 def test_far_inputs_get_the_prior():

@@ -95,15 +95,14 @@ struct PsiPosterior {
 struct PsiMomentsCall {
   int64_t threads;
   const int64_t* cancelled;
-  int64_t gps;
-  const PsiPosterior* posteriors;  // whose outputs lie side by side, D in all
+  int64_t gps;  // whose outputs lie side by side, D in all
   int64_t rows, columns, is_full;
   const double* mean;      // (N, Q)
   const double* variance;  // (N, Q), or (N, Q, Q) if `is_full`
 };
 
-// psistats/prediction/parts.py says what these are. `error` still lacks the factor of the rounding
-// unit, and is NaN for a row that is too wide for the method.
+// psistats/prediction/parts.py says what these are. `error` is NaN for a row that is too wide for
+// the method. `nonlinear` must start at 0.
 struct PsiMoments {
   int64_t between;  // whether `nonlinear` is (N, D, D), or else (N, D)
   double *mean, *slope, *nonlinear, *own, *prior, *error;
@@ -132,6 +131,6 @@ PSI_EXPORT int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_
                             PsiPlan* plan);
 
 // In memory a PsiMoments follows the first call, and a PsiMomentsGradients the second.
-PSI_EXPORT int64_t psi_moments(const PsiMomentsCall* call);
-PSI_EXPORT int64_t psi_moments_vjp(const PsiMomentsCall* call);
+PSI_EXPORT int64_t psi_moments(const PsiPosterior* posteriors, const PsiMomentsCall* call);
+PSI_EXPORT int64_t psi_moments_vjp(const PsiPosterior* posteriors, const PsiMomentsCall* call);
 }

@@ -61,7 +61,28 @@ class Expansion {
       for (Index j = 0; j < vectors; ++j) features[0][j] += term.value[j];
       scale_rows<true>(term.tilt, term.value, vectors, features.part(1, dims));
     }
-    whiten();
+  }
+
+  // Solves for the features, which then lie along the lanes. `gram` needs this first.
+  PSI_NOINLINE void whiten() const {
+    const Table x = whitened_;
+    x.clear();
+    for (Index f = 0; f < features.count; ++f)
+      for (Index m = 0; m < gp.points; ++m) lanes(x[m])[f] = lanes(features[f])[m];
+    for (Index i = 0; gp.factor && i < x.width; ++i) {
+      in_chunks<8>(0, gp.points, [&](auto width, Index first) PSI_INLINED {
+        constexpr int kWidth = decltype(width)::value;
+        Vec known[kWidth] = {};
+        add_lines(gp.factor, first, first, i, known);
+        const double* corner = gp.factor + first * gp.points + first;
+        PSI_UNROLL for (int r = 0; r < kWidth; ++r) {
+          const Vec solved = (x[first + r][i] - known[r]) * (1 / corner[r * gp.points + r]);
+          x[first + r][i] = solved;
+          PSI_UNROLL for (int later = r + 1; later < kWidth; ++later) known[later] =
+              fma(splat(corner[later * gp.points + r]), solved, known[later]);
+        }
+      });
+    }
   }
 
   // The features' quadratic forms with matrix k of the posterior: entry (0, 0) is that of psi1.
@@ -148,28 +169,6 @@ class Expansion {
     for (Index m = 0; m < end; ++m) {
       PSI_UNROLL for (int r = 0; r < kLines; ++r) sums[r] =
           fma(splat(matrix[r * step + m]), x[m][i], sums[r]);
-    }
-  }
-
-  // By forward substitution, with the features along the lanes.
-  PSI_NOINLINE void whiten() const {
-    const Table x = whitened_;
-    x.clear();
-    for (Index f = 0; f < features.count; ++f)
-      for (Index m = 0; m < gp.points; ++m) lanes(x[m])[f] = lanes(features[f])[m];
-    for (Index i = 0; gp.factor && i < x.width; ++i) {
-      in_chunks<8>(0, gp.points, [&](auto width, Index first) PSI_INLINED {
-        constexpr int kWidth = decltype(width)::value;
-        Vec known[kWidth] = {};
-        add_lines(gp.factor, first, first, i, known);
-        const double* corner = gp.factor + first * gp.points + first;
-        PSI_UNROLL for (int r = 0; r < kWidth; ++r) {
-          const Vec solved = (x[first + r][i] - known[r]) * (1 / corner[r * gp.points + r]);
-          x[first + r][i] = solved;
-          PSI_UNROLL for (int later = r + 1; later < kWidth; ++later) known[later] =
-              fma(splat(corner[later * gp.points + r]), solved, known[later]);
-        }
-      });
     }
   }
 

@@ -11,17 +11,20 @@ class MomentsRow {
  protected:
   static constexpr Index kBatch = kLanes < 4 ? 4 : kLanes;  // left points at a time
 
-  MomentsRow(const PsiMomentsCall& call, Workspace& workspace)
+  MomentsRow(const PsiPosterior* posteriors, const PsiMomentsCall& call, Workspace& workspace)
       : call_(call), dims_(call.columns), covariance_(dims_) {
     for (Index g = 0; g < call.gps; ++g) {
-      gps_.emplace_back(call.posteriors[g], dims_, workspace);
+      gps_.emplace_back(posteriors[g], dims_, workspace);
       first_output_.push_back(outputs_);
-      outputs_ += call.posteriors[g].outputs;
+      outputs_ += posteriors[g].outputs;
       vectors_ = std::max(vectors_, gps_[g].vectors);
     }
   }
 
+  // Returns whether the method suits that row.
   bool load(Index row) {
+    if (row == loaded_row_) return true;
+    loaded_row_ = -1;
     mean_ = call_.mean + row * dims_;
     covariance_ = covariance_.filled([&](Index q, Index r) {
       if (!call_.is_full) return q == r ? call_.variance[row * dims_ + q] : 0.0;
@@ -30,6 +33,7 @@ class MomentsRow {
     for (const Expansion& each : gps_)
       if (!each.suits(covariance_)) return false;
     for (Expansion& each : gps_) each.load(mean_, covariance_);
+    loaded_row_ = row;
     return true;
   }
 
@@ -46,41 +50,56 @@ class MomentsRow {
   Square covariance_;
   std::vector<Expansion> gps_;
   std::vector<Index> first_output_;
-  Index outputs_ = 0, vectors_ = 0;
+  Index outputs_ = 0, vectors_ = 0, loaded_row_ = -1;
 };
 
 class Moments : MomentsRow {
  public:
   using Arrays = PsiMoments;
 
-  Moments(const PsiMomentsCall& call, const Arrays& arrays, Workspace& workspace)
-      : MomentsRow(call, workspace),
+  Moments(const PsiPosterior* posteriors, const PsiMomentsCall& call, const Arrays& arrays,
+          Workspace& workspace)
+      : MomentsRow(posteriors, call, workspace),
         all_(arrays),
         remainder_(dims_, vectors_, workspace),
         batch_(workspace.table(kBatch, vectors_)),
         contracted_(workspace.table(outputs_, vectors_)),
         spread_(workspace.table(dims_ + 1, vectors_)) {}
 
-  void run(Index row) {
+  // With few rows, threads share a row by its pairs of GPs, each of which has its own results.
+  static Index shares(const PsiMomentsCall& call, const Arrays& arrays) {
+    const Index pairs = arrays.between ? call.gps * (call.gps + 1) / 2 : call.gps;
+    return call.rows < call.threads ? pairs : 1;
+  }
+
+  void run(Index row, Index share, Index shares) {
     const Index at = row * outputs_, width = all_.between ? outputs_ : 1;
     out_ = {all_.between,  all_.mean + at,  all_.slope + at * dims_, all_.nonlinear + at * width,
             all_.own + at, all_.prior + at, all_.error + at};
-    std::fill_n(out_.nonlinear, outputs_ * width, 0.0);
-    std::fill_n(out_.error, outputs_, NAN);
-    if (!load(row)) return;
-    for (Index a = 0; a < call_.gps; ++a) {
-      explained_.assign(gps_[a].gp.matrices, 0);
-      std::fill_n(variances(), vectors_, Vec{});
-      for (Index b = a; b < (out_.between ? call_.gps : a + 1); ++b)
-        for (Index t = 0; t < gps_[a].gp.terms; ++t)
-          for (Index u = a == b ? t : 0; u < gps_[b].gp.terms; ++u) add_remainder(a, t, b, u);
-      finish(a);
-    }
+    const bool suits = load(row);
+    for (Index a = 0, pair = 0; a < call_.gps; ++a)
+      for (Index b = a; b < (out_.between ? call_.gps : a + 1); ++b) {
+        if (pair++ % shares != share) continue;
+        if (suits)
+          add_pair(a, b);
+        else if (a == b)
+          std::fill_n(out_.error + first_output_[a], gps_[a].gp.outputs, NAN);
+      }
   }
 
  private:
+  static constexpr double kRounding = 4e-16;  // ROUNDING of psistats/prediction/parts.py
+
   // Of k(x, Z), in the part that meets an explicit inverse. Their rounding is what that magnifies.
   Vec* variances() const { return spread_[dims_]; }
+
+  void add_pair(Index a, Index b) {
+    explained_.assign(gps_[a].gp.matrices, 0);
+    std::fill_n(variances(), vectors_, Vec{});
+    for (Index t = 0; t < gps_[a].gp.terms; ++t)
+      for (Index u = a == b ? t : 0; u < gps_[b].gp.terms; ++u) add_remainder(a, t, b, u);
+    if (a == b) finish(a);
+  }
 
   // Each pair of terms stands for both of its orders, so a term with itself takes half of itself.
   PSI_NOINLINE void add_remainder(Index a, Index t, Index b, Index u) {
@@ -142,6 +161,7 @@ class Moments : MomentsRow {
   void finish(Index a) {
     Expansion& each = gps_[a];
     const PsiPosterior& gp = each.gp;
+    each.whiten();
     double prior = gp.prior;
     for (Index q = 0; q < dims_; ++q)
       if (gp.linear[q]) prior += gp.linear[q] * (mean_[q] * mean_[q] + covariance_(q, q));
@@ -161,7 +181,8 @@ class Moments : MomentsRow {
       out_.own[output] = prior - explained_[gp.pattern[d]];
       out_.prior[output] = prior;
       scale_rows<false>(each.weights.part(d, 1), variances(), each.vectors, spread_);
-      out_.error[output] = magnified + inner_product(spread_[0], each.weights[d], each.vectors);
+      out_.error[output] =
+          kRounding * (magnified + inner_product(spread_[0], each.weights[d], each.vectors));
     }
   }
 

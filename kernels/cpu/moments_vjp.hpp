@@ -10,8 +10,9 @@ class MomentsVjp : MomentsRow {
  public:
   using Arrays = PsiMomentsGradients;
 
-  MomentsVjp(const PsiMomentsCall& call, const Arrays& arrays, Workspace& workspace)
-      : MomentsRow(call, workspace),
+  MomentsVjp(const PsiPosterior* posteriors, const PsiMomentsCall& call, const Arrays& arrays,
+             Workspace& workspace)
+      : MomentsRow(posteriors, call, workspace),
         all_(arrays),
         remainder_(dims_, vectors_, workspace),
         dfeatures_(workspace.table(1 + dims_, vectors_)),
@@ -23,7 +24,9 @@ class MomentsVjp : MomentsRow {
         slopes_(dims_ * outputs_),
         dweighted_((1 + dims_) * outputs_) {}
 
-  void run(Index row) {
+  static Index shares(const PsiMomentsCall&, const Arrays&) { return 1; }
+
+  void run(Index row, Index, Index) {
     doutputs_ = all_.of_covariance + row * outputs_ * outputs_;
     dmean_ = all_.mean + row * dims_;
     dcovariance_ = Square(dims_);
@@ -67,6 +70,7 @@ class MomentsVjp : MomentsRow {
   void features_vjp(Index b) {
     Expansion& each = gps_[b];
     const PsiPosterior& gp = each.gp;
+    each.whiten();
     downs_.assign(gp.matrices, 0);
     for (Index d = 0, at = first_output_[b]; d < gp.outputs; ++d, ++at)
       downs_[gp.pattern[d]] += doutput(at, at);

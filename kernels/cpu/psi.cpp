@@ -136,11 +136,13 @@ PsiStatus for_each_expectation(const int64_t* layout, const int64_t* values, Bod
   }
 }
 
-// Rows are independent, so threads claim a few at a time and add nothing up.
+// A task is a row or a share of one. Threads claim a few at a time, and add nothing up.
 template <class Worker>
-PsiStatus run_moments(const PsiMomentsCall& call) {
-  const Index threads = std::min(call.threads, call.rows);
-  const Index block_rows = std::clamp<Index>(call.rows / (8 * threads), 1, 32);
+PsiStatus run_moments(const PsiPosterior* posteriors, const PsiMomentsCall& call) {
+  const auto& arrays = *reinterpret_cast<const typename Worker::Arrays*>(&call + 1);
+  const Index shares = Worker::shares(call, arrays), tasks = call.rows * shares;
+  const Index threads = std::min(call.threads, tasks);
+  const Index at_once = std::clamp<Index>(tasks / (8 * threads), 1, 32);
   std::atomic<PsiStatus> status = PSI_OK;
   const auto guarded = [&](auto&& body) {
     try {
@@ -152,17 +154,15 @@ PsiStatus run_moments(const PsiMomentsCall& call) {
   guarded([&] {
     Workspace workspace(Workspace::kAllocate);
     std::vector<std::unique_ptr<Worker>> workers;
-    const auto& arrays = *reinterpret_cast<const typename Worker::Arrays*>(&call + 1);
     for (Index thread = 0; thread < threads; ++thread)
-      workers.push_back(std::make_unique<Worker>(call, arrays, workspace));
+      workers.push_back(std::make_unique<Worker>(posteriors, call, arrays, workspace));
     const auto work = [&](Index thread, Index block, Index) {
       [[maybe_unused]] const FlushSubnormals flush;
-      const Index end = std::min(call.rows, (block + 1) * block_rows);
-      for (Index row = block * block_rows; row < end; ++row)
-        guarded([&] { workers[thread]->run(row); });
+      for (Index task = block * at_once; task < std::min(tasks, (block + 1) * at_once); ++task)
+        guarded([&] { workers[thread]->run(task / shares, task % shares, shares); });
     };
     run_in_order(
-        divide_up(call.rows, block_rows), threads, threads * kSlotsPerThread, work, [](Index) {},
+        divide_up(tasks, at_once), threads, threads * kSlotsPerThread, work, [](Index) {},
         [&] { return is_cancelled(call); });
   });
   return status;
@@ -217,6 +217,10 @@ int64_t psi_backward(const int64_t* layout, const int64_t* values) {
       });
 }
 
-int64_t psi_moments(const PsiMomentsCall* call) { return run_moments<Moments>(*call); }
+int64_t psi_moments(const PsiPosterior* posteriors, const PsiMomentsCall* call) {
+  return run_moments<Moments>(posteriors, *call);
+}
 
-int64_t psi_moments_vjp(const PsiMomentsCall* call) { return run_moments<MomentsVjp>(*call); }
+int64_t psi_moments_vjp(const PsiPosterior* posteriors, const PsiMomentsCall* call) {
+  return run_moments<MomentsVjp>(posteriors, *call);
+}

@@ -11,33 +11,43 @@
 
 namespace psi {
 
-// x <- exp(x) - 1 - x, to a few ulp of that.
+// (exp(r) - 1 - r) / r², for |r| <= ln 2 / 2.
 template <int kCount>
-PSI_INLINE void exp_beyond_linear(Vec (&x)[kCount]) {
-  constexpr double kRounder = 0x1.8p52 + 1023;  // as in exp2
-  constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 1.9082149292705877e-10;
-  // Chebyshev fit of (exp(r) - 1 - r) / r² on [-ln 2 / 2, ln 2 / 2], highest power first.
+PSI_INLINE void beyond_linear_series(const Vec (&r)[kCount], Vec (&sums)[kCount]) {
+  // A Chebyshev fit, highest power first.
   constexpr double kSeries[] = {2.5100375832561234e-08, 2.7620075879983367e-07,
                                 2.7557268480310024e-06, 2.4801521322368692e-05,
                                 0.00019841269863040545, 0.0013888888917196719,
                                 0.008333333333330065,   0.041666666666624164,
                                 0.16666666666666669,    0.5000000000000001};
-  Vec power[kCount], r[kCount], series[kCount];
+  constexpr int kTerms = std::size(kSeries);
+  PSI_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = splat(kSeries[0]);
+  PSI_UNROLL for (int term = 1; term < kTerms; ++term) {
+    PSI_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = fma(sums[i], r[i], splat(kSeries[term]));
+  }
+}
+
+// sums += exp(x) - 1 - x, to a few ulp of that. If `is_near`, all x are in the series' range.
+template <int kCount>
+PSI_INLINE void add_beyond_linear(const Vec (&x)[kCount], bool is_near, Vec (&sums)[kCount]) {
+  constexpr double kRounder = 0x1.8p52 + 1023;  // as in exp2
+  constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 1.9082149292705877e-10;
+  Vec series[kCount], power[kCount], r[kCount];
+  if (is_near) {
+    beyond_linear_series(x, series);
+    PSI_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = fma(x[i] * x[i], series[i], sums[i]);
+    return;
+  }
   PSI_UNROLL for (int i = 0; i < kCount; ++i) {
     const Vec bounded = at_least(x[i], splat(-700));
     const Vec rounded = fma(bounded, splat(1 / kLn2), splat(kRounder)), whole = rounded - kRounder;
     r[i] = fma(whole, splat(-kLn2Low), fma(whole, splat(-kLn2High), bounded));
     power[i] = (Vec)((Bits)rounded << 52);
-    series[i] = splat(kSeries[0]);
   }
-  constexpr int kTerms = std::size(kSeries);
-  PSI_UNROLL for (int term = 1; term < kTerms; ++term) {
-    PSI_UNROLL for (int i = 0; i < kCount; ++i) series[i] =
-        fma(series[i], r[i], splat(kSeries[term]));
-  }
+  beyond_linear_series(r, series);
   PSI_UNROLL for (int i = 0; i < kCount; ++i) {
     const Vec scaled = power[i] * r[i];  // near 0 the power is 1, and all but the series is 0
-    x[i] = fma(scaled * r[i], series[i], (power[i] - 1) + (scaled - x[i]));
+    sums[i] += fma(scaled * r[i], series[i], (power[i] - 1) + (scaled - x[i]));
   }
 }
 
@@ -46,7 +56,8 @@ class Remainder {
   Remainder(Index dims, Index vectors, Workspace& workspace)
       : left_linear_(workspace.table(dims, vectors)),
         left_rest_(workspace.table(dims, vectors)),
-        own_rest_(workspace.table(2, vectors)) {}
+        own_rest_(workspace.table(2, vectors)),
+        reach_(workspace.table(1, vectors).data) {}
 
   void load(const Square& covariance, const Term& left, const Term& right) {
     left_ = &left;
@@ -68,6 +79,7 @@ class Remainder {
     measure_own_rest(right_curvature_, right.tilt, 0, own_rest_[1]);
     multiply<false>(covariance.view(), left.tilt, left.tilt.width, left_linear_);
     multiply<false>(cross_.view().transposed(), left.tilt, left.tilt.width, left_rest_);
+    measure_reach();
   }
 
   // Calls use(j, remainder, linear) for left point m and the right vectors j in [first, end).
@@ -76,6 +88,7 @@ class Remainder {
     const Table tilt = right_->tilt, left_linear = left_linear_, left_rest = left_rest_;
     const Vec* right_rest = own_rest_[1];
     const double own_rest = lanes(own_rest_[0])[m];
+    const bool is_near = lanes(reach_)[m] <= kLn2 / 2;
     in_chunks<kRegisters / 6>(first, end, [&](auto width, Index start) PSI_INLINED {
       constexpr int kCount = decltype(width)::value;
       Vec linear[kCount], rest[kCount], curved[kCount];
@@ -90,8 +103,8 @@ class Remainder {
         }
       }
       PSI_UNROLL for (int j = 0; j < kCount; ++j) curved[j] = linear[j] + rest[j];
-      exp_beyond_linear(curved);
-      PSI_UNROLL for (int j = 0; j < kCount; ++j) use(start + j, curved[j] + rest[j], linear[j]);
+      add_beyond_linear(curved, is_near, rest);
+      PSI_UNROLL for (int j = 0; j < kCount; ++j) use(start + j, rest[j], linear[j]);
     });
   }
 
@@ -134,6 +147,23 @@ class Remainder {
     for (Index j = 0; j < tilt.width; ++j) out[j] = constant + 0.5 * out[j];
   }
 
+  void measure_reach() const {
+    const auto size = [](Vec x) { return at_least(x, -x); };
+    const auto largest = [&](const Vec* line) {
+      Vec most{};
+      for (Index j = 0; j < right_->tilt.width; ++j) most = at_least(size(line[j]), most);
+      return *std::max_element(lanes(&most), lanes(&most) + kLanes);
+    };
+    const Index vectors = left_->tilt.width;
+    const double of_right = largest(own_rest_[1]);
+    for (Index j = 0; j < vectors; ++j) reach_[j] = size(own_rest_[0][j]) + of_right;
+    for (Index q = 0; q < left_rest_.count; ++q) {
+      const double tilt = largest(right_->tilt[q]);
+      for (Index j = 0; j < vectors; ++j)
+        reach_[j] += tilt * size(left_linear_[q][j] + left_rest_[q][j]);
+    }
+  }
+
   const Term *left_ = nullptr, *right_ = nullptr;
   Widened joint_;
   Square shrunk_;                  // the covariance, once weighted by both RBFs
@@ -141,6 +171,7 @@ class Remainder {
   Square cross_, right_curvature_;
   // The coefficients of the right tilt, by left point; and each side's own part of `rest`.
   Table left_linear_, left_rest_, own_rest_;
+  Vec* reach_;  // by left point, a bound on linear + rest
 };
 
 }  // namespace psi

@@ -10,13 +10,14 @@ namespace psi {
 
 class Square {
  public:
-  explicit Square(Index order = 0, double diagonal = 0) : size(order), entries_(order * order) {
-    for (Index q = 0; q < size; ++q) (*this)(q, q) = diagonal;
+  explicit Square(Index order = 0, double diagonal = 0)
+      : size(order), step_(round_up(order, kLanes)), entries_(order * step_) {
+    for (Index q = 0; diagonal && q < size; ++q) (*this)(q, q) = diagonal;
   }
 
-  double& operator()(Index q, Index r) { return entries_[q * size + r]; }
-  double operator()(Index q, Index r) const { return entries_[q * size + r]; }
-  Matrix view() const { return {entries_.data(), size, 1}; }
+  double& operator()(Index q, Index r) { return entries_[q * step_ + r]; }
+  double operator()(Index q, Index r) const { return entries_[q * step_ + r]; }
+  Matrix view() const { return {entries_.data(), step_, 1}; }
 
   Square transposed() const {
     return filled([&](Index q, Index r) { return (*this)(r, q); });
@@ -27,18 +28,18 @@ class Square {
   }
 
   Square operator+(const Square& other) const {
-    return filled([&](Index q, Index r) { return (*this)(q, r) + other(q, r); });
+    return by_vector([&](Index q, Index r) { return at(q, r) + other.at(q, r); });
   }
   Square operator-(const Square& other) const {
-    return filled([&](Index q, Index r) { return (*this)(q, r) - other(q, r); });
+    return by_vector([&](Index q, Index r) { return at(q, r) - other.at(q, r); });
   }
   Square operator*(double factor) const {
-    return filled([&](Index q, Index r) { return (*this)(q, r) * factor; });
+    return by_vector([&](Index q, Index r) { return at(q, r) * factor; });
   }
   Square operator*(const Square& other) const {
-    return filled([&](Index q, Index r) {
-      double sum = 0;
-      for (Index k = 0; k < size; ++k) sum += (*this)(q, k) * other(k, r);
+    return by_vector([&](Index q, Index r) {
+      Vec sum{};
+      for (Index k = 0; k < size; ++k) sum = fma(splat((*this)(q, k)), other.at(k, r), sum);
       return sum;
     });
   }
@@ -47,15 +48,25 @@ class Square {
   template <class Entry>
   Square filled(Entry&& entry) const {
     Square result(size);
-    double* target = result.entries_.data();
     for (Index q = 0, order = size; q < order; ++q)
-      for (Index r = 0; r < order; ++r) *target++ = entry(q, r);
+      for (Index r = 0; r < order; ++r) result(q, r) = entry(q, r);
     return result;
   }
 
   Index size;
 
  private:
+  Vec at(Index q, Index r) const { return load_unaligned(&entries_[q * step_ + r]); }
+
+  template <class Entries>
+  Square by_vector(Entries&& entries) const {
+    Square result(size);
+    for (Index q = 0; q < size; ++q)
+      for (Index r = 0; r < size; r += kLanes) store_unaligned(&result(q, r), entries(q, r));
+    return result;
+  }
+
+  Index step_;  // between lines, which are padded to whole vectors
   std::vector<double> entries_;
 };
 

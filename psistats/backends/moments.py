@@ -1,11 +1,13 @@
 """The native moments of GPs whose kernels are sums of RBFs, a linear kernel and constants."""
 
+import operator
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from psistats import backends
 from psistats.arrays import Array, Indices
 from psistats.backends import native
 from psistats.backends.base import Settings
@@ -13,8 +15,9 @@ from psistats.machine import default_threads
 from psistats.rows import Rows
 
 _POSTERIOR = struct.Struct("4q2d10q")
-_FORWARD, _BACKWARD = struct.Struct("16q"), struct.Struct("14q")
-_WORK_FOR_A_THREAD = 2e6  # multiply-adds that repay starting one
+_FORWARD, _BACKWARD = struct.Struct("15q"), struct.Struct("13q")
+_outputs, _bytes = operator.attrgetter("outputs"), operator.attrgetter("nbytes")
+_WORK_FOR_A_THREAD = 1e6  # multiply-adds that repay starting one
 
 
 class RbfPosterior:
@@ -37,38 +40,37 @@ class RbfPosterior:
         entries += count * points**2, count * points**2, points, self.outputs
         where = native.addresses(self._arrays, [8 * each for each in entries])
         packed = _POSTERIOR.pack(points, self.outputs, terms, count, *constants, *where)
-        self.record = np.frombuffer(packed, np.int64)
+        self.record = packed
         self.work = points**2 * (columns + 1) * (count + 1)  # for each row, beside the pairs
 
 
 def moments(
-    library: Any, posteriors: Sequence[RbfPosterior], rows: Rows, between: bool, settings: Settings
+    posteriors: Sequence[RbfPosterior], rows: Rows, between: bool, settings: Settings
 ) -> list[Array]:
     """The arrays of ``PsiMoments``, in order."""
-    (count, columns), outputs = rows.mean.shape, sum(each.outputs for each in posteriors)
+    (count, columns), outputs = rows.mean.shape, sum(map(_outputs, posteriors))
     shape = count, outputs
     shapes = shape, (count, columns, outputs), (*shape, outputs) if between else shape
-    results = list(map(np.empty, (*shapes, shape, shape, shape)))
-    _call(library.psi_moments, _FORWARD, posteriors, rows, settings, [between], results)
+    results = list(map(np.zeros, (*shapes, shape, shape, shape)))
+    _call("psi_moments", _FORWARD, posteriors, rows, settings, [between], results)
     return results
 
 
 def moments_vjp(
-    library: Any,
     posteriors: Sequence[RbfPosterior],
     rows: Rows,
     upstream: Sequence[Array],
     settings: Settings,
 ) -> tuple[Array, Array]:
     """The gradients for the means (N, Q) and covariances (N, Q, Q)."""
-    (count, columns), outputs = rows.mean.shape, sum(each.outputs for each in posteriors)
+    (count, columns), outputs = rows.mean.shape, sum(map(_outputs, posteriors))
     shapes = (count, outputs), (count, outputs, outputs), (count, columns, outputs)
     given = [
         np.ascontiguousarray(each).reshape(shape)
         for each, shape in zip(upstream, shapes, strict=True)
     ]
     results = np.empty((count, columns)), np.empty((count, columns, columns))
-    _call(library.psi_moments_vjp, _BACKWARD, posteriors, rows, settings, [], [*given, *results])
+    _call("psi_moments_vjp", _BACKWARD, posteriors, rows, settings, [], [*given, *results])
     return results
 
 
@@ -82,7 +84,7 @@ def thread_bytes(posteriors: Sequence[RbfPosterior], columns: int) -> int:
 
 
 def _call(
-    function: Any,
+    name: str,
     layout: struct.Struct,
     posteriors: Sequence[RbfPosterior],
     rows: Rows,
@@ -90,17 +92,20 @@ def _call(
     flags: list[bool],
     arrays: list[Array],
 ) -> None:
-    (count, columns), is_full = rows.mean.shape, rows.variance.ndim == 3
-    pairs = sum(each.points * each.terms for each in posteriors) ** 2
-    work = count * (pairs * (columns + 12) + sum(each.work for each in posteriors))
-    threads = min(count, int(work / _WORK_FOR_A_THREAD))
-    threads = min(threads, settings.threads or default_threads()) if threads > 1 else 1
-    if settings.memory_limit:  # half of which is the caller's
-        threads = max(
-            1, min(threads, settings.memory_limit // 2 // thread_bytes(posteriors, columns))
-        )
-    read = [np.concatenate([each.record for each in posteriors]), rows.mean, rows.variance, *arrays]
-    records, mean, variance, *others = native.addresses(read, [each.nbytes for each in read])
-    fields = len(posteriors), records, count, columns, is_full, mean, variance, *flags, *others
-    if native.run(lambda cancelled: function(layout.pack(threads, cancelled, *fields)), work):
+    (count, columns), records, points, work = rows.mean.shape, b"", 0, 0
+    for each in posteriors:
+        records += each.record
+        points += each.points * each.terms
+        work += each.work
+    work, threads = count * (work + points**2 * (columns + 12)), 1
+    if work > 2 * _WORK_FOR_A_THREAD:
+        threads = min(int(work / _WORK_FOR_A_THREAD), settings.threads or default_threads())
+        if limit := settings.memory_limit:  # half of which is the caller's
+            threads = max(1, min(threads, limit // 2 // thread_bytes(posteriors, columns)))
+    read = [rows.mean, rows.variance, *arrays]
+    mean, variance, *others = native.addresses(read, list(map(_bytes, read)))
+    sizes = len(posteriors), count, columns, rows.variance.ndim == 3
+    fields, backend = (*sizes, mean, variance, *flags, *others), cast(Any, backends.load("cpu"))
+    function = getattr(backend.library, name)
+    if native.run(lambda flag: function(records, layout.pack(threads, flag, *fields)), work):
         raise MemoryError("backend 'cpu' could not allocate its working memory; lower threads")

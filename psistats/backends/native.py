@@ -30,8 +30,8 @@ def load(variant: str) -> ctypes.CDLL:
         "psi_plan": [pointer, pointer, integer, ctypes.c_void_p],
         "psi_forward": [pointer, pointer],
         "psi_backward": [pointer, pointer],
-        "psi_moments": [pointer],
-        "psi_moments_vjp": [pointer],
+        "psi_moments": [pointer, pointer],
+        "psi_moments_vjp": [pointer, pointer],
     }
     try:
         library = ctypes.CDLL(str(_FOLDER / f"libpsi_{variant}.so"))

@@ -19,7 +19,7 @@ from psistats.expectations.terms import (
     RbfProduct,
     terms_of,
 )
-from psistats.prediction.parts import ROUNDING, Parts, Request, Upstream
+from psistats.prediction.parts import Parts, Request, Upstream
 from psistats.prediction.process import Process
 from psistats.rows import Rows
 
@@ -31,7 +31,7 @@ def serves(request: Request, rows: Rows) -> bool:
     backend, settings, _, _, gpu_only = request.psicomp._options
     if backend not in ("auto", "cpu") or gpu_only or rows.probability is not None:
         return False
-    if not all(posteriors := _posteriors(request)) or backends.why_not("cpu", None):
+    if not all(posteriors := _posteriors(request)):
         return False
     limit = settings.memory_limit
     return not limit or 2 * thread_bytes(posteriors, request.ensemble.columns) <= limit
@@ -39,35 +39,39 @@ def serves(request: Request, rows: Rows) -> bool:
 
 def is_cheapest(request: Request, rows: Rows) -> bool:
     """Or else psi2 is, for many rows with small M, large Q or many matrices."""
-    return True
+    count, columns = rows.mean.shape
+    if count == 1:
+        return True
+    # In units of one entry of a stored psi2. Both routes take the same exponentials.
+    return (
+        sum(
+            each.terms * (each.terms + 1) / 2 * (200 + 5 * columns**2)
+            + each.points**2 * (process.matrices / 20 - 1)
+            - 30_000 / count
+            for each, process in zip(_posteriors(request), request.ensemble.processes, strict=True)
+        )
+        < 0
+    )
 
 
 def parts(request: Request, rows: Rows) -> Parts:
     """``error`` is NaN in the rows that are too wide for this route."""
     given = _posteriors(request), rows, request.between, request.psicomp._options.settings
-    found = Parts._make(tracing.as_stage("moments", moments, _library(), *given))
-    found.error[...] *= ROUNDING
-    return found
+    return Parts._make(tracing.as_stage("moments", moments, *given))
 
 
 def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
     given = _posteriors(request), rows, upstream, request.psicomp._options.settings
-    dmean, dcovariance = tracing.as_stage("moments", moments_vjp, _library(), *given)
+    dmean, dcovariance = tracing.as_stage("moments", moments_vjp, *given)
     return Rows(dmean, dcovariance if rows.variance.ndim == 3 else dcovariance.diagonal(0, 1, 2))
-
-
-def _library() -> Any:
-    backend: Any = backends.load("cpu")
-    return backend.library
 
 
 def _posteriors(request: Request) -> list[Any]:
     """None for each process that has another form."""
-    processes = request.ensemble.processes
-    for process in processes:
-        if RbfPosterior not in process.memo:
-            process.memo.setdefault(RbfPosterior, _as_rbfs(process))
-    return [process.memo[RbfPosterior] for process in processes]
+    return [
+        each.memo[RbfPosterior] if each.memo else each.memo.setdefault(RbfPosterior, _as_rbfs(each))
+        for each in request.ensemble.processes
+    ]
 
 
 def _as_rbfs(process: Process) -> RbfPosterior | None:
@@ -75,7 +79,7 @@ def _as_rbfs(process: Process) -> RbfPosterior | None:
         terms = terms_of(process.spec, False)
     except (NoClosedFormError, ValueError):  # the second, if there are too many terms
         return None
-    if _multiplies_white(process.spec):
+    if _multiplies_white(process.spec) or backends.why_not("cpu"):
         return None
     columns = process.Z.shape[1]
     theta = process.kernel.flatten(columns)[1]

@@ -89,8 +89,8 @@ def moments(
 ) -> Prediction:
     """`predict`, once the arguments are read."""
     request = _request(ensemble, psicomp, include_noise, between, with_input)
-    count, size, doubts = len(rows.mean), block_rows(request), list[_Doubt]()
-    if 0 < count <= size:
+    doubts: list[_Doubt] = []
+    if (count := len(rows.mean)) == 1 or 0 < count <= block_rows(request):
         whole = _assembled(request, rows, with_input, doubts)
     else:
         shape = count, ensemble.outputs
@@ -99,7 +99,7 @@ def moments(
             np.empty((*shape, ensemble.outputs)) if between else None,
             np.empty((count, ensemble.columns, ensemble.outputs)) if with_input else None,
         )
-        for block in blocks(count, size):
+        for block in blocks(count, block_rows(request)):
             found = _assembled(request, rows.cut(block), with_input, doubts)
             for target, source in zip(whole, found, strict=True):
                 if target is not None:
@@ -169,8 +169,9 @@ def _assembled(request: Request, rows: Rows, with_input: bool, doubts: list[_Dou
     cross, covariance = times(covariance_of(rows), slope), None
     if request.between:
         covariance = slope.swapaxes(1, 2) @ cross + nonlinear
-        covariance = (covariance + covariance.swapaxes(1, 2)) * 0.5
-        explained = diagonal(covariance)
+        if (outputs := request.ensemble.outputs) > 1:
+            covariance = symmetric(covariance)
+        explained = covariance.reshape(len(mean), -1)[:, :: outputs + 1]
     else:
         explained = (slope * cross).sum(axis=1) + nonlinear
     # A singular input covariance may be negative by rounding.

@@ -39,8 +39,8 @@ def settle(request: Request, rows: Rows, may_be_certain: bool = True) -> Settled
     found = _dressed(first, request, rows)
     taken: list[tuple[Route, Indices | slice]] = [(first, slice(None))]
     # D errors of this size can add up in one direction, and still not make it negative.
-    ratio = _MARGIN / PROMISE[0] + request.ensemble.outputs
-    if (ratio * found.error < found.own + request.noise).all() and found.own.min() >= 0:
+    needed = found.error * (_MARGIN / PROMISE[0] + request.ensemble.outputs)
+    if np.count_nonzero(needed < found.own) == needed.size:
         return Settled(found, taken, None)
 
     excess = _excess(request, rows, found)
