@@ -2,6 +2,9 @@
 PYTHON ?= python3
 BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard kernels/cpu/*)
 
+# Nothing is compiled at installation, so without Python's cache each import of GPy takes seconds.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test demo bench clean
 .PRECIOUS: .venv-%/installed
 
