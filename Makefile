@@ -9,7 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PRECIOUS: .venv-%/installed
 
 test: .venv-test/installed
-	OPENBLAS_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n auto --dist worksteal $(ARGS)
+	OPENBLAS_NUM_THREADS=1 PSISTATS_EMULATOR_STORE=$(CURDIR)/.venv-test \
+		.venv-test/bin/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py $(ARGS)

@@ -5,7 +5,16 @@ The names in ``__all__`` are the public interface, with `psistats.models`, `psis
 """
 
 from psistats.backends import available_backends
-from psistats.covariances.kernels import RBF, Bias, Linear, Matern32, Matern52, White
+from psistats.covariances.kernels import (
+    RBF,
+    Bias,
+    Linear,
+    Matern32,
+    Matern52,
+    RatQuad,
+    StdPeriodic,
+    White,
+)
 from psistats.errors import ApproximationWarning, BackendError, FallbackWarning
 from psistats.gpy.accelerate import accelerate
 from psistats.gpy.constructors import (
@@ -44,7 +53,9 @@ __all__ = [
     "Matern52",
     "PSICOMP_Linear",
     "Posterior",
+    "RatQuad",
     "SpikeAndSlab",
+    "StdPeriodic",
     "TuningChoices",
     "White",
     "accelerate",

@@ -17,7 +17,8 @@ from psistats.covariances.base import Pair, Sum
 from psistats.device import devices_of
 from psistats.errors import ApproximationWarning, BackendError, FallbackWarning, warn
 from psistats.expectations.peaks import peaks
-from psistats.expectations.rules import RuleSize
+from psistats.expectations.rules import DEFAULT_TOLERANCE, RuleSize, read_tolerance
+from psistats.expectations.widths import narrowest_rule, tightened
 from psistats.inputs import read_inputs
 from psistats.plan import Plan
 from psistats.program.arguments import (
@@ -38,7 +39,7 @@ from psistats.program.formulas import Structure
 from psistats.program.program import Program, compile_program
 from psistats.results import PsiStatistics
 
-_PICKLE_FORMAT = 1
+_PICKLE_FORMAT = 2
 
 # What a call computes without `wanted`. GPy cannot pass that, so its bridge sets this instead.
 usual_gradients = ContextVar("psistats_usual_gradients", default=USUAL_GRADIENTS)
@@ -70,7 +71,11 @@ class PSICOMP:
     device
         Which GPU a GPU backend uses.
     nodes
-        Roughly how many quadrature nodes to use, for kernels with no closed form.
+        Roughly how many quadrature nodes to use, for kernels with no closed form. Naming it also
+        selects quadrature in the place of mixtures.
+    tolerance
+        From 1e-8 to 1e-3. A Matérn or rational quadratic kernel is replaced by a mixture of RBFs
+        that differs from it by at most this fraction of its variance.
     GPU_direct
         Whether results stay on the GPU, as arrays with ``__cuda_array_interface__`` and ``get()``.
         The gradients for the kernel's parameters are on the host in any case.
@@ -86,6 +91,7 @@ class PSICOMP:
         device: int | None = None,
         nodes: int | None = None,
         GPU_direct: bool = False,
+        tolerance: float = DEFAULT_TOLERANCE,
     ) -> None:
         backends.check_name(backend)
         if GPU_direct and backend not in ("auto", *backends.GPU_NAMES):
@@ -99,7 +105,9 @@ class PSICOMP:
             memory_limit=_optional_count("memory_limit", memory_limit),
             device=None if device is None else int(device),
         )
-        rule = RuleSize(_optional_count("nodes", nodes))
+        if tolerance is not DEFAULT_TOLERANCE:
+            tolerance = read_tolerance(tolerance)
+        rule = RuleSize(_optional_count("nodes", nodes), tolerance=tolerance)
         self._start(Options(backend, settings, rule, bool(GPU_direct)), cache)
 
     def _start(self, options: Options, cache: bool) -> None:
@@ -184,15 +192,14 @@ class PSICOMP:
     def plan(self, kern: Any, Z: ArrayLike, q: Any, return_psi2_n: bool = False) -> Plan:
         """How `psicomputations` and its gradients would run, found without computing them."""
         arguments = read_arguments(kern, Z, q)[0]
-        structure = Structure.of(arguments, PER_ROW if return_psi2_n else SUMMED)
-        copies = 2 if self._cache else 1
-        return compile_program(structure, self._options).plan(arguments, copies)
+        program = self._program(arguments, PER_ROW if return_psi2_n else SUMMED, warns=False)
+        return program.plan(arguments, copies=2 if self._cache else 1)
 
     def quadrature_error(self, kern: Any, Z: ArrayLike, q: Any) -> QuadratureError:
         """Estimate the error by comparing with an independent rule of eight times the nodes.
 
         What that rule misses too is estimated from RBFs as narrow as the kernel's peaks. All three
-        are 0 for a kernel that has a closed form.
+        are 0 for a kernel that has a closed form. A mixture is compared with the finest there is.
         """
         arguments = read_arguments(kern, Z, q)[0]
         if devices_of(arguments):
@@ -205,20 +212,19 @@ class PSICOMP:
         def statistics(given: Arguments, rule: RuleSize) -> Any:
             return program(given, rule).forward(given)[0]
 
-        nodes = program(arguments, self._options.rule).formulas.nodes
-        if not nodes or len(arguments.mean) == 0:
+        used = self._program(arguments, SUMMED, warns=False)
+        nodes, kernel = used.formulas.nodes, arguments.kernel.with_theta(arguments.theta)
+        if not (nodes or used.formulas.mixture) or len(arguments.mean) == 0:
             return QuadratureError(0.0, 0.0, 0.0)
-        finer = RuleSize(8 * nodes, seed=1, is_forced=True)
+        finer = RuleSize(8 * nodes, seed=1, is_forced=True) if nodes else RuleSize(tolerance=1e-10)
         reference = statistics(arguments, finer)
-        if narrow := peaks(
-            arguments.kernel.with_theta(arguments.theta), arguments.Z, arguments.rows
-        ):
+        if narrow := nodes and peaks(kernel, arguments.Z, arguments.rows):
             given = Arguments.of(Sum(*narrow), arguments.Z, arguments.rows)
             triples = zip(
                 reference, statistics(given, RuleSize()), statistics(given, finer), strict=True
             )
             reference = [value + (exact - seen) for value, exact, seen in triples]
-        found = statistics(arguments, self._options.rule)
+        found = statistics(arguments, used.options.rule)
         return QuadratureError(*map(relative_error, found, reference))
 
     def cache_info(self) -> CacheInfo:
@@ -246,13 +252,21 @@ class PSICOMP:
             trace.lap("cache")
         return found
 
-    def _program(self, arguments: Arguments, outputs: Outputs) -> Program:
+    def _program(self, arguments: Arguments, outputs: Outputs, warns: bool = True) -> Program:
         """The program for such calls, with these options. An approximation is warned of once."""
         program = compile_program(Structure.of(arguments, outputs), self._options)
         warning = program.formulas.warning
-        if warning and warning not in self._warnings_given:
+        if warning and warns and warning not in self._warnings_given:
             warn(warning, ApproximationWarning)
             self._warnings_given.add(warning)
+        if program.formulas.mixture:
+            rule = tightened(arguments.kernel, arguments.Z, self._options.rule)
+            return compile_program(program.structure, self._options._replace(rule=rule))
+        if program.formulas.nodes:
+            rule = narrowest_rule(
+                arguments.kernel, arguments.theta, arguments.Z, arguments.rows, self._options.rule
+            )
+            return compile_program(program.structure, self._options._replace(rule=rule))
         return program
 
     def __repr__(self) -> str:
@@ -283,7 +297,12 @@ class PSICOMP:
             "settings": {
                 key: value for key, value in settings._asdict().items() if value is not None
             },
-            "rule": {"nodes": rule.nodes, "degree": rule.degree, "seed": rule.seed},
+            "rule": {
+                "nodes": rule.nodes,
+                "degree": rule.degree,
+                "seed": rule.seed,
+                "tolerance": rule.tolerance,
+            },
             "cache": self._cache is not None,
             "direct": direct,
             "gpu_only": gpu_only,

@@ -52,6 +52,10 @@ class Layout:
             )
         return frozenset(_SOURCES.get(name, "theta") for name in wanted)
 
+    def without_twin(self) -> list[str]:
+        """The names of the kernel's parts that none of our classes can replace."""
+        return []
+
     def psi0(self, psi0: Array) -> Array:
         return psi0
 

@@ -6,6 +6,13 @@ import psistats as ps
 from psistats.rows import Form, Rows
 
 
+class Unmixed(ps.Matern32):
+    """With a profile of its own it has no mixture, and takes quadrature."""
+
+    def profile(self, squared):
+        return super().profile(squared)
+
+
 def random_rows(form, count, columns, rng):
     mean = rng.normal(size=(count, columns))
     if form == Form.FULL_GAUSSIAN:

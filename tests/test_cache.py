@@ -93,7 +93,7 @@ def test_a_method_replaced_on_one_gpy_kernel_is_honoured():
 
 @pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
 def test_threads_share_one_gpy_kernel():
-    kern = GPy.kern.RatQuad(4, active_dims=[3, 2, 1, 0])
+    kern = GPy.kern.MLP(4, active_dims=[3, 2, 1, 0])
     cases = [random_case(count=6, columns=4, seed=seed) for seed in range(4)]
     X, own_use = cases[0][1].mean, threading.Lock()
 

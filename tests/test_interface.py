@@ -11,7 +11,7 @@ import scipy.sparse
 
 import psistats as ps
 from psistats.rows import Form
-from tests.cases import evaluate, random_case, random_upstream
+from tests.cases import Unmixed, evaluate, random_case, random_upstream
 from tests.oracles import assert_all_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
@@ -22,7 +22,7 @@ KERNELS = {
     "white": ps.White(),
     "sum": ps.RBF() + ps.RBF(1.0, 2.0) + ps.Linear() + ps.Bias(),
     "product": ps.RBF(active_dims=[0]) * ps.Linear(active_dims=[1]) + ps.Linear(),
-    "matern": ps.Matern32(),
+    "matern": Unmixed(),
 }
 
 
@@ -332,5 +332,5 @@ def test_plan_says_what_will_run_and_computes_nothing():
     plan = psicomp.plan(ps.RBF(), Z, q)
     assert (plan.backend, plan.reason, plan.exact) == ("numpy", "it was named", True)
     assert plan.peak_bytes.device == 0
-    assert "approximate: a Gauss-Hermite" in str(psicomp.plan(ps.Matern32(), Z, q))
+    assert "approximate: a Gauss-Hermite" in str(psicomp.plan(Unmixed(), Z, q))
     assert psicomp.cache_info().misses == 0

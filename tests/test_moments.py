@@ -45,11 +45,11 @@ RBFS = [
     ps.RBF(0.7, 1.5) + ps.Bias(2.0) * ps.RBF(0.4, 0.9, [1]) + ps.Linear([0.2, 0.5]) + ps.Bias(),
     ps.Linear(0.3, [0]) + ps.White(0.1),
 ]
-MATERNS = [ps.Matern52(1.0, 3.0, [1]), ps.RBF(0.5, 2.0, [1]) + ps.Linear(0.3, [1])]
+UNMIXED = [ps.Matern52(1.0, 3.0, [1]), ps.RBF(0.5, 2.0, [1]) * ps.Linear(0.3, [1])]
 ROUTES = {
     "EXPANSION": (RBFS, "cpu", 1e-9),
     "STATISTICS": (RBFS, "numpy", 1e-9),
-    "QUADRATURE": (MATERNS, "auto", 1e-4),
+    "QUADRATURE": (UNMIXED, "auto", 1e-4),
 }
 
 
@@ -133,6 +133,8 @@ LOW_NOISE = {
     "sum": (ps.RBF(1.0, [1.5, 2.5]) + ps.Linear(0.5) + ps.Bias(), PLANE),
     "product": (ps.RBF(1.0, 2.0, [0]) * ps.Linear(1.0, [1]) + ps.RBF(1.0, 3.0), PLANE),
     "matern": (ps.Matern52(1.0, 30.0), LINE),
+    "rational": (ps.RatQuad(1.0, 2.0, 5.0), LINE),
+    "periodic": (ps.StdPeriodic(1.0, 2 * np.pi), LINE),
 }
 
 
@@ -231,7 +233,9 @@ def test_an_explicit_inverse_warns_with_the_size_of_its_error(backend, variance)
     with pytest.warns(ps.ApproximationWarning, match="20 of 20 rows.*explicit inverse") as said:
         found = ps.predict(gp, q, psicomp=ps.PSICOMP(backend), **ALL)
     stated = float(str(said[0].message).split("about ")[1].split(". ")[0])
-    assert stated / 100 < np.abs(found.variance - integrated([model], q).variance).max() < stated
+    expected, K = integrated([model], q).variance, ps.RBF().K(q.mean, LINE)
+    textbook = 1 - np.sum(K @ gp.woodbury_inv * K, axis=1)  # whose negative values are not hidden
+    assert np.abs(found.variance - expected).max() < stated < 100 * np.abs(textbook).max()
     assert found.variance.min() > 0
 
 
@@ -257,6 +261,19 @@ def test_many_rows_of_few_points_take_the_statistics_unless_they_are_inaccurate(
         taken.clear()
         ps.predict(ps.Posterior.from_data(ps.RBF(), LINE[10:20], LINE[10:20], noise), q)
         assert taken == expected
+
+
+@pytest.mark.parametrize("noise", [0.05, 1e-6])
+def test_a_matern_takes_a_mixture_that_is_fine_enough(noise, taken):
+    model = Exact(ps.Matern52(1.0, 3.0), LINE, np.sin(LINE), noise)
+    q = ps.Gaussian([[0.3], [-2.0]], 10 * noise)
+    assert_all_close(ps.predict(model.gp, q, **ALL), integrated([model], q, 150), 1e-3)
+    assert (len(taken) == 1) == (noise == 0.05)
+    assert "CHECKED_QUADRATURE" not in taken
+    objective, upstream = objective_of(model.gp, q, None)
+    assert_close(
+        adjoint(model.gp, q, None, upstream).mean, finite_differences(objective, q.mean, 3e-3), 1e-6
+    )
 
 
 def test_far_inputs_get_the_prior():

@@ -18,6 +18,13 @@ from tests.oracles import assert_all_close, assert_close, finite_differences, gr
 
 pytestmark = pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
 forms = pytest.mark.parametrize("form", list(Form), ids=lambda form: form.name.lower())
+
+
+class Unknown(GPy.kern.RatQuad):
+    def K_of_r(self, r):
+        return super().K_of_r(r)
+
+
 KERNELS = {
     "rbf": ps.RBF(1.3, [1.5, 2.0]),
     "linear": ps.Linear([0.4, 0.9]),
@@ -26,7 +33,7 @@ KERNELS = {
     "sum": ps.RBF(0.8, 1.7, 1) + ps.RBF(1.1, 2.0) + ps.Linear(0.6, 0) + ps.Bias(0.3) + ps.White(),
     "product": (ps.RBF(1.2, 2.0, 0) + ps.Bias(0.5)) * ps.Linear(0.7, 1),
     "gpy": GPy.kern.RBF(1, 0.9, 1.4, active_dims=[1]) + GPy.kern.Linear(2),
-    "quadrature": GPy.kern.RatQuad(2, lengthscale=2.0),
+    "quadrature": Unknown(2, lengthscale=2.0),
 }
 
 

@@ -11,7 +11,7 @@ from scipy import stats
 
 import psistats as ps
 from psistats.rows import Form
-from tests.cases import evaluate, random_case
+from tests.cases import Unmixed, evaluate, random_case
 from tests.oracles import assert_all_close, assert_close, average, integrate, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
@@ -50,13 +50,13 @@ def test_kernel_values_match_gpy(name):
 
 def test_matern_is_symmetric_where_the_problem_is():
     q = ps.Gaussian([[0.0, 0.0]], 1.0)
-    psi1 = ps.psicomputations(GPy.kern.Matern32(2), [[1, 1], [1, -1]], q).psi1
+    psi1 = ps.psicomputations(Unmixed(), [[1, 1], [1, -1]], q).psi1
     np.testing.assert_allclose(psi1, [[0.268, 0.268]], atol=5e-4)
 
 
 @pytest.mark.parametrize(("columns", "length"), [(2, 1), (5, 1), (10, 1), (10, 2)])
 def test_default_accuracy_and_convergence(columns, length):
-    kern, (Z, q, _) = ps.Matern32(1, length), random_case(count=3, points=6, columns=columns)
+    kern, (Z, q, _) = Unmixed(1, length), random_case(count=3, points=6, columns=columns)
     q.variance[:] = 0.5
     # The scaled squared distance is non-central chi-squared, so psi1 is a one-dimensional integral.
     shift = np.sum((q.mean[:, None] - Z) ** 2, axis=-1) / 0.5
@@ -85,8 +85,8 @@ def test_default_accuracy_and_convergence(columns, length):
 
 @pytest.mark.parametrize(
     "kern",
-    [ps.Matern32(), ps.Matern32() + ps.Bias(1e-12), GPy.kern.sde_Matern32(3), DisguisedRBF(3)],
-    ids=["matern", "on a floor", "gpy", "unknown"],
+    [Unmixed(), Unmixed() + ps.Bias(1e-12), DisguisedRBF(3)],
+    ids=["matern", "on a floor", "unknown"],
 )
 @pytest.mark.parametrize("form", [Form.GAUSSIAN, Form.FULL_GAUSSIAN])
 def test_error_is_reported_where_every_node_misses_the_kernel(kern, form):
@@ -103,7 +103,7 @@ def test_error_is_reported_where_every_node_misses_the_kernel(kern, form):
 
 
 def test_a_missed_peak_that_does_not_matter_is_no_large_error():
-    q, kern = ps.Gaussian(np.zeros((1, 3)), 1e6), ps.Matern32() + ps.Bias()
+    q, kern = ps.Gaussian(np.zeros((1, 3)), 1e6), Unmixed() + ps.Bias()
     assert 1e-10 < ps.PSICOMP().quadrature_error(kern, np.zeros((1, 3)), q).psi1 < 1e-8
 
 
@@ -123,8 +123,8 @@ def test_values_and_gradients_approach_the_closed_form(form, columns, tolerance,
 @forms
 @pytest.mark.parametrize("columns", [1, 3, 6])
 def test_gradients_are_exact_for_the_rule(form, columns):
-    kern = ps.Matern32(1.2, np.linspace(1, 2, columns)) * ps.Linear(0.5, [0]) + ps.White(0.1)
-    kern += ps.Matern52(0.7, 1.5, [columns - 1]) + ps.Bias(0.4)
+    kern = Unmixed(1.2, np.linspace(1, 2, columns)) * ps.Linear(0.5, [0]) + ps.White(0.1)
+    kern += Unmixed(0.7, 1.5, [columns - 1]) + ps.Bias(0.4)
     report = ps.checkgrad(kern, *random_case(form, 2, 3, columns)[:2])
     assert report, report
 
@@ -154,7 +154,7 @@ def test_probabilities_of_exactly_0_and_1(columns):
 @forms
 def test_covariance_of_the_kernel_stays_positive_semi_definite(form):
     Z, q, _ = random_case(form, 3, 12, 6)
-    kern = ps.Matern32() + ps.RBF(1.0, 0.7) + ps.Linear()
+    kern = Unmixed() + ps.RBF(1.0, 0.7) + ps.Linear()
     _, psi1, psi2n = ps.PSICOMP(nodes=32).psicomputations(kern, Z, q, return_psi2_n=True)
     assert np.linalg.eigvalsh(psi2n - psi1[:, :, None] * psi1[:, None]).min() > -1e-12
 
@@ -162,7 +162,7 @@ def test_covariance_of_the_kernel_stays_positive_semi_definite(form):
 def test_diagonal_covariance_reproduces_gaussian():
     Z, q, _ = random_case(columns=5)
     full = ps.FullGaussian(q.mean, q.variance[:, :, None] * np.eye(5))
-    assert_all_close(*(ps.psicomputations(ps.Matern52(), Z, each) for each in (full, q)), 1e-13)
+    assert_all_close(*(ps.psicomputations(Unmixed(), Z, each) for each in (full, q)), 1e-13)
 
 
 @forms
@@ -173,7 +173,7 @@ def test_overlapping_rbf_times_linear(form):
 
 
 def test_rbf_plus_periodic_matches_monte_carlo_in_little_memory():
-    kern = GPy.kern.RBF(5) + GPy.kern.StdPeriodic(5, period=4.0, lengthscale=1.5)
+    kern = DisguisedRBF(5) + GPy.kern.StdPeriodic(5, period=4.0, lengthscale=1.5)
     Z, q, _ = random_case(count=100, points=20, columns=5)
     q.variance[:] = 0.1
     tracemalloc.start()
@@ -248,17 +248,17 @@ def test_user_is_told_once_what_is_approximated_and_how():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for length in (1.0, 2.0):
-            evaluate(psicomp, ps.RBF() + ps.Matern52(1.0, length), Z, q, upstream)
+            evaluate(psicomp, ps.RBF() + Unmixed(1.0, length), Z, q, upstream)
     (warning,) = caught
     assert warning.category is ps.ApproximationWarning
     assert "tests" in warning.filename
-    assert str(warning.message).startswith("Matern52 has no closed-form")
+    assert str(warning.message).startswith("Unmixed has no closed-form")
     assert "Gauss-Hermite grid of 10 nodes in each of 3" in str(warning.message)
 
 
 def test_results_repeat_and_closed_forms_report_no_error():
     Z, q, upstream = random_case(columns=6)
-    first, second = (evaluate(ps.PSICOMP(), ps.Matern32(), Z, q, upstream) for _ in range(2))
+    first, second = (evaluate(ps.PSICOMP(), Unmixed(), Z, q, upstream) for _ in range(2))
     assert_all_close(first, second, 0)
     assert ps.PSICOMP().quadrature_error(ps.RBF(), Z, q) == (0, 0, 0)
 
@@ -268,4 +268,25 @@ def test_psicomp_gh_takes_gpys_arguments():
     plan = ps.PSICOMP_GH(degree=7, cache_K=False).plan(ps.Matern32(), Z, q)
     assert not plan.exact
     assert "7 nodes in each of 2" in plan.method
-    assert "Sobol" in ps.PSICOMP_GH().plan(ps.Matern32(), *random_case(columns=8)[:2]).method
+    assert "Sobol" in ps.PSICOMP_GH().plan(Unmixed(), *random_case(columns=8)[:2]).method
+
+
+@pytest.mark.parametrize(
+    ("variance", "most"), [(0, 6), (1e-3, 6), (0.05, 16), (1, 64), (1e4, 1024)]
+)
+def test_narrow_inputs_get_few_nodes_and_lose_nothing(variance, most):
+    Z, q, upstream = random_case(columns=1)
+    q.variance[:] = variance * np.linspace(0.1, 1, len(q.mean))[:, None]
+    method = ps.PSICOMP().plan(DisguisedRBF(1), Z, q).method
+    assert most / 3 < int(method.split()[4]) <= most
+    if variance < 1e4:
+        found, exact = (
+            evaluate(ps.PSICOMP(), kind(1), Z, q, upstream) for kind in (DisguisedRBF, GPy.kern.RBF)
+        )
+        assert_all_close(found[:3], exact[:3], 1e-11)
+        assert_all_close(found[3:], exact[3:], 1e-8)
+
+
+def test_a_narrow_peak_on_a_floor_keeps_all_the_nodes():
+    kern, q = ps.Bias(100.0) + Unmixed(1.0, 0.01) + ps.RBF(1.0, 50.0), ps.Gaussian([[0.0]], 1.0)
+    assert "1024 nodes" in ps.PSICOMP().plan(kern, [[0.3]], q).method

@@ -37,6 +37,12 @@ def test_psicomps_keep_their_settings():
     assert settings == [{"threads": 3, "memory_limit": 10**7, "device": 1}, {"threads": 2}]
 
 
+def test_a_psicomp_of_version_2_keeps_its_tolerance():
+    psicomp = pickle.loads((FIXTURES / "psicomp_v2.pickle").read_bytes())
+    case = ps.Matern52(), [[0.0]], ps.Gaussian([[0.0]], 1.0)
+    assert psicomp.plan(*case) == ps.PSICOMP(tolerance=1e-7).plan(*case) != ps.PSICOMP().plan(*case)
+
+
 def test_gpy_model_goes_on_fitting():
     pytest.importorskip("GPy", "1.16", reason="the fixture was written with GPy 1.16")
     saved = stored("gpy_model")
@@ -53,9 +59,14 @@ def test_kernels_and_inputs_give_what_they_gave():
     saved = stored("objects")
     assert len(saved["statistics"]) == 32
     for kern, q, values, gradients in saved["statistics"]:
-        found = ps.psiDerivativecomputations(kern, *saved["upstream"], saved["Z"], q)
+        psicomp = ps.PSICOMP()
+        if isinstance(kern, ps.Matern32 | ps.Matern52):  # whose default rule has to be named now
+            assert_all_close(ps.psicomputations(kern, saved["Z"], q), values, 1e-3)
+            patterns = 2 ** len(kern.active_dims) if isinstance(q, ps.SpikeAndSlab) else 1
+            psicomp = ps.PSICOMP(nodes=1024 // patterns)
+        found = psicomp.psiDerivativecomputations(kern, *saved["upstream"], saved["Z"], q)
         assert found._fields == gradients._fields
-        assert_all_close(ps.psicomputations(kern, saved["Z"], q), values, 1e-12)
+        assert_all_close(psicomp.psicomputations(kern, saved["Z"], q), values, 1e-12)
         assert_all_close(found, gradients, 1e-10)
     assert all(repr(kern) == text for kern, text in saved["reprs"])
 

@@ -27,6 +27,7 @@ class Spec(NamedTuple):
     edges: tuple[int, ...] = ()  # where each of its parameters starts in theta, and the last ends
     parts: tuple["Spec", ...] = ()
     identity: Hashable = None  # whatever else decides a leaf's values
+    order: int = 0  # see `Leaf.order`
 
     @property
     def slots(self) -> list[range]:
@@ -189,7 +190,13 @@ class Leaf(Kernel):
                     f"scalar or ({len(dims)},), one for each active dimension"
                 )
             edges.append(len(theta))
-        return Spec._make((self.family, self.title, dims, tuple(edges), (), None))
+        return Spec._make(
+            (self.family, self.title, dims, tuple(edges), (), None, self.order(theta))
+        )
+
+    def order(self, theta: list[float]) -> int:
+        """What its parameters, which end ``theta``, decide about the length of its series."""
+        return 0
 
     def refilled(self, theta: Iterator[float]) -> "Leaf":
         """A copy whose parameters come next in ``theta``."""

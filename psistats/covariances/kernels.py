@@ -1,5 +1,7 @@
 """The kernels. Pickles name them here, with `Sum` and `Product`, so they must stay importable."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -9,11 +11,22 @@ from numpy.typing import ArrayLike
 from psistats.arrays import Array
 from psistats.covariances.base import ActiveDims, Leaf, Parameter, Product, Sum
 
-__all__ = ["RBF", "Bias", "Linear", "Matern32", "Matern52", "Product", "Stationary", "Sum", "White"]
+__all__ = [
+    "RBF",
+    "Bias",
+    "Exponential",
+    "Linear",
+    "Matern32",
+    "Matern52",
+    "Product",
+    "RatQuad",
+    "Stationary",
+    "StdPeriodic",
+    "Sum",
+    "White",
+]
 
-# Beyond these every stationary kernel here is 0. The caps keep 0 * distance finite.
-_FAR_SQUARED = 1e16
-_SHORTEST = 1e-150
+_SHORTEST = 1e-150  # of lengthscales, so that their inverse squares are finite
 
 
 class Scaled(Leaf):
@@ -39,6 +52,8 @@ class Stationary(Scaled):
         "lengthscale": Parameter("finite and positive", per_dimension=True),
     }
     lengthscale: Any
+    roughness: ClassVar[int | None] = None  # the lowest odd power of r in its series
+    _far_squared = 1e16  # beyond which the kernel is 0. The cap keeps 0 * distance finite
 
     def __init__(
         self, variance: float = 1.0, lengthscale: ArrayLike = 1.0, active_dims: ActiveDims = None
@@ -54,10 +69,10 @@ class Stationary(Scaled):
         raise NotImplementedError
 
     def covariance(self, X: Array, Z: Array | None) -> Array:
-        return self.variance * self.profile(self._squared_distances(X, Z))
+        return self.variance * self.profile(self.squared_distances(X, Z))
 
     def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
-        squared = self._squared_distances(X, Z)
+        squared = self.squared_distances(X, Z)
         weight, dlog_lengths = self.variance * upstream * self.slope(squared), []
         for column, inverse, residual in self._residuals(X, Z):
             weighted = weight * residual
@@ -76,11 +91,11 @@ class Stationary(Scaled):
             residual *= inverse
             yield column, inverse, residual
 
-    def _squared_distances(self, X: Array, Z: Array | None) -> Array:
+    def squared_distances(self, X: Array, Z: Array | None) -> Array:
         total = np.zeros((len(X), len(X if Z is None else Z)))
         for _, _, residual in self._residuals(X, Z):
             total += np.square(residual, out=residual)
-        return np.minimum(total, _FAR_SQUARED, out=total)
+        return np.minimum(total, self._far_squared, out=total)
 
 
 class RBF(Stationary):
@@ -97,7 +112,12 @@ class RBF(Stationary):
 
 
 class Matern32(Stationary):
-    """``variance * (1 + √3 r) exp(-√3 r)``, with the arguments of `RBF`. It needs quadrature."""
+    """``variance * (1 + √3 r) exp(-√3 r)``, with the arguments of `RBF`.
+
+    Its statistics are those of a mixture of RBFs, within the ``tolerance`` of the `PSICOMP`.
+    """
+
+    roughness = 3
 
     def profile(self, squared: Array) -> Array:
         reach = np.sqrt(3 * squared)
@@ -110,6 +130,8 @@ class Matern32(Stationary):
 class Matern52(Stationary):
     """``variance * (1 + √5 r + 5 r²/3) exp(-√5 r)``, otherwise like `Matern32`."""
 
+    roughness = 5
+
     def profile(self, squared: Array) -> Array:
         reach = np.sqrt(5 * squared)
         return (1 + reach + 5 / 3 * squared) * np.exp(-reach)
@@ -117,6 +139,116 @@ class Matern52(Stationary):
     def slope(self, squared: Array) -> Array:
         reach = np.sqrt(5 * squared)
         return 5 / 3 * (1 + reach) * np.exp(-reach)
+
+
+class Exponential(Stationary):
+    """``variance * exp(-r)``, the twin of GPy's ``Exponential`` and ``OU``."""
+
+    roughness = 1
+
+    def profile(self, squared: Array) -> Array:
+        return np.exp(-np.sqrt(squared))
+
+    def slope(self, squared: Array) -> Array:
+        reach = np.sqrt(squared)
+        return np.exp(-reach) / np.where(reach > 0, reach, np.inf)  # 0 at the cusp
+
+
+class RatQuad(Stationary):
+    """``variance * (1 + r² / 2) ** -power``, otherwise like `Matern32`."""
+
+    parameter_table: ClassVar = {
+        **Stationary.parameter_table,
+        "power": Parameter("finite and positive"),
+    }
+    power: Any
+    _far_squared = 1e300  # its tail is heavy
+
+    def __init__(
+        self,
+        variance: float = 1.0,
+        lengthscale: ArrayLike = 1.0,
+        power: float = 2.0,
+        active_dims: ActiveDims = None,
+    ) -> None:
+        Leaf.__init__(self, active_dims, variance=variance, lengthscale=lengthscale, power=power)
+
+    def order(self, theta: list[float]) -> int:
+        """The power lies from 2^(order / 2) up to the next order's."""
+        return math.floor(2 * math.log2(theta[-1])) if 0 < theta[-1] < math.inf else 0
+
+    def profile(self, squared: Array) -> Array:
+        return np.exp(-self.power * np.log1p(squared / 2))
+
+    def slope(self, squared: Array) -> Array:
+        return self.power * self.profile(squared) / (1 + squared / 2)
+
+    def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
+        squared = self.squared_distances(X, Z)
+        dpower = -self.variance * np.vdot(upstream, self.profile(squared) * np.log1p(squared / 2))
+        return np.append(super().covariance_vjp(upstream, X, Z, dX, dZ), dpower)
+
+
+class StdPeriodic(Scaled):
+    """``variance * exp(-sum((sin(π (x - z) / period) / lengthscale)²) / 2)``.
+
+    ``period`` and ``lengthscale`` are scalars, or have one entry for each active dimension.
+    """
+
+    parameter_table: ClassVar = {
+        **Scaled.parameter_table,
+        "period": Parameter("finite and positive", per_dimension=True),
+        "lengthscale": Parameter("finite and positive", per_dimension=True),
+    }
+    period: Any
+    lengthscale: Any
+
+    def __init__(
+        self,
+        variance: float = 1.0,
+        period: ArrayLike = 1.0,
+        lengthscale: ArrayLike = 1.0,
+        active_dims: ActiveDims = None,
+    ) -> None:
+        super().__init__(active_dims, variance=variance, period=period, lengthscale=lengthscale)
+
+    def order(self, theta: list[float]) -> int:
+        """The harmonics that leave out under 1e-15, rounded up so that programs are few."""
+        shortest = min(map(abs, theta[-np.size(self.lengthscale) :]))
+        if not shortest > 1e-6:
+            return 2**30
+        needed = 4 / shortest + 5 / shortest**0.2
+        return max(2, math.ceil(2 ** (math.ceil(3 * math.log2(max(needed, 1))) / 3)))
+
+    def covariance(self, X: Array, Z: Array | None) -> Array:
+        squared = sum((np.sin(angle) / length) ** 2 for _, angle, _, length in self._angles(X, Z))
+        return self.variance * np.exp(-0.5 * squared)
+
+    def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
+        angles, dperiods, dlengths = list(self._angles(X, Z)), [], []
+        squares = [(np.sin(angle) / length) ** 2 for _, angle, _, length in angles]
+        unscaled = upstream * np.exp(-0.5 * sum(squares))
+        for (column, angle, period, length), square in zip(angles, squares, strict=True):
+            dangle = -0.5 * self.variance * unscaled * np.sin(2 * angle) / length / length
+            dX[:, column] += dangle.sum(axis=1) * np.pi / period
+            dZ[:, column] -= dangle.sum(axis=0) * np.pi / period
+            dperiods.append(-np.vdot(dangle, angle) / period)
+            dlengths.append(self.variance * np.vdot(unscaled, square) / length)
+        pairs = (self.period, dperiods), (self.lengthscale, dlengths)
+        return np.concatenate([[unscaled.sum()], *itertools.starmap(_summed_like, pairs)])
+
+    def _angles(self, X: Array, Z: Array | None) -> Iterator[tuple[int, Array, float, float]]:
+        dims, others = self.columns_of(X.shape[1]), X if Z is None else Z
+        lengths = np.maximum(np.abs(self.lengthscale), _SHORTEST)
+        for column, period, length in zip(
+            dims, *np.broadcast_arrays(self.period, lengths, dims)[:2], strict=True
+        ):
+            yield (
+                column,
+                (X[:, column, None] - others[:, column]) * (np.pi / period),
+                period,
+                length,
+            )
 
 
 class Linear(Leaf):

@@ -7,12 +7,13 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from psistats.covariances.base import Product, Spec
 from psistats.covariances.kernels import Linear
 from psistats.expectations.graph import N, Node
+from psistats.expectations.harmonics import Column, Series, products
 from psistats.expectations.operands import (
     PER_ROW,
     InputNodes,
@@ -27,13 +28,14 @@ from psistats.expectations.terms import (
     Constant,
     Disjoint,
     LinearTerm,
+    PeriodicTerm,
     RbfProduct,
     Sum,
     Term,
     columns_of,
     product_of,
 )
-from psistats.expectations.tilt import tilts
+from psistats.expectations.tilt import shares, tilts
 
 MOST_PAIRS = 5000
 ONE: Sum = (Constant(),)
@@ -44,6 +46,10 @@ class Rbfs(Term):
     """All the RBFs of a sum, which a backend takes together."""
 
     terms: Sum = ()
+
+    @property
+    def columns(self) -> frozenset[int]:
+        return columns_of(self.terms)
 
 
 class Side(NamedTuple):
@@ -195,6 +201,75 @@ def _disjoint_any(form: ClosedForm, left: Side, right: Side, reduction: Reductio
     return reduction.apply(form.total(values))
 
 
+def _in_one_column(rule: Callable[..., Node]) -> Callable[..., Node]:
+    """Makes a rule for a periodic term, from one for partners that read no other column."""
+
+    def whole(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+        is_constant = type(right.term) is Constant
+        if not is_constant and right.term.columns != left.term.columns:
+            alone = Side(Disjoint(factors=((left.term,),)), left.Z)
+            return _disjoint_any(form, alone, right, reduction)
+        x = Column.of(form.rows, min(left.term.columns), left.Z)
+        return rule(form, Series(form.theta, left.term, x, left.Z), x, left, right, reduction)
+
+    return whole
+
+
+@_in_one_column
+def _periodic_constant(
+    form: ClosedForm, series: Series, x: Column, left: Side, right: Side, reduction: Reduction
+) -> Node:
+    value = reduction.contract("if,nf->i", series.coefficients, x.average(series.waves))
+    return form.scaled(value.reshape(*value.shape, 1), right.term)
+
+
+@_in_one_column
+def _periodic_periodic(
+    form: ClosedForm, series: Series, x: Column, left: Side, right: Side, reduction: Reduction
+) -> Node:
+    other = Series(form.theta, right.term, x, right.Z)
+    if replace(left.term, scale=()) == replace(right.term, scale=()):
+        values, weights = series.on_circle(x)
+        return reduction.contract("ip,jp,np->ij", values, other.on_circle(x)[0], weights)
+    means = products(series.waves, other.waves, x)
+    return reduction.contract("if,jg,nfg->ij", series.coefficients, other.coefficients, means)
+
+
+@_in_one_column
+def _periodic_linear(
+    form: ClosedForm, series: Series, x: Column, left: Side, right: Side, reduction: Reduction
+) -> Node:
+    """By Stein's lemma. The spike contributes nothing."""
+    columns, slab = list(left.term.columns), (x.mean, x.variance)
+    means = series.waves.average(*slab) * form.rows.mean.take(columns)
+    means += series.waves.slopes(*slab) * x.variance
+    slope = slopes(form.theta, *right, columns).reshape(right.Z.shape[0])
+    weighted = means * x.probability if x.probability else means
+    return reduction.contract("if,j,nf->ij", series.coefficients, slope, weighted)
+
+
+@_in_one_column
+def _periodic_rbfs(
+    form: ClosedForm, series: Series, x: Column, left: Side, right: Side, reduction: Reduction
+) -> Node:
+    """An RBF tilts the slab into another Gaussian, over which the waves are averaged."""
+    (column,), (points, size), values = left.term.columns, right.Z.shape, []
+    for term in right.term.terms:
+        rbf, slab = Side(Rbfs(terms=(term,)), right.Z), form.rows._replace(probability=None)
+        psi1 = form.rbfs(None, rbf, PER_ROW, slab).T
+        sharpness, blur = shares(
+            x.variance, lengths(form.theta, [term], size).reshape(size).take([column])
+        )
+        mean = (sharpness * x.mean + blur * x.points(right.Z, column).T).reshape(N, points, 1)
+        means = series.waves.average(mean, (sharpness * x.variance).reshape(N, 1, 1))
+        if x.probability:
+            psi1 *= x.probability.reshape(N, 1, 1)
+            of_spike = form.rbfs(None, rbf, PER_ROW).T + psi1 * -1.0
+            values.append(of_spike * x.at_spike(series.waves))
+        values.append(psi1 * means)
+    return reduction.contract("if,njf->ij", series.coefficients, form.total(values))
+
+
 RULES: dict[tuple[type, type], Callable[[ClosedForm, Side, Side, Reduction], Node]] = {
     (Constant, Constant): _constant_constant,
     (Constant, Rbfs): _constant_rbfs,
@@ -202,5 +277,9 @@ RULES: dict[tuple[type, type], Callable[[ClosedForm, Side, Side, Reduction], Nod
     (Rbfs, Rbfs): ClosedForm.rbfs,
     (Rbfs, LinearTerm): _rbfs_linear,
     (LinearTerm, LinearTerm): _linear_linear,
+    (PeriodicTerm, Constant): _periodic_constant,
+    (PeriodicTerm, PeriodicTerm): _periodic_periodic,
+    (PeriodicTerm, LinearTerm): _periodic_linear,
+    (PeriodicTerm, Rbfs): _periodic_rbfs,
     (Disjoint, Term): _disjoint_any,
 }

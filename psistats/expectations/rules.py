@@ -1,12 +1,13 @@
 """Quadrature rules for the standard normal: positive weights, and nodes in every dimension."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from psistats.arrays import Array
+from psistats.arrays import Array, as_shaped
 
+DEFAULT_TOLERANCE = 1e-5
 MOST_NODES = 2**20
 MOST_COORDINATES = 2**25  # of all of one row's points
 _MOST_GRID_DIMS = 3  # beyond this, Sobol points are more accurate than a grid of as many nodes
@@ -27,18 +28,30 @@ class RuleSize(NamedTuple):
     degree: int | None = None  # nodes in each dimension of a grid, where a grid is affordable
     seed: int = 0
     is_forced: bool = False  # on closed forms too, which shows the rule's error
+    tolerance: float = DEFAULT_TOLERANCE  # of mixtures, which stand in unless a size is named
+    tightening: int = 0  # the Matérn kernels' tolerance is divided by 3 that many times
+
+
+def read_tolerance(value: Any) -> float:
+    tolerance = as_shaped("tolerance", value, scalar=()).item()
+    if not 1e-8 <= tolerance <= 1e-3:
+        raise ValueError(f"tolerance is {value!r}; expected a number from 1e-8 to 1e-3")
+    return tolerance
+
+
+def default_nodes(dims: int, copies: int) -> int:
+    """It is lower if each node will be used in several ``copies``."""
+    return (1024 if dims <= _MOST_GRID_DIMS else min(1024 * dims, 16384)) // min(copies, 8)
 
 
 def normal_rule(dims: int, size: RuleSize | None, copies: int) -> Rule:
     """A tensor Gauss-Hermite grid in few dimensions, and scrambled Sobol points in many.
 
-    The default is coarser if each node will be used in several ``copies``. With no ``size`` the
-    only node is the mean.
+    Each node will be used in that many ``copies``. With no ``size`` the only node is the mean.
     """
     if size is None or dims == 0:
         return Rule("the mean", 1, np.zeros((1, dims)), np.ones(1))
-    default = 1024 if dims <= _MOST_GRID_DIMS else min(1024 * dims, 16384)
-    nodes, degree = size.nodes or default // min(copies, 8), size.degree
+    nodes, degree = size.nodes or default_nodes(dims, copies), size.degree
     if degree and degree**dims > _MOST_GRID_NODES and dims > 1:
         degree = None
     elif not degree and dims <= _MOST_GRID_DIMS:

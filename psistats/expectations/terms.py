@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from psistats.covariances.base import Product, Spec
-from psistats.covariances.kernels import RBF, Bias, Linear, White
+from psistats.covariances.kernels import RBF, Bias, Linear, StdPeriodic, White
 
 MOST_TERMS = 1024
+_MOST_HARMONICS = 512
 _FEW_TERMS = 8  # up to which a product is faster multiplied out than taken row by row
 
 Slots = tuple[int, ...]  # the scale is the product of these entries of theta
@@ -65,6 +66,14 @@ class LinearTerm(Term):
 
 
 @dataclass(frozen=True)
+class PeriodicTerm(Term):
+    """A Fourier series in one column, whose parameter is its period."""
+
+    length: int = 0  # the slot of its lengthscale
+    harmonics: int = 0
+
+
+@dataclass(frozen=True)
 class Disjoint(Term):
     """A product of sums on disjoint columns of independent inputs. Its factors hold its scale."""
 
@@ -84,12 +93,23 @@ def _by_column(spec: Spec, slots: range) -> ByColumn:
     return tuple(sorted(zip(spec.dims, itertools.cycle(slots))))
 
 
+def _periodic_terms(spec: Spec) -> Sum:
+    if spec.order > _MOST_HARMONICS:
+        raise NoClosedFormError(f"{spec.label} at a lengthscale below 0.01")
+    pairs = zip(_by_column(spec, spec.slots[1]), _by_column(spec, spec.slots[2]), strict=True)
+    first, *others = (
+        PeriodicTerm((), (period,), length, spec.order) for period, (_, length) in pairs
+    )
+    return product_of([(each,) for each in (replace(first, scale=tuple(spec.slots[0])), *others)])
+
+
 # White noise is 0 away from the diagonal, and psi0 is found from the kernel itself.
 LEAF_TERMS: dict[type, Callable[[Spec], Sum]] = {
     RBF: lambda spec: (RbfProduct(tuple(spec.slots[0]), _by_column(spec, spec.slots[1])),),
     Linear: lambda spec: (LinearTerm((), _by_column(spec, spec.slots[0])),),
     Bias: lambda spec: (Constant(tuple(spec.slots[0])),),
     White: lambda spec: (),
+    StdPeriodic: _periodic_terms,
 }
 
 
@@ -98,6 +118,8 @@ def terms_of(spec: Spec, are_independent: bool) -> Sum:
     for leaf in _leaves(spec):
         if leaf.family not in LEAF_TERMS:
             raise NoClosedFormError(leaf.label)
+        if leaf.family is StdPeriodic and not are_independent:
+            raise NoClosedFormError(f"{leaf.label} under correlated inputs")
     if spec.family is Product:
         return _product_terms(spec, are_independent)
     if not spec.parts:
@@ -144,7 +166,7 @@ def _product_terms(spec: Spec, are_independent: bool) -> Sum:
 
 def _multiply(leaves: Sequence[Spec], are_independent: bool) -> Sum:
     sums = [LEAF_TERMS[leaf.family](leaf) for leaf in leaves]
-    terms = list(itertools.chain(*sums))
+    terms = [each for term in itertools.chain(*sums) for each in _factors(term)]
     scale = tuple(slot for term in terms for slot in term.scale)
     lengths = [each for term in terms if type(term) is RbfProduct for each in term.parameters]
     factors = [term for term in terms if type(term) not in (Constant, RbfProduct)]
@@ -157,6 +179,11 @@ def _multiply(leaves: Sequence[Spec], are_independent: bool) -> Sum:
     first, *others = factors or [Constant()]
     scaled = [replace(first, scale=scale), *(replace(each, scale=()) for each in others)]
     return product_of([(each,) for each in scaled]) if all(sums) else ()
+
+
+def _factors(term: Term) -> Sum:
+    """Of a leaf's term, each of whose factors is one term."""
+    return tuple(itertools.chain(*term.factors)) if isinstance(term, Disjoint) else (term,)
 
 
 def _leaves(spec: Spec) -> list[Spec]:

@@ -38,7 +38,7 @@ def tilts(
         return
     # Of a spike-and-slab column only the slab counts: its probability times psi1 given the slab.
     for group in ([column] for column in columns) if rows.probability else [columns]:
-        sharpness, blur = _shares(rows.variance.take(group), lengths.take(group))
+        sharpness, blur = shares(rows.variance.take(group), lengths.take(group))
         parts = [sharpness * rows.mean.take(group), blur]  # mean + blur (z - mean)
         tilted = rows
         if rows.probability:
@@ -51,7 +51,7 @@ def tilts(
         yield Tilt(group, tilted, offset.append(gain), basis)
 
 
-def _shares(variance: Node, length: Node) -> tuple[Node, Node]:
+def shares(variance: Node, length: Node) -> tuple[Node, Node]:
     """length² and the variance, as fractions of their sum."""
     finite = length.apply(length.shape, _finite)
     width = variance.with_each("width", finite)

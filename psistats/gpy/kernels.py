@@ -11,7 +11,17 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.backends.array_functions import scatter
 from psistats.covariances.base import MOST_DEPTH, Kernel, Product, Sum, refuse_depth
-from psistats.covariances.kernels import RBF, Bias, Linear, Matern32, Matern52, White
+from psistats.covariances.kernels import (
+    RBF,
+    Bias,
+    Exponential,
+    Linear,
+    Matern32,
+    Matern52,
+    RatQuad,
+    StdPeriodic,
+    White,
+)
 from psistats.gpy.unknown_kernel import GpyKernel
 from psistats.results import Layout
 
@@ -23,6 +33,10 @@ TWINS: dict[str, Any] = {
     "ExpQuad": RBF,
     "Matern32": Matern32,
     "Matern52": Matern52,
+    "Exponential": Exponential,
+    "OU": Exponential,
+    "RatQuad": RatQuad,
+    "StdPeriodic": StdPeriodic,
     "Linear": Linear,
     "Bias": Bias,
     "White": White,
@@ -70,6 +84,7 @@ class GpyLayout(Layout):
         # For each leaf: its number of our parameters, and what turns their gradient into GPy's.
         self._leaves: list[tuple[int, Callable[[Array, Any], Array] | None]] = []
         self._row_noises: list[tuple[Array, bool]] = []  # and whether it is inside a product
+        self._without_twin: list[str] = []
 
     def convert(self, kern: Any, dims: list[int], depth: int, in_product: bool) -> Kernel:
         name = _twin_name(kern)
@@ -106,6 +121,8 @@ class GpyLayout(Layout):
             )
         else:
             self._leaves.append((kern.size, fix))
+        if not is_twin or name == "WhiteHeteroscedastic":
+            self._without_twin.append(type(kern).__name__)
         if not twin or not is_twin:
             return GpyKernel(kern, dims)
         if 0 in values.get("lengthscale", ()):  # gradients are divided by it
@@ -115,6 +132,9 @@ class GpyLayout(Layout):
         for key, entries in values.items():
             setattr(leaf, key, entries[0] if len(entries) == 1 else entries)
         return leaf
+
+    def without_twin(self) -> list[str]:
+        return self._without_twin
 
     def psi0(self, psi0: Array) -> Array:
         """As in GPy, noise for each row counts where the inputs have just that many rows."""

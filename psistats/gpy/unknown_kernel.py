@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ _BOOKKEEPING = re.compile(
     "|_index_operations|_optimizer_copy.*|_param_.*|_parent_|_sliced_X|_update_on"
     "|cache|logger|observers|psicomp"
 )
+_recent_copies, _MOST_COPIES = threading.local(), 8
 
 
 class GpyKernel(Leaf):
@@ -44,14 +46,23 @@ class GpyKernel(Leaf):
         return Spec(GpyKernel, self.title, tuple(self.dims), edges, identity=identity)
 
     def refilled(self, theta: Iterator[float]) -> Leaf:
+        """Copying is slow, so a thread reuses its latest copies while nothing has changed."""
+        values, recent = np.fromiter(theta, float, self.kern.size), vars(_recent_copies)
+        key: Any = make_key([values, *_contents(self.kern)])
+        if key not in recent:
+            if len(recent) == _MOST_COPIES:
+                recent.clear()
+            recent[key] = self._copy(values)
+        return GpyKernel(recent[key], self.dims)
+
+    def _copy(self, values: Array) -> Any:
         with LOCK:  # paramz marks the original as it walks it
             kern = self.kern.copy()
         kern.traverse(lambda part: setattr(part, "_sliced_X", 0))
-        values = np.fromiter(theta, float, kern.size)
         if not np.array_equal(values, kern.param_array, equal_nan=True):
             kern[:] = values
         kern._sliced_X = 1  # GPy cuts the columns only in an outermost call, and ours come cut
-        return GpyKernel(kern, self.dims)
+        return kern
 
     def covariance(self, X: Array, Z: Array | None) -> Array:
         value = self.kern.K(X[:, self.dims], None if Z is None else Z[:, self.dims])

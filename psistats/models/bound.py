@@ -36,6 +36,7 @@ class Bound(NamedTuple):
     cores: Array  # (K, M, M): I - B⁻¹
     jitter: float = 0.0
     added_jitter: float = 0.0
+    kernel: Any = None  # that gave Kuu
 
 
 def entries(points: int, data: Observations) -> int:

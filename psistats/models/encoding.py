@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from paramz import transformations
 
+from psistats.arrays import as_count
 from psistats.covariances.base import Combination, Kernel, Leaf
+from psistats.expectations.rules import RuleSize, read_tolerance
 from psistats.models.kernel_parameters import name_leaves
 from psistats.models.parameters import Positive, set_constraints, spans
 from psistats.psicomp import PSICOMP
@@ -55,8 +57,19 @@ def decode_kernel(tree: dict[str, Any]) -> Kernel:
 
 
 def encode_rule(psicomp: PSICOMP) -> dict[str, Any]:
-    """The quadrature rule's ``nodes``, ``degree`` and ``seed``, less those left at the default."""
-    return {name: value for name, value in psicomp._options.rule._asdict().items() if value}
+    """Its ``nodes``, ``degree``, ``seed`` and ``tolerance``, less those left at the default."""
+    fields, defaults = psicomp._options.rule._asdict(), RuleSize._field_defaults
+    return {name: value for name, value in fields.items() if value != defaults[name]}
+
+
+def decode_rule(fields: dict[str, Any]) -> RuleSize:
+    """The inverse of `encode_rule`."""
+    read: dict[str, Any] = {
+        name: read_tolerance(value) if name == "tolerance" else as_count(name, value)
+        for name, value in fields.items()
+        if value
+    }
+    return RuleSize(**read)
 
 
 def encode_constraints(model: Any) -> dict[tuple[Any, ...], Any]:

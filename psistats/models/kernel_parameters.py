@@ -7,8 +7,9 @@ import numpy as np
 
 from psistats.arrays import Array
 from psistats.covariances.base import Combination, Kernel, Leaf
-from psistats.covariances.kernels import Linear, Stationary
+from psistats.covariances.kernels import Linear, Static, Stationary, StdPeriodic
 from psistats.models.parameters import Group
+from psistats.program.arguments import read_kernel
 
 
 class KernelParameters(Group):
@@ -18,11 +19,6 @@ class KernelParameters(Group):
     """
 
     def __init__(self, kernel: Kernel, columns: int) -> None:
-        if not isinstance(kernel, Kernel):
-            raise TypeError(
-                f"kernel is of type {type(kernel).__name__}; expected a psistats kernel. "
-                "For a GPy kernel, use a GPy model with psistats.accelerate"
-            )
         kernel.flatten(columns)
         kernel = copy.deepcopy(kernel)
         if isinstance(kernel, Combination):
@@ -57,6 +53,24 @@ class KernelParameters(Group):
         return dict(zip(dict.fromkeys(self._template.leaves()), groups, strict=True))
 
 
+def own_kernel(kern: Any, columns: int) -> Kernel:
+    """One of our kernels, or our twin of another library's."""
+    kernel, layout = read_kernel(kern, columns, are_cut=False, name="kernel")
+    if kernel is kern:
+        return kernel
+    if lacking := layout.without_twin():
+        raise TypeError(
+            f"the GPy kernel {lacking[0]} has no twin among psistats' kernels, so these models "
+            "cannot take it. Use a GPy model with psistats.accelerate"
+        )
+
+    def rebuilt(leaf: Any) -> Kernel:
+        dims = {} if isinstance(leaf, Static) else {"active_dims": leaf.active_dims}
+        return leaf.family(**leaf.parameter_values(), **dims)
+
+    return kernel.walk(rebuilt, lambda old, parts: type(old)(*parts))
+
+
 def name_leaves(kernel: Kernel) -> dict[str, Leaf]:
     """The distinct leaves, as "rbf", "linear", "rbf_1" and so on."""
     named: dict[str, Leaf] = {}
@@ -78,6 +92,9 @@ def relevance(kernel: Kernel, columns: int) -> Array:
         dims = list(leaf.columns_of(columns))
         if isinstance(leaf, Stationary):
             total[dims] += factor * leaf.variance * np.float_power(leaf.lengthscale, -2)
+        elif isinstance(leaf, StdPeriodic):  # near its peak it is an RBF of this lengthscale
+            length = np.multiply(leaf.period, leaf.lengthscale) / np.pi
+            total[dims] += factor * leaf.variance * length**-2.0
         elif isinstance(leaf, Linear):
             total[dims] += factor * leaf.variances
     return np.sqrt(total)

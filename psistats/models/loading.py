@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from psistats.arrays import as_count
 from psistats.expectations.rules import RuleSize
 from psistats.models import archive, encoding
 from psistats.models.gplvm import SSGPLVM, BayesianGPLVM
@@ -18,8 +17,8 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
     """The model that ``save`` wrote to ``path``. Nothing in the file is run as code.
 
     With ``comm``, every rank reads its share of the rows: the share that it saved if there are as
-    many ranks as then, and otherwise an even one. The saved quadrature rule is used, unless
-    ``backend`` is a `psistats.PSICOMP` that sets its own.
+    many ranks as then, and otherwise an even one. The saved quadrature rule and tolerance are
+    used, unless ``backend`` is a `psistats.PSICOMP` that sets its own.
     """
     ranks = Ranks(comm)
     with ranks.together():
@@ -28,10 +27,7 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
             build = _MODELS[header["model"]]
             if header["version"] == 1:
                 header.update(rule={"nodes": header["nodes"]}, input_names=None, output_names=None)
-            counts = {
-                name: as_count(name, value) for name, value in header["rule"].items() if value
-            }
-            rule = RuleSize(**counts)  # type: ignore[arg-type]
+            rule = encoding.decode_rule(header["rule"])
             names = header["input_names"], header["output_names"]
             arguments = {"kernel": encoding.decode_kernel(header["kernel"]), **header["arguments"]}
             masks = {
@@ -40,7 +36,7 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
             }
         if not isinstance(backend, PSICOMP):
             backend = PSICOMP(backend, cache=False)
-        if counts and not encoding.encode_rule(backend):
+        if rule != RuleSize() and not encoding.encode_rule(backend):
             backend = backend._with(rule=rule)
     model = build(**arrays, **arguments, backend=backend, comm=comm)
     with ranks.together(), archive.blame(path):

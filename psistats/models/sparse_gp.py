@@ -22,7 +22,7 @@ from psistats.models.arguments import read_number, read_points
 from psistats.models.bound import Bound, collapse, entries
 from psistats.models.changes import Branch, one_change
 from psistats.models.fitting import Fit, check_gradient, choose_optimizer
-from psistats.models.kernel_parameters import KernelParameters, relevance
+from psistats.models.kernel_parameters import KernelParameters, own_kernel, relevance
 from psistats.models.observations import Observations
 from psistats.models.parameters import (
     PROBABILITY,
@@ -90,6 +90,7 @@ class SparseGP(Branch, paramz.Model):
             jitter = read_number("jitter", jitter, "finite and non-negative")
         self._jitter = jitter
 
+        kernel = own_kernel(kernel, Z.shape[1])
         self.Z, self.kern = Parameter("Z", Z), KernelParameters(kernel, Z.shape[1])
         noise = read_number("noise_variance", noise_variance, "finite and positive")
         self.likelihood = Group("likelihood", variance=[noise])
@@ -307,7 +308,7 @@ class SparseGP(Branch, paramz.Model):
             return Process(*given, names=self._input_names)
 
         state = id(bound.cores), make_key([Z, noise])
-        return prepare(self, state, self.kern.to_kernel(), Z.shape[1], build)
+        return prepare(self, state, bound.kernel, Z.shape[1], build)
 
     def _rows(self) -> Rows:
         """This rank's inputs."""
@@ -332,7 +333,7 @@ class SparseGP(Branch, paramz.Model):
             stream.unused = self._fixed_arguments()
         bound = collapse(
             Sums(*self._ranks.sum(*stream.sums())),
-            kernel.covariance(Z, None),
+            stream.kernel.covariance(Z, None),
             self.likelihood.variance.values.item(),
             self._jitter,
             self._data,
@@ -340,7 +341,7 @@ class SparseGP(Branch, paramz.Model):
         divergence, dtheta, dZ = self._vjp(stream, bound)
         value, dnoise = -divergence, 0.0
         if self._ranks.rank == 0:  # what every rank knows must enter the sum once
-            dtheta += kernel.covariance_vjp(bound.dKuu, Z, None, dZ, dZ)
+            dtheta += stream.Kuu_vjp(bound.dKuu, dZ)
             value, dnoise = value + bound.value, bound.dnoise
         totals = self._ranks.sum(value, dtheta, dZ, dnoise)
         if not all(np.isfinite(total).all() for total in totals):
@@ -348,7 +349,8 @@ class SparseGP(Branch, paramz.Model):
         self.kern._set_gradient(totals[1])
         self.Z.gradient, self.likelihood.variance.gradient = totals[2:]
         # Nothing later needs the gradient for psi2, which is as large as the posterior.
-        return bound._replace(value=float(totals[0]), dsums=bound.dsums._replace(psi2=np.empty(0)))
+        dsums = bound.dsums._replace(psi2=np.empty(0))
+        return bound._replace(value=float(totals[0]), dsums=dsums, kernel=stream.kernel)
 
     def _fixed_arguments(self) -> frozenset[str]:
         """Those of a program that no optimiser can move."""

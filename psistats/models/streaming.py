@@ -49,6 +49,9 @@ class Stream:
     ) -> None:
         self._data, self._arguments = data, Arguments.of(kernel, Z, rows, data.values, data.weights)
         self._program = psicomp._program(self._arguments, Outputs(psi1=SUMS, certain=certain))
+        mixture = self._program.formulas.mixture
+        # Kuu must come from the kernel whose statistics these are, or a fit could climb the gap.
+        self.kernel = kernel = mixture.kernel(kernel, self._arguments.theta) if mixture else kernel
         self._saved: Saved | None = None
         self.unused: frozenset[str] = frozenset()  # gradients that `vjp` may leave at 0
         self.blocks: list[slice] = []  # of the latest `vjp`
@@ -66,6 +69,12 @@ class Stream:
     def vjp(self, upstream: Sums, drows: Rows | None) -> tuple[Array, Array]:
         """The gradients for the kernel's parameters and Z. Those for rows overwrite ``drows``."""
         return self._run(self._vjp, upstream, drows)
+
+    def Kuu_vjp(self, dKuu: Array, dZ: Array) -> Array:
+        """The gradient for the given kernel's parameters. It adds to ``dZ``."""
+        dtheta = self.kernel.covariance_vjp(dKuu, self._arguments.Z, None, dZ, dZ)
+        mixture = self._program.formulas.mixture
+        return mixture.vjp(self._arguments.theta, dtheta) if mixture else dtheta
 
     def single_pass(self, upstream: Sums, drows: Rows) -> Sums:
         """`sums`, with the gradients for the rows alone."""

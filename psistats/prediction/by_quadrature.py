@@ -10,9 +10,11 @@ import numpy as np
 
 from psistats import tracing
 from psistats.arrays import Array
+from psistats.covariances.base import Sum
 from psistats.errors import MemoryLimitError
 from psistats.expectations.placement import PLACEMENTS, GaussianPlacement
 from psistats.expectations.rules import RuleSize, normal_rule
+from psistats.expectations.widths import narrowest_rule
 from psistats.prediction.parts import (
     ROUNDING,
     Parts,
@@ -36,13 +38,13 @@ _USUAL_ENTRIES = 2**24
 
 def parts(request: Request, rows: Rows) -> Parts:
     """``error`` counts only rounding."""
-    size = None if are_certain(rows) else request.psicomp._options.rule
+    size = None if are_certain(rows) else _rule(request, rows)
     return tracing.as_stage("moments", Average(request, rows, size).parts)
 
 
 def checked_parts(request: Request, rows: Rows) -> Parts:
     """``error`` also counts the distance to another rule, of half the nodes."""
-    average = Average(request, rows, request.psicomp._options.rule)
+    average = Average(request, rows, _rule(request, rows))
     coarse = Average(request, rows, RuleSize(max(2, average.rule.size // 2), seed=1))
     found, other = (tracing.as_stage("moments", each.parts) for each in (average, coarse))
     found.error[...] += np.abs(found.variance(rows) - other.variance(rows))
@@ -50,8 +52,15 @@ def checked_parts(request: Request, rows: Rows) -> Parts:
 
 
 def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
-    average = Average(request._replace(needs_slope=True), rows, request.psicomp._options.rule)
+    average = Average(request._replace(needs_slope=True), rows, _rule(request, rows))
     return tracing.as_stage("moments", average.vjp, upstream)
+
+
+def _rule(request: Request, rows: Rows) -> RuleSize:
+    processes = request.ensemble.processes
+    kernel, Z = Sum(*(each.kernel for each in processes)), np.vstack([each.Z for each in processes])
+    theta = kernel.flatten(Z.shape[1])[1]
+    return narrowest_rule(kernel, theta, Z, rows, request.psicomp._options.rule)
 
 
 class Average:

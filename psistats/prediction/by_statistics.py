@@ -43,7 +43,7 @@ _UPSTREAM_ENTRIES = 2**21
 
 
 def serves(request: Request, rows: Rows) -> bool:
-    """Whether every kernel has a closed form. The psicomp warns of one that has none."""
+    """Whether every kernel has a closed form or a mixture. The psicomp warns if not."""
     calls = (Arguments.of(each.kernel, each.Z, rows) for each in request.ensemble.processes)
     return not sum(request.psicomp._program(each, PER_ROW).formulas.nodes for each in calls)
 

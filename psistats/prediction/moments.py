@@ -128,9 +128,11 @@ def moments_vjp(
         given = given._replace(covariance=symmetric(given.covariance))
         of_trend = _undress(ensemble, given, some)
         left = np.ones(shape[0], dtype=bool)
-        for route, chosen in reversed(settle(request, some, may_be_certain=False).taken):
+        for route, its_request, chosen in reversed(
+            settle(request, some, may_be_certain=False).taken
+        ):
             if len(own := np.arange(shape[0])[chosen][left[chosen]]):
-                found = route.vjp(request, pick(some, own), pick(given, own))
+                found = route.vjp(its_request, pick(some, own), pick(given, own))
                 into.mean[own], into.variance[own], left[own] = found.mean, found.variance, False
         into.mean[...] += of_trend[0]
         into.variance[...] += of_trend[1]

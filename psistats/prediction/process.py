@@ -11,6 +11,7 @@ import numpy as np
 
 from psistats.arrays import Array, Indices
 from psistats.covariances.base import Kernel, Spec
+from psistats.covariances.mixtures import has_mixtures
 from psistats.labels import Names
 from psistats.program.arguments import read_kernel
 
@@ -47,7 +48,10 @@ class Process:
         self.matrix_of = np.asarray(default if self.pattern is None else self.pattern, np.int64)
         gain = np.ones(self.outputs) if self.scale is None else self.scale**2
         self.output_noise = self.noise * gain
-        self.memo: dict[Any, Any] = {}  # what a route has worked out about this process
+        self.has_mixtures = has_mixtures(self.spec)
+        self.stand_ins: dict[float, Process] = {}  # by tolerance
+        self.departure: Array | None = None  # (2, D): of a stand-in's mean and variance, at most
+        self.memo: dict[Any, Any] = {}  # the native route's
 
     @functools.cached_property
     def inverses(self) -> Array:

@@ -8,10 +8,13 @@ import numpy as np
 from psistats.arrays import Array, Indices
 from psistats.prediction import by_expansion, by_quadrature, by_statistics
 from psistats.prediction.parts import Parts, Request, Upstream, are_certain, diagonal, mean_of, pick
+from psistats.prediction.process import Process
+from psistats.prediction.stand_ins import with_mixtures
 from psistats.rows import Rows
 
 # A variance is promised within the first share of itself, or the second of the prior variance.
 PROMISE = 1e-2, 1e-12
+_FINEST_MIXTURE = 1e-8
 _MARGIN = 10  # by which an estimated error must keep it, or another route is tried
 
 
@@ -28,7 +31,7 @@ CHECKED_QUADRATURE = Route(by_quadrature.checked_parts, by_quadrature.vjp)
 
 class Settled(NamedTuple):
     parts: Parts  # of the outputs, with their trend and scale
-    taken: list[tuple[Route, Indices | slice]]  # a later route overrides an earlier one
+    taken: list[tuple[Route, Request, Indices | slice]]  # a later one overrides an earlier
     excess: Array | None  # (N, D): the estimated error over the promised one, if it is in doubt
 
 
@@ -36,8 +39,8 @@ def settle(request: Request, rows: Rows, may_be_certain: bool = True) -> Settled
     """``nonlinear`` and ``own`` together come out positive semi-definite."""
     routes = _routes(request, rows, may_be_certain)
     first = next(routes)
-    found = _dressed(first, request, rows)
-    taken: list[tuple[Route, Indices | slice]] = [(first, slice(None))]
+    found = _dressed(*first, rows)
+    taken: list[tuple[Route, Request, Indices | slice]] = [(*first, slice(None))]
     # D errors of this size can add up in one direction, and still not make it negative.
     needed = found.error * (_MARGIN / PROMISE[0] + request.ensemble.outputs)
     if np.count_nonzero(needed < found.own) == needed.size:
@@ -48,8 +51,8 @@ def settle(request: Request, rows: Rows, may_be_certain: bool = True) -> Settled
         if not (route := next(routes, None)):
             break
         some = pick(rows, doubtful)
-        other = _dressed(route, request, some)
-        if route is CHECKED_QUADRATURE:  # closed forms lose nothing of these to an inverse
+        other = _dressed(*route, some)
+        if route[0] is CHECKED_QUADRATURE and first[1] is request:  # these were exact
             other.mean[...] = found.mean[doubtful]
             if request.needs_slope:
                 other.slope[...] = found.slope[doubtful]
@@ -59,29 +62,42 @@ def settle(request: Request, rows: Rows, may_be_certain: bool = True) -> Settled
         chosen = doubtful[is_better]
         for target, source in zip((*found, excess), (*other, other_excess), strict=True):
             target[chosen] = source[is_better]
-        taken.append((route, chosen))
+        taken.append((*route, chosen))
     _drop_negative_rounding(found)
     return Settled(found, taken, excess)
 
 
-def _routes(request: Request, rows: Rows, may_be_certain: bool) -> Iterator[Route]:
+def _routes(request: Request, rows: Rows, may_be_certain: bool) -> Iterator[tuple[Route, Request]]:
+    """Each with the request that it is to be given."""
+    processes = request.ensemble.processes
     if may_be_certain and are_certain(rows):
-        yield QUADRATURE
+        yield QUADRATURE, request
         return
     if by_expansion.serves(request, rows):
-        is_cheapest = by_expansion.is_cheapest(request, rows)
-        yield from (EXPANSION, STATISTICS) if is_cheapest else (STATISTICS, EXPANSION)
-    elif by_statistics.serves(request, rows):
-        yield STATISTICS
-    else:
-        yield QUADRATURE
+        yield from _closed_routes(request, rows)
+    elif not by_statistics.serves(request, rows):
+        yield QUADRATURE, request
         return
-    if any(process.factor is not None for process in request.ensemble.processes):
-        yield CHECKED_QUADRATURE
+    elif not any(process.has_mixtures for process in processes):
+        yield STATISTICS, request
+    else:
+        for tolerance in dict.fromkeys([request.psicomp._options.rule.tolerance, _FINEST_MIXTURE]):
+            mixed = with_mixtures(request, tolerance)
+            is_native = by_expansion.serves(mixed, rows)
+            yield from _closed_routes(mixed, rows) if is_native else [(STATISTICS, mixed)]
+    if any(process.factor is not None or process.has_mixtures for process in processes):
+        yield CHECKED_QUADRATURE, request
+
+
+def _closed_routes(request: Request, rows: Rows) -> list[tuple[Route, Request]]:
+    both = [(EXPANSION, request), (STATISTICS, request)]
+    return both if by_expansion.is_cheapest(request, rows) else both[::-1]
 
 
 def _dressed(route: Route, request: Request, rows: Rows) -> Parts:
     found, scale, trend = route.parts(request, rows), request.ensemble.scale, request.ensemble.trend
+    if any(map(_is_stand_in, request.ensemble.processes)):
+        _count_departures(request, rows, found)
     if scale is not None:
         nonlinear = np.outer(scale, scale) if request.between else scale**2
         for part, factor in zip(found, (scale, scale, nonlinear, *[scale**2] * 3), strict=True):
@@ -90,6 +106,20 @@ def _dressed(route: Route, request: Request, rows: Rows) -> Parts:
         found.mean[...] += mean_of(rows) @ trend[:-1] + trend[-1]
         found.slope[...] += trend[:-1]
     return found
+
+
+def _is_stand_in(process: Process) -> bool:
+    return process.departure is not None
+
+
+def _count_departures(request: Request, rows: Rows, found: Parts) -> None:
+    """They are measured maxima, and so need less of a margin than an estimate."""
+    deviation = np.sqrt(np.abs(found.variance(rows) - found.own))
+    for process, span in request.ensemble.members:
+        if process.departure is not None:
+            of_mean, of_own = process.departure
+            bound = of_own + of_mean * (2 * deviation[:, span] + of_mean)
+            found.error[:, span] += 2 / _MARGIN * bound
 
 
 def _excess(request: Request, rows: Rows, found: Parts) -> Array:

@@ -12,7 +12,16 @@ import numpy as np
 from psistats.arrays import Array, as_array, as_points
 from psistats.cache import make_key
 from psistats.covariances.base import Kernel
-from psistats.covariances.kernels import RBF, Bias, Linear, Matern32, Matern52, Stationary, White
+from psistats.covariances.kernels import (
+    RBF,
+    Bias,
+    Exponential,
+    Linear,
+    Matern32,
+    Matern52,
+    Stationary,
+    White,
+)
 from psistats.prediction.process import Process, prepare
 
 _MOST_POWER = 8
@@ -37,9 +46,7 @@ class Matern(Stationary):
         reach, constant = np.sqrt(2 * self.nu * squared), (1 - self.nu) * math.log(2)
         with np.errstate(all="ignore"):
             power = np.exp(constant - math.lgamma(self.nu) + order * np.log(reach) - reach)
-            values = power * (
-                np.sqrt(np.pi / 2 / reach) if abs(order) == 0.5 else kve(order, reach)
-            )
+            values = power * kve(order, reach)
         return np.where(np.isfinite(values), values, at_zero)
 
 
@@ -97,7 +104,7 @@ def _convert(kernel: Any, known: Any) -> Kernel:
         return Bias(kernel.sigma_0**2) + Linear()
     if kind in (known.RBF, known.Matern):
         nu = getattr(kernel, "nu", math.inf)
-        family = {1.5: Matern32, 2.5: Matern52, math.inf: RBF}.get(nu, Matern)
+        family = {0.5: Exponential, 1.5: Matern32, 2.5: Matern52, math.inf: RBF}.get(nu, Matern)
         leaf = family(1.0, np.squeeze(kernel.length_scale))
         if isinstance(leaf, Matern):
             leaf.nu = float(nu)

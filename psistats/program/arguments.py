@@ -82,7 +82,9 @@ class Arguments(NamedTuple):
         return Arguments._make([*self[:5], *by_row])
 
 
-def read_kernel(kern: Any, columns: int, are_cut: bool = True) -> tuple[Kernel, Layout]:
+def read_kernel(
+    kern: Any, columns: int, are_cut: bool = True, name: str = "kern"
+) -> tuple[Kernel, Layout]:
     """One of our kernels or another library's, and how that library lays its results out.
 
     ``are_cut`` says that the columns come already cut to a GPy kernel's active dimensions.
@@ -90,7 +92,9 @@ def read_kernel(kern: Any, columns: int, are_cut: bool = True) -> tuple[Kernel, 
     if isinstance(kern, Kernel):
         return kern, layout_of(kern.family)
     if (found := foreign.read("kernel", kern, columns, are_cut)) is None:
-        raise TypeError(f"kern is of type {type(kern).__name__}; expected a psistats or GPy kernel")
+        raise TypeError(
+            f"{name} is of type {type(kern).__name__}; expected a psistats or GPy kernel"
+        )
     return found
 
 

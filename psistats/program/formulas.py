@@ -9,6 +9,7 @@ import numpy as np
 from psistats.backends import Batch
 from psistats.backends.base import Order
 from psistats.covariances.base import Spec
+from psistats.covariances.mixtures import Mixture, has_mixtures
 from psistats.device import DeviceArray
 from psistats.expectations.graph import Graph, Memory, N, Node, differentiate, in_order
 from psistats.expectations.operands import InputNodes, Reduction
@@ -16,7 +17,7 @@ from psistats.expectations.pairs import ONE, ClosedForm
 from psistats.expectations.primitive import Primitive
 from psistats.expectations.quadrature import PSI0, PSI1, PSI2, Quadrature
 from psistats.expectations.rules import RuleSize
-from psistats.expectations.terms import NoClosedFormError, terms_of
+from psistats.expectations.terms import MOST_TERMS, NoClosedFormError, terms_of
 from psistats.program.arguments import (
     ROWS,
     STATISTICS,
@@ -30,6 +31,7 @@ from psistats.program.tape import Demand, Tape
 from psistats.rows import Form, form_of
 
 _FEW_PRODUCTS = 2**17  # of N M Q
+_MOST_MIXED_TERMS = 256
 
 
 class Structure(NamedTuple):
@@ -63,7 +65,7 @@ class Structure(NamedTuple):
 
 
 class Formulas:
-    """Closed forms where the kernel has them, and otherwise quadrature.
+    """Closed forms where the kernel or a mixture close to it has them, and otherwise quadrature.
 
     A tape is given the `Arguments` and the `Dispatch`. A backward tape is then given the upstream
     `Statistics`, and last any values that a forward tape kept for it.
@@ -91,8 +93,14 @@ class Formulas:
         if structure.outputs.certain:
             self._rows = self._rows._replace(variance=graph.constant([0]).broadcast(N, columns))
         self.method, self.warning, self.nodes = "closed form", "", 0
+        self.mixture: Mixture | None = None
         try:
-            values = self._in_closed_form() if not rule.is_forced else self._by_quadrature(rule, "")
+            if rule.is_forced:
+                raise NoClosedFormError
+            if has_mixtures(structure.spec):
+                values = self._by_mixtures(rule)
+            else:
+                values = self._in_closed_form(structure.spec, self._nodes.theta)
         except NoClosedFormError as error:
             values = self._by_quadrature(rule, str(error))
         self._values = [
@@ -171,11 +179,38 @@ class Formulas:
         first = Reduction(nodes.psi1_weights, outputs.psi1 == ROWS)
         return first, Reduction(nodes.psi2_weights, outputs.psi2 == ROWS)
 
-    def _in_closed_form(self) -> Statistics:
-        (spec, outputs, form, *_), nodes = self._structure, self._nodes
+    def _by_mixtures(self, rule: RuleSize) -> Statistics:
+        (spec, outputs, *_), theta = self._structure, self._nodes.theta
+        mixture = Mixture(spec, rule.tolerance, rule.tightening)
+        names = " and ".join(dict.fromkeys(name for name, _ in mixture.counts))
+        if rule.nodes or rule.degree or outputs.certain:  # at certain inputs that is exact
+            raise NoClosedFormError(names)
+        mixed = theta.apply(
+            (mixture.size,),
+            mixture.theta,
+            vjp=lambda g: [theta.apply(theta.shape, mixture.vjp, to=[g])],
+        )
+        try:
+            values = self._in_closed_form(mixture.spec, mixed, _MOST_MIXED_TERMS)
+        except ValueError:  # past a limit on terms, where quadrature is the cheaper
+            raise NoClosedFormError(f"so large a product of {names}") from None
+        counts = ", ".join(f"{count} for {name}" for name, count in mixture.counts)
+        self.mixture = mixture
+        self.method = f"a mixture of RBFs ({counts}), within {mixture.error:.1e} of the variance"
+        if mixture.error > rule.tolerance:
+            self.warning = (
+                f"{names} cannot reach tolerance={rule.tolerance:g} here, so the statistics of "
+                f"{spec.label} are those of {self.method}"
+            )
+        return values
+
+    def _in_closed_form(self, spec: Spec, theta: Node, most_terms: int = MOST_TERMS) -> Statistics:
+        (_, outputs, form, *_), nodes = self._structure, self._nodes
         sides = spec.parts if nodes.other_Z else [spec]
         terms = [terms_of(side, form != Form.FULL_GAUSSIAN) for side in sides]
-        closed = ClosedForm(self._given[-1], nodes.theta, self._rows)
+        if max(map(len, terms)) > most_terms:
+            raise ValueError
+        closed = ClosedForm(self._given[-1], theta, self._rows)
         Zs, (of_psi1, of_psi2) = (nodes.Z, nodes.other_Z or nodes.Z), self._reductions()
         return Statistics(
             closed.diagonal(spec) if outputs.psi0 else None,
@@ -195,10 +230,11 @@ class Formulas:
             psi2 = of_psi2.apply(rows.statistic(PSI2))
         if not outputs.certain:
             self.method, self.nodes = rows.method, rows.rule.size
+            fewer = "" if rule.nodes or rule.degree else ", or fewer where the inputs are narrow"
             self.warning = (
                 f"{reason} has no closed-form psi-statistics, so those of {spec.label} are "
-                f"approximated by quadrature, with {rows.method}. PSICOMP(nodes=...) sets the "
-                "number of nodes, and PSICOMP.quadrature_error estimates the error"
+                f"approximated by quadrature, with {rows.method}{fewer}. PSICOMP(nodes=...) sets "
+                "the number of nodes, and PSICOMP.quadrature_error estimates the error"
             )
         return Statistics(
             rows.statistic(PSI0) if outputs.psi0 else None,

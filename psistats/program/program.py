@@ -108,7 +108,7 @@ class Program:
             problem=self.structure.signature(count),
             backend=dispatch.backend.name,
             reason=dispatch.reason,
-            exact=not formulas.warning,
+            exact=not (formulas.nodes or formulas.mixture),
             method=formulas.method + (f" ({', '.join(methods)})" if methods else ""),
             block_rows=blocking.rows,
             backend_block_rows=used.block_rows,
@@ -194,7 +194,7 @@ class Program:
         if loop.tape.on_host_only:
             warn(
                 f"arrays for {self.structure.spec.label} are copied between the GPU and the host: "
-                "only closed forms keep them on the device",
+                "quadrature and periodic kernels are computed there",
                 FallbackWarning,
             )
         if consumer := loop.consumer:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.backends import array_functions
-from psistats.expectations.graph import Joint, Memory, Node, in_order
+from psistats.expectations.graph import Joint, Memory, N, Node, in_order
 
 _BLOCK_ENTRIES = 2**22  # by default; larger blocks only miss the cache more
 _VIEWS = (None, "constant", "same", "packed", "take", "reshape", "transpose")
@@ -29,7 +29,10 @@ class Tape:
         order = in_order(filter(None, own), filter(None, given))
         self.items = [node for node in order if node.function == "item"]
         self.joints = [node for node in order if isinstance(node, Joint)]
-        self.on_host_only = any(joint.on_host for joint in self.joints)
+        self.on_host_only = any(
+            node.on_host if isinstance(node, Joint) else callable(node.function) and N in node.shape
+            for node in order
+        )
         self.uses_blas = self.on_host_only or any(node.function == "einsum" for node in order)
 
         names = {node: f"given{index}" for index, node in enumerate(given) if node}

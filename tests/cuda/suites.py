@@ -21,7 +21,7 @@ from psistats.errors import MemoryLimitError
 from psistats.gpy.constructors import PSICOMP_RBF_GPU, PSICOMP_SSRBF_GPU
 from psistats.program.arguments import SUMS, Gradients, Outputs, Statistics, read_arguments
 from psistats.rows import Form
-from tests.cases import evaluate, random_case
+from tests.cases import Unmixed, evaluate, random_case
 from tests.conformance import PAIRS, REDUCTIONS, Conformance, random_problem, run
 from tests.oracles import assert_all_close
 
@@ -297,7 +297,7 @@ class Interface(Forms):
 
     @pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
     def test_quadrature_is_copied_with_a_warning(self, backend, form):
-        kern, case = ps.Matern32(active_dims=0) + ps.Bias(), random_case(form, columns=2)
+        kern, case = Unmixed(active_dims=0) + ps.Bias(), random_case(form, columns=2)
         with pytest.warns(ps.FallbackWarning, match="copied between the GPU and the host"):
             found = evaluate_on(ps.PSICOMP(GPU_direct=True), kern, *put_case(backend, *case))
         assert isinstance(found[1], DeviceArray)

@@ -15,20 +15,18 @@ from tests.cuda.suites import ALL_CHECKS, FORMS
 
 USUAL = [ARRAYS, COVARIANCES, *(primitive(form, 10) for form in FORMS)]
 CUT_OFFS = [primitive(form, dims) for form in FORMS for dims in LAYOUTS[form].cut_offs]
-CASES = [(program, 90) for program in USUAL]
-if ALL_CHECKS:
+NVCC_CASES, NVRTC_CASES = ([(program, 90) for program in USUAL] for _ in range(2))
+if ALL_CHECKS:  # the two share their back end, so each takes a part of the rest
     SMALL = [ARRAYS, COVARIANCES, *(primitive(form, 2) for form in FORMS)]
-    CASES += [(program, architecture) for program in SMALL for architecture in (75, 80, 120)]
-    CASES += [(program, 90) for program in CUT_OFFS if program not in USUAL]
-    CASES += [(primitive(form, 300), 90) for form in FORMS] + [(primitive(Form.GAUSSIAN, 0), 90)]
+    NVRTC_CASES += [(program, architecture) for program in SMALL for architecture in (75, 80, 120)]
+    NVRTC_CASES += [(primitive(form, 300), 90) for form in FORMS]
+    NVCC_CASES += [(program, 90) for program in CUT_OFFS if program not in USUAL]
+    NVCC_CASES += [(primitive(Form.GAUSSIAN, 0), 90)]
 
-each_case = pytest.mark.parametrize(
-    ("program", "architecture"),
-    CASES,
-    ids=lambda value: (
-        f"sm_{value}" if isinstance(value, int) else f"{value.file}{[v for _, v in value.macros]}"
-    ),
-)
+
+def each_of(cases):
+    ids = [f"{each.file}{[v for _, v in each.macros]}-sm_{number}" for each, number in cases]
+    return pytest.mark.parametrize(("program", "architecture"), cases, ids=ids)
 
 
 @pytest.fixture
@@ -59,12 +57,12 @@ def check(program, architecture, cubin, log):
         assert "warning" not in log
 
 
-@each_case
+@each_of(NVCC_CASES)
 def test_nvcc(nvcc, program, architecture):
     check(program, architecture, *nvcc(program.source(), architecture))
 
 
-@each_case
+@each_of(NVRTC_CASES)
 def test_nvrtc_as_cupy_calls_it(program, architecture):
     cupy = pytest.importorskip("cupy", minversion="14", reason="CuPy is not installed")
     pytest.importorskip("nvidia.cu13", reason="NVRTC's wheel is not installed")

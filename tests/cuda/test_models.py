@@ -10,6 +10,7 @@ import psistats as ps
 
 pytest.importorskip("paramz")
 from psistats.models import load
+from tests.cases import Unmixed
 from tests.models.problems import KINDS, arrays, assert_close, build
 
 WIDE = arrays(rows=200, points=2, outputs=30)
@@ -74,7 +75,7 @@ def test_a_sum_of_kernels_predicts_and_places_new_rows(direct):
     assert_close(*(model.infer_newX(given[0][:2], max_iters=2).mean for model in models), 1e-8)
 
 
-@pytest.mark.parametrize("kernel", [ps.Matern32(), ps.Linear()], ids=repr)
+@pytest.mark.parametrize("kernel", [Unmixed(), ps.Linear()], ids=repr)
 @pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
 def test_what_the_host_computes_is_not_sent(uploaded, kernel):
     assert uploaded(lambda: build("gplvm", kernel=kernel, backend="emulator")) == 0

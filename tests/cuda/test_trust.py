@@ -15,7 +15,7 @@ from psistats.backends.cuda import programs
 from psistats.backends.cuda.backend import CupyBackend, PycudaBackend
 from psistats.gpy.constructors import PSICOMP_RBF_GPU
 from psistats.rows import Form
-from tests.cases import evaluate, random_case
+from tests.cases import Unmixed, evaluate, random_case
 from tests.cuda.emulator import EmulatedBackend, EmulatedDriver, EmulatorError
 from tests.cuda.suites import REFERENCE
 from tests.oracles import assert_all_close
@@ -84,7 +84,7 @@ def test_auto_takes_the_gpu_only_where_it_helps(emulated, register):
         (ps.RBF(), *SMALL[:2]),
         (ps.RBF(), Z, q, True),
         (ps.Linear(), Z, q),
-        (ps.Matern32(), Z, q),
+        (Unmixed(), Z, q),
     ):
         assert plan(*arguments).backend != "emulator"
 

@@ -11,6 +11,7 @@ import psistats as ps
 from psistats.models import BayesianGPLVM, JitterWarning, SparseGPRegression
 from psistats.program.arguments import Arguments
 from psistats.program.tape import Demand
+from tests.cases import Unmixed
 from tests.models.dense import assert_gradient_of, plain_bound
 from tests.models.problems import KINDS, arrays, assert_close, build
 
@@ -20,7 +21,8 @@ KERNELS = {
     "sum": ps.RBF(1.1, [1.0, 2.0]) + ps.Linear([0.3, 0.6]) + ps.Bias(0.4) + ps.White(0.1),
     "product": ps.RBF(1.1, 0.9, active_dims=[0]) * ps.Linear(0.7, active_dims=[1]) + ps.RBF(),
     "used twice": SHARED * ps.Bias(0.5) + SHARED,
-    "matern": ps.Matern52(1.2, [1.0, 1.5]) + ps.Matern32(0.5, active_dims=[1]),
+    "matern": ps.Matern52(1.2, [1.0, 1.5]) + Unmixed(0.5, active_dims=[1]),
+    "cell cycle": ps.StdPeriodic(1.2, 4.0, 0.8, 0) * ps.RBF(1.0, 2.0, 1) + ps.Linear(0.3),
 }
 
 

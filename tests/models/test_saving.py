@@ -90,7 +90,9 @@ def test_a_loaded_model_is_the_same_model(kind, tmp_path):
 
 @APPROXIMATE
 @pytest.mark.parametrize(
-    "backend", [ps.PSICOMP(nodes=9), ps.PSICOMP_GH(3)], ids=["nodes", "degree"]
+    "backend",
+    [ps.PSICOMP(nodes=9), ps.PSICOMP_GH(3), ps.PSICOMP(tolerance=1e-3)],
+    ids=["nodes", "degree", "tolerance"],
 )
 def test_the_quadrature_rule_is_saved(backend, tmp_path):
     model, path = build("gplvm", kernel=ps.Matern32(), backend=backend), tmp_path / "model"
@@ -98,7 +100,7 @@ def test_the_quadrature_rule_is_saved(backend, tmp_path):
     assert load(path).log_likelihood() == model.log_likelihood()
     plain, finer = ps.PSICOMP(threads=1), ps.PSICOMP(nodes=100)
     assert load(path, plain).log_likelihood() == model.log_likelihood()
-    assert "32 nodes" in plain.plan(ps.Matern32(), model.Z, ps.Gaussian(model.Z, 1)).method
+    assert "mixture" in plain.plan(ps.Matern32(), model.Z, ps.Gaussian(model.Z, 1)).method
     expected = build("gplvm", kernel=ps.Matern32(), backend=finer).log_likelihood()
     assert load(path, finer).log_likelihood() == expected != model.log_likelihood()
 
