@@ -303,6 +303,17 @@ class Interface(Forms):
         assert isinstance(found[1], DeviceArray)
         assert_all_close(on_host(found), evaluate(REFERENCE, kern, *case), 1e-12)
 
+    def test_a_mixture_stays_on_the_device_and_a_periodic_kernel_does_not(self, backend):
+        case, psicomp = random_case(columns=2), ps.PSICOMP(GPU_direct=True, tolerance=1e-3)
+        reference, kern = ps.PSICOMP("numpy", tolerance=1e-3), ps.RatQuad(1.2, 2.0, 5.0)
+        kern += ps.Matern52(0.7, 0.2)
+        found = evaluate_on(psicomp, kern, *put_case(backend, *case))
+        assert_all_close(on_host(found), evaluate(reference, kern, *case), 1e-11)
+        kern = ps.StdPeriodic(1.2, 3.0) + ps.RBF() + ps.Linear()
+        with pytest.warns(ps.FallbackWarning, match="copied between the GPU and the host"):
+            found = evaluate_on(psicomp, kern, *put_case(backend, *case))
+        assert_all_close(on_host(found), evaluate(reference, kern, *case), 1e-11)
+
     def test_no_rows(self, backend, kern):
         case = random_case(count=0)
         found = on_host(evaluate_on(ps.PSICOMP(GPU_direct=True), kern, *put_case(backend, *case)))
