@@ -6,7 +6,7 @@ import json
 import platform
 from pathlib import Path
 
-from benchmarks import fit, kernels, moments, peers, scaling, small, structured
+from benchmarks import fit, kernels, moments, peers, rollouts, scaling, small, structured
 from psistats import backends
 
 
@@ -30,6 +30,7 @@ def main() -> None:
         "single_pass": structured.single_pass,
         "small": small.small_calls,
         "moments": moments.moments,
+        "rollouts": rollouts.rollouts,
         "kernels": kernels.costs,
         "gpy_kernels": kernels.in_gpy,
         "sums": peers.sums,

@@ -65,14 +65,14 @@ class Workload(NamedTuple):
 Side = Callable[[Data], Callable[[], Sequence[Any]]]
 
 
-def check_agreement(sides: Mapping[str, Side], workload: Workload) -> None:
+def check_agreement(sides: Mapping[str, Side], workload: Workload, tolerance: float = 1e-9) -> None:
     """Also warms every side up."""
     results = {name: side(workload.draw(0))() for name, side in sides.items()}
     expected = next(iter(results.values()))
     for name, result in results.items():
         for index, pair in enumerate(zip(result, expected, strict=True)):
             error = relative_error(*(np.asarray(each).ravel() for each in pair))
-            if not error < 1e-9:
+            if not error < tolerance:
                 raise SystemExit(f"{name} is off by {error:.1e} in result {index} of {workload}")
 
 

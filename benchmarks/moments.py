@@ -10,7 +10,7 @@ import numpy as np
 import psistats as ps
 from benchmarks.harness import check_agreement, race
 
-_ALL = {"output_covariance": True, "input_output_covariance": True}
+ALL = {"output_covariance": True, "input_output_covariance": True}
 
 
 class Step(NamedTuple):
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 
 @cache
-def _gps(step: Step) -> list[ps.Posterior]:
+def gps_of(step: Step) -> list[ps.Posterior]:
     rng = np.random.default_rng(0)
     X = rng.normal(size=(step.M, step.Q))
     kernels = [ps.RBF(rng.uniform(1, 2), rng.uniform(2, 6, step.Q)) for _ in range(step.D)]
@@ -45,8 +45,8 @@ def _gps(step: Step) -> list[ps.Posterior]:
 def ours(data: Any, psicomp: ps.PSICOMP | None = None) -> Callable[[], Any]:
     """The time includes building and checking the input."""
     step, mean, covariance = data
-    gps = _gps(step)
-    return lambda: ps.predict(gps, ps.FullGaussian(mean[None], covariance), psicomp=psicomp, **_ALL)
+    gps = gps_of(step)
+    return lambda: ps.predict(gps, ps.FullGaussian(mean[None], covariance), psicomp=psicomp, **ALL)
 
 
 def _with_adjoint(data: Any) -> Callable[[], Any]:
@@ -55,7 +55,7 @@ def _with_adjoint(data: Any) -> Callable[[], Any]:
     step, mean, covariance = data
     forward, rows = ours(data), ps.FullGaussian(mean[None], covariance)._rows()
     return lambda: moments_vjp(
-        read_ensemble(_gps(step), rows, None, True), rows, None, True, forward()
+        read_ensemble(gps_of(step), step.Q, None, True), rows, None, True, forward()
     )
 
 
@@ -89,8 +89,8 @@ def textbook(xp: Any, gps: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:
 
 
 @cache
-def _arrays(step: Step) -> tuple[Any, ...]:
-    gps = _gps.__wrapped__(step)  # others, since reading the inverse makes later calls check it
+def arrays_of(step: Step) -> tuple[Any, ...]:
+    gps = gps_of.__wrapped__(step)  # others, since reading the inverse makes later calls check it
     fields = [
         (g.kern.variance, g.kern.lengthscale**-2, g.woodbury_vector[:, 0], g.woodbury_inv)
         for g in gps
@@ -99,7 +99,7 @@ def _arrays(step: Step) -> tuple[Any, ...]:
 
 
 def in_numpy(data: Any) -> Callable[[], Any]:
-    return partial(textbook, np, _arrays(data[0]), *data[1:])
+    return partial(textbook, np, arrays_of(data[0]), *data[1:])
 
 
 @cache
@@ -107,7 +107,7 @@ def _jitted(step: Step, as_constants: bool) -> Any:
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    gps = jax.tree.map(jax.numpy.asarray, _arrays(step))
+    gps = jax.tree.map(jax.numpy.asarray, arrays_of(step))
     if as_constants:
         return jax.jit(partial(textbook, jax.numpy, gps))
     return partial(jax.jit(partial(textbook, jax.numpy)), gps)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from psistats import tensors
 from psistats.device import DeviceArray
 
 Array = NDArray[np.float64]
@@ -40,6 +41,7 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
     if isinstance(value, np.ndarray) and not _has_mask(value) and value.dtype is FLOAT64:
         array = np.asarray(value, order="C")  # GPy's parameters, say, which need no more checks
         return array if array.flags.aligned else array.copy()
+    tensors.refuse_traced(name, value)
     if (view := DeviceArray.of(name, value)) is not None:
         if not device_ok:
             raise TypeError(f"{name} is on a GPU, and is needed on the host here; copy it there")

@@ -4,7 +4,7 @@ import sys
 import warnings
 from types import FrameType
 
-_LIBRARIES = frozenset({"psistats", "GPy", "paramz", "decorator", "scipy", "contextlib", "torch"})
+_LIBRARIES = {"psistats", "GPy", "paramz", "decorator", "scipy", "contextlib", "torch", "jax"}
 
 
 class BackendError(RuntimeError):

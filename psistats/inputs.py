@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats import foreign, labels
+from psistats import foreign, labels, tensors
 from psistats.arrays import Array, as_array, as_points, as_shaped, is_clean, require
 from psistats.device import DeviceArray, devices_of
 from psistats.rows import Rows, blocks
@@ -24,8 +24,11 @@ _ROUNDING, _SINGLE_ROUNDING = 1e-10, 1e-5
 _RESIDUE = {_ROUNDING: 1e-13, _SINGLE_ROUNDING: 1e-6}
 
 
-class Inputs:
-    """N independent random inputs in Q dimensions. The arrays may be edited or replaced."""
+class Inputs(tensors.Holder):
+    """N independent random inputs in Q dimensions. The arrays may be edited or replaced.
+
+    Tensors that PyTorch or JAX is tracing are kept as they are given, and checked when used.
+    """
 
     mean: Array
     _names: labels.Names = None
@@ -47,7 +50,7 @@ class Gaussian(Inputs):
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike) -> None:
-        self.mean, self.variance = _to_keep(_independent(mean, variance), mean, variance)
+        self.mean, self.variance = _to_keep(self, mean, variance)
         self._names = _names(mean, variance=variance)
 
     def _rows(self) -> Rows:
@@ -62,8 +65,7 @@ class SpikeAndSlab(Inputs):
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike, binary_prob: ArrayLike) -> None:
-        given = mean, variance, binary_prob
-        self.mean, self.variance, self.binary_prob = _to_keep(_independent(*given), *given)
+        self.mean, self.variance, self.binary_prob = _to_keep(self, mean, variance, binary_prob)
         self._names = _names(mean, variance=variance, binary_prob=binary_prob)
 
     def _rows(self) -> Rows:
@@ -78,12 +80,19 @@ class FullGaussian(Inputs):
     treated as in `Gaussian`.
     """
 
+    covariance: Any
     _checked: Any = None
+    _rounding = _ROUNDING
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
-        rows, self._rounding = _correlated(mean, covariance, _ROUNDING)
-        self.mean, self.covariance = _to_keep(rows, mean, covariance)
-        self._names, self._checked = _names(mean, covariance=covariance), self._contents()
+        given: Any = mean, covariance
+        if tensors.must_hold(self, *given):
+            self.mean, self.covariance = given
+        else:
+            rows, self._rounding = _correlated(mean, covariance, _ROUNDING)
+            self.mean, self.covariance = given if devices_of(rows) else rows[:2]
+            self._checked = self._contents()
+        self._names = _names(mean, covariance=covariance)
 
     def _rows(self) -> Rows:
         if self._checked and self._checked == self._contents():
@@ -115,7 +124,8 @@ def read_inputs(q: Any, device_ok: bool = False) -> Rows:
 
 def _names(mean: ArrayLike, **others: ArrayLike) -> labels.Names:
     """Those of the mean's columns, if it is a frame."""
-    names = None if type(mean) is np.ndarray else labels.names_of(mean)
+    is_plain = type(mean) is np.ndarray or tensors.tensors_in(mean)
+    names = None if is_plain else labels.names_of(mean)
     for name, value in others.items() if names else ():
         labels.require_columns_in_step(name, labels.names_of(value), "mean", names)
     return names
@@ -133,8 +143,11 @@ def _independent(mean: ArrayLike, variance: ArrayLike, *binary_prob: ArrayLike) 
     return Rows(means, _per_entry("variance", variance, means), probability)
 
 
-def _to_keep(rows: Rows, *given: Any) -> tuple[Any, ...]:
+def _to_keep(q: Inputs, *given: Any) -> tuple[Any, ...]:
     """A device array stays its library's own, so that it can still be edited in place."""
+    if tensors.must_hold(q, *given):
+        return given
+    rows = _independent(*given)
     return given if devices_of(rows) else rows[: len(given)]
 
 

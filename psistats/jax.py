@@ -1,6 +1,6 @@
-"""The RBF psi-statistics as a differentiable JAX operation.
+"""The statistics and moment matching as differentiable JAX operations.
 
-It runs as a host callback, so arrays that live on a GPU pass through the host.
+They run as host callbacks, so arrays that live on a GPU pass through the host.
 """
 
 import functools
@@ -10,86 +10,133 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.experimental.buffer_callback import buffer_callback
 
-from psistats import backends, bridge
-from psistats.psicomp import PSICOMP
+from psistats.arrays import as_array
+from psistats.bridge import batches
+from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework, Reader
+from psistats.bridge.operations import Operands, Operation, Place, Shape
+from psistats.tensors import tensors_in
 
-__all__ = ["rbf"]
+__all__ = ["cross_psi2", "predict", "psi1", "psicomputations", "rbf"]
 
-
-def rbf(
-    variance: Any,
-    lengthscale: Any,
-    Z: Any,
-    mean: Any,
-    input_variance: Any,
-    binary_prob: Any = None,
-    *,
-    weights: Any = None,
-    backend: str = "auto",
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """psi0 (N,), psi1 (N, M) and psi2 (M, M), differentiable once in every array argument.
-
-    ``variance`` is a scalar and ``lengthscale`` a scalar or (Q,). ``Z`` is (M, Q) and ``mean`` is
-    (N, Q). ``input_variance`` and ``binary_prob`` are scalars, (Q,) or (N, Q). ``weights`` (N,)
-    weights the rows in psi2. The work is done in float64, and the results have the floating type
-    that JAX promotes the arguments to.
-    """
-    backends.check_name(backend)
-    given = (variance, lengthscale, Z, mean, input_variance, binary_prob, weights)
-    arrays = [None if each is None else jnp.asarray(each) for each in given]
-    for name, array in zip(bridge.NAMES, arrays, strict=True):
-        if array is not None and jnp.iscomplexobj(array):
-            raise TypeError(f"{name} holds complex numbers ({array.dtype}); expected real numbers")
-    dtype = jnp.result_type(float, *(array for array in arrays if array is not None))
-    full = [
-        None if array is None else jnp.broadcast_to(array.astype(dtype), shape)
-        for array, shape in zip(arrays, bridge.full_shapes(arrays), strict=True)
-    ]
-    return _differentiable(backend, full)
+# Takes the results' shapes, with any batch axes, and then trees of NumPy arrays.
+_OnHost = Callable[..., list[Any]]
 
 
-def _on_host(
-    function: Callable[..., list[Any]], backend: str, shapes: Sequence[Any], *arguments: Any
-) -> list[jax.Array]:
-    """Call one of the bridge's functions, and refuse to be differentiated."""
-    dtype = arguments[0][0].dtype
+def _in_buffers(function: _OnHost, types: list[Any], *trees: Any) -> list[jax.Array]:
+    """``pure_callback`` would wait for the CPU's threads, which may all be waiting for it."""
 
-    def run(*given: Any) -> list[Any]:
-        results = function(PSICOMP(backend, cache=False), *jax.tree.map(np.asarray, given))
-        return [
-            np.asarray(each, dtype).reshape(shape)
-            for each, shape in zip(results, shapes, strict=True)
-        ]
+    def run(context: Any, buffers: list[Any], *given: Any) -> None:
+        targets = list(map(np.asarray, buffers))
+        results = function([each.shape for each in targets], *jax.tree.map(np.asarray, given))
+        for target, result in zip(targets, results, strict=True):
+            target[...] = result
+
+    return buffer_callback(run, types, vmap_method="expand_dims")(*trees)
+
+
+def _by_copies(function: _OnHost, types: list[Any], *trees: Any) -> list[jax.Array]:
+    """Arrays cross as 32-bit words, since the callback's thread may not have float64 enabled."""
+    dtype, axes = types[0].dtype, trees[0].mean.ndim
+
+    def as_words(array: Any) -> Any:
+        return array.reshape(*array.shape, 1).view(np.uint32)
+
+    def run(*words: Any) -> list[Any]:
+        given = jax.tree.map(lambda each: np.array(each).view(dtype)[..., 0], words)
+        leading = (each.shape[: given[0].mean.ndim - axes] for each in jax.tree.leaves(given))
+        batch = np.broadcast_shapes(*leading)
+        results = function([batch + each.shape for each in types], *given)
+        return [as_words(np.ascontiguousarray(each, dtype)) for each in results]
+
+    shapes = jax.eval_shape(lambda types: jax.tree.map(as_words, types), types)
+    words = jax.tree.map(as_words, trees)
+    found = jax.pure_callback(run, shapes, *words, vmap_method="expand_dims")
+    return [each.view(dtype)[..., 0] for each in found]
+
+
+def _on_host(function: _OnHost, shapes: Sequence[Shape], *trees: Any) -> list[jax.Array]:
+    """Calls it with the `Operands` and any further trees, and refuses to be differentiated."""
+    types = [jax.ShapeDtypeStruct(shape, trees[0].mean.dtype) for shape in shapes]
+    cpu, other = (functools.partial(way, function, types) for way in (_in_buffers, _by_copies))
 
     @jax.custom_jvp
     def opaque(*given: Any) -> list[jax.Array]:
-        types = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-        return jax.pure_callback(run, types, *given, vmap_method="sequential")
+        return jax.lax.platform_dependent(*given, cpu=cpu, default=other)
 
     @opaque.defjvp
     def refuse(primals: Any, tangents: Any) -> None:
-        raise NotImplementedError(bridge.NO_SECOND_DERIVATIVES)
+        raise NotImplementedError(ONLY_REVERSE_MODE)
 
-    return opaque(*arguments)
-
-
-# Compiled once for each shape; otherwise every eager call would compile its callback anew.
-@functools.partial(jax.jit, static_argnums=0)
-def _values(backend: str, arrays: Sequence[Any]) -> Any:
-    points, count = len(arrays[2]), len(arrays[3])
-    shapes = [(count,), (count, points), (points, points)]
-    return tuple(_on_host(bridge.values, backend, shapes, arrays))
+    return opaque(*trees)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _gradients(backend: str, arrays: Sequence[Any], upstream: Sequence[jax.Array]) -> Any:
-    shapes = [(1 + len(arrays[1]),), *(array.shape for array in arrays[2:] if array is not None)]
-    results = _on_host(bridge.gradients, backend, shapes, arrays, upstream)
-    return (bridge.by_argument(results, arrays),)
+@jax.tree_util.register_static
+class _Names(tuple[str, ...]):
+    """Of the operands that are being differentiated."""
 
 
-_differentiable = jax.custom_vjp(
-    lambda backend, arrays: _values(backend, arrays), nondiff_argnums=(0,)
+# Otherwise every eager call would compile its callback anew. Few, as each may keep GPs alive.
+@functools.lru_cache(maxsize=32)
+def _differentiable(operation: Operation) -> Callable[[Operands], list[jax.Array]]:
+    @jax.jit
+    def values(operands: Operands) -> list[jax.Array]:
+        def run(shapes: list[Shape], given: Operands) -> list[Any]:
+            return batches.values(operation, Place(), given)
+
+        return _on_host(run, batches.result_shapes(operation, operands), operands)
+
+    @jax.jit
+    def gradients(names: _Names, operands: Operands, upstream: list[Any]) -> Operands:
+        def run(shapes: list[Shape], given: Operands, upstream: list[Any]) -> list[Any]:
+            wanted = dict(zip(names, shapes, strict=True))
+            return batches.gradients(operation, Place(), given, upstream, wanted)
+
+        shapes = [getattr(operands, name).shape for name in names]
+        return Operands(**dict(zip(names, _on_host(run, shapes, operands, upstream), strict=True)))
+
+    def forward(primals: Operands) -> tuple[Any, Any]:
+        names = _Names(name for name, each in primals._asdict().items() if each and each.perturbed)
+        operands = custom_vjp_primal_tree_values(primals)
+        return values(operands), (names, operands)
+
+    def backward(saved: Any, upstream: list[Any]) -> tuple[Operands | None]:
+        used = [None if isinstance(each, SymbolicZero) else each for each in upstream]
+        return (gradients(*saved, used) if saved[0] and jax.tree.leaves(used) else None,)
+
+    function = jax.custom_vjp(lambda operands: values(operands))
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function
+
+
+class _Reader(Reader):
+    xp = jnp
+
+    def convert(self, name: str, value: Any) -> jax.Array:
+        if not isinstance(value, jax.Array):
+            return jnp.asarray(as_array(name, value))
+        if jnp.iscomplexobj(value):
+            raise TypeError(f"{name} holds complex numbers ({value.dtype}); expected real numbers")
+        return value
+
+    def note_types(self, *values: Any) -> None:
+        for value in values:
+            if tensors := tensors_in(value):
+                self.dtypes += tensors
+            elif np.ndim(value) or isinstance(value, np.ndarray | np.generic):
+                self.dtypes.append(jax.dtypes.canonicalize_dtype(np.asarray(value).dtype))
+
+    def apply(self, operation: Operation, operands: Operands) -> list[jax.Array]:
+        dtype = jnp.result_type(float, *self.dtypes)
+        return _differentiable(operation)(jax.tree.map(lambda each: each.astype(dtype), operands))
+
+
+_framework = Framework(_Reader)
+psicomputations, psi1, cross_psi2 = (
+    _framework.psicomputations,
+    _framework.psi1,
+    _framework.cross_psi2,
 )
-_differentiable.defvjp(lambda backend, arrays: (_values(backend, arrays), arrays), _gradients)
+predict, rbf = _framework.predict, _framework.rbf

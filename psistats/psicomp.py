@@ -260,7 +260,9 @@ class PSICOMP:
             warn(warning, ApproximationWarning)
             self._warnings_given.add(warning)
         if program.formulas.mixture:
-            rule = tightened(arguments.kernel, arguments.Z, self._options.rule)
+            rule = tightened(
+                arguments.kernel.with_theta(arguments.theta), arguments.Z, self._options.rule
+            )
             return compile_program(program.structure, self._options._replace(rule=rule))
         if program.formulas.nodes:
             rule = narrowest_rule(

@@ -1,143 +1,246 @@
-"""The RBF psi-statistics as a differentiable PyTorch operation."""
+"""The statistics and moment matching as differentiable PyTorch operations."""
 
+import ast
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from psistats import bridge
+from psistats.arrays import as_array
+from psistats.bridge import batches
+from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework, Reader
+from psistats.bridge.operations import Expectations, Moments, Operands, Operation, Place
 from psistats.psicomp import PSICOMP
+from psistats.tensors import tensors_in
 
-__all__ = ["rbf"]
+__all__ = ["cross_psi2", "predict", "psi1", "psicomputations", "rbf"]
 
-_ARGUMENTS = (
-    "Tensor variance, Tensor lengthscale, Tensor Z, Tensor mean, Tensor input_variance, "
-    "Tensor? binary_prob, Tensor? weights, str backend"
-)
-
-
-def rbf(
-    variance: Any,
-    lengthscale: Any,
-    Z: Any,
-    mean: Any,
-    input_variance: Any,
-    binary_prob: Any = None,
-    *,
-    weights: Any = None,
-    backend: str = "auto",
-) -> tuple[Tensor, Tensor, Tensor]:
-    """psi0 (N,), psi1 (N, M) and psi2 (M, M), differentiable once in every tensor argument.
-
-    ``variance`` is a scalar and ``lengthscale`` a scalar or (Q,). ``Z`` is (M, Q) and ``mean`` is
-    (N, Q). ``input_variance`` and ``binary_prob`` are scalars, (Q,) or (N, Q). ``weights`` (N,)
-    weights the rows in psi2. The work is done in float64 on the device of ``mean``, and the results
-    have the widest floating type among the tensors given.
-    """
-    given = (variance, lengthscale, Z, mean, input_variance, binary_prob, weights)
-    floats = [each.dtype for each in given if isinstance(each, Tensor) and each.is_floating_point()]
-    dtype = functools.reduce(torch.promote_types, floats) if floats else torch.float64
-    device = mean.device if isinstance(mean, Tensor) else torch.device("cpu")
-    tensors = [
-        _as_double(name, each, device) for name, each in zip(bridge.NAMES, given, strict=True)
-    ]
-    full = [
-        None if tensor is None else tensor.expand(shape)
-        for tensor, shape in zip(tensors, bridge.full_shapes(tensors), strict=True)
-    ]
-    psi0, psi1, psi2 = _values(*full, backend)
-    return psi0.to(dtype), psi1.to(dtype), psi2.to(dtype)
+_COUNT = len(Operands._fields)
+_OPERANDS = ", ".join(f"Tensor? {name}" for name in Operands._fields)
+# They wait for the stream and read the kernel on the host, which a CUDA graph cannot replay.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
-def _as_double(name: str, value: Any, device: torch.device) -> Tensor | None:
-    if value is None:
-        return None
-    if not isinstance(value, Tensor):
-        return torch.tensor(value, dtype=torch.float64, device=device)
-    if value.is_complex():
-        raise TypeError(f"{name} holds complex numbers ({value.dtype}); expected real numbers")
-    if value.ndim and value.device != device:
-        raise ValueError(f"{name} is on {value.device}; expected it beside mean, on {device}")
-    if forward_ad.unpack_dual(value).tangent is not None:  # a custom op would drop it silently
-        raise NotImplementedError(bridge.NO_SECOND_DERIVATIVES)
-    return value.to(device, torch.float64)
+class _Key(str):
+    """Names an operation to PyTorch, whose operators take no objects, and keeps it alive."""
+
+    operation: Operation
 
 
-def _psicomp(backend: str, device: torch.device) -> PSICOMP:
-    if device.type == "cpu":
-        return PSICOMP(backend, cache=False)
-    # Our kernels run on the default stream, and return only when their results are complete.
-    torch.cuda.current_stream(device).synchronize()
-    return PSICOMP(backend, cache=False, device=device.index, GPU_direct=True)
+_keys: weakref.WeakValueDictionary[str, _Key] = weakref.WeakValueDictionary()
+_compiled_keys: list[_Key] = []  # a compiled graph holds only their text
 
 
-def _export(tensors: Sequence[Tensor | None]) -> list[Any]:
-    """Views that psistats can read. A CUDA tensor is one already."""
-    plain = [None if each is None else each.detach().resolve_neg().contiguous() for each in tensors]
-    return [each if each is None or each.is_cuda else each.numpy() for each in plain]
+def _new_key(*fields: Any) -> _Key:
+    operation = Moments(fields[4:], *fields[:4])
+    key = _Key(f"moments {id(operation)}")
+    key.operation, _keys[str(key)] = operation, key
+    return key
 
 
-def _arguments(tensors: Sequence[Any]) -> list[Any]:
-    """The kernel's few parameters are read on the host."""
-    return _export([tensors[0].cpu(), tensors[1].cpu(), *tensors[2:]])
+@torch.compiler.assume_constant_result
+def _compiled_key(*fields: Any) -> str:
+    _compiled_keys.append(_new_key(*fields))
+    return str(_compiled_keys[-1])
+
+
+_expectations = functools.lru_cache(lambda key: Expectations(*ast.literal_eval(key)))
+
+
+def _operation(key: str) -> Operation:
+    return _keys[key].operation if key.startswith("moments") else _expectations(key)
+
+
+class _OnGpu(Place):
+    xp = torch
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def psicomp(self, backend: str) -> PSICOMP:
+        # Our kernels run on the default stream, and return only when their results are complete.
+        torch.cuda.current_stream(self.device).synchronize()
+        return PSICOMP(backend, cache=False, device=self.device.index, GPU_direct=True)
+
+    def adopt(self, result: Any) -> Tensor:
+        return torch.as_tensor(result, device=self.device)
+
+    def to_host(self, array: Tensor) -> Any:
+        return array.cpu().numpy()
+
+
+def _placed(operation: Operation, tensors: Sequence[Any]) -> tuple[Place, list[Any]]:
+    """Where the operation runs, and views of the tensors that it can read there."""
+    if (device := Operands(*tensors[:_COUNT]).mean.device).type == "cuda" and not isinstance(
+        operation, Moments
+    ):
+        views = [None if each is None else each.detach().resolve_neg() for each in tensors]
+        return _OnGpu(device), views
+    return Place(), [None if each is None else each.numpy(force=True) for each in tensors]
+
+
+def _as_tensor(result: Any, like: Tensor) -> Tensor:
+    return torch.as_tensor(result, device=like.device).contiguous()
 
 
 @torch.library.custom_op(
-    "psistats::rbf", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)"
+    "psistats::values", mutates_args=(), schema=f"(str key, {_OPERANDS}) -> Tensor[]", tags=_TAGS
 )
-def _values(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *tensors, backend = arguments
-    arrays, device = _arguments(tensors), tensors[3].device
-    results = bridge.values(_psicomp(backend, device), arrays)
-    psi0, psi1, psi2 = (torch.as_tensor(result, device=device) for result in results)
-    return psi0, psi1.squeeze(1), psi2.squeeze(0)
+def _values(key: str, *tensors: Any) -> list[Tensor]:
+    operation, mean = _operation(key), Operands(*tensors).mean
+    place, arrays = _placed(operation, tensors)
+    return [_as_tensor(each, mean) for each in batches.values(operation, place, Operands(*arrays))]
 
 
 @_values.register_fake
-def _value_shapes(
-    variance: Tensor, lengthscale: Tensor, Z: Tensor, mean: Tensor, *rest: Any
-) -> Any:
-    count, points = mean.shape[0], Z.shape[0]
-    return mean.new_empty(count), mean.new_empty(count, points), mean.new_empty(points, points)
+def _empty_values(key: str, *tensors: Any) -> list[Tensor]:
+    operands = Operands(*tensors)
+    shapes = batches.result_shapes(_operation(key), operands)
+    return [operands.mean.new_empty(shape, dtype=torch.float64) for shape in shapes]
 
 
 @torch.library.custom_op(
-    "psistats::rbf_backward",
+    "psistats::gradients",
     mutates_args=(),
-    schema=f"(Tensor dpsi0, Tensor dpsi1, Tensor dpsi2, {_ARGUMENTS}) -> Tensor[]",
+    schema=f"(str key, int[] wanted, Tensor?[] upstream, {_OPERANDS}) -> Tensor[]",
+    tags=_TAGS,
 )
-def _gradients(*arguments: Any) -> list[Tensor]:
-    *tensors, backend = arguments
-    upstream, arrays, device = _export(tensors[:3]), _arguments(tensors[3:]), tensors[0].device
-    results = bridge.gradients(_psicomp(backend, device), arrays, upstream)
-    return [torch.as_tensor(result, device=device) for result in results]
+def _gradients(key: str, wanted: list[int], upstream: list[Any], *tensors: Any) -> list[Tensor]:
+    operation = _operation(key)
+    place, arrays = _placed(operation, [*tensors, *upstream])
+    shapes = {Operands._fields[index]: tuple(tensors[index].shape) for index in wanted}
+    found = batches.gradients(operation, place, Operands(*arrays[:_COUNT]), arrays[_COUNT:], shapes)
+    return [_as_tensor(each, tensors[index]) for each, index in zip(found, wanted, strict=True)]
 
 
 @_gradients.register_fake
-def _gradient_shapes(*arguments: Any) -> list[Tensor]:
-    _, lengthscale, Z, mean, variance, on, weights, _ = arguments[3:]
-    shapes = [(1 + lengthscale.shape[0],), Z.shape, mean.shape, variance.shape]
-    shapes += [] if on is None else [on.shape]
-    shapes += [] if weights is None else [(weights.shape[0], 1)]
-    return [mean.new_empty(shape) for shape in shapes]
+def _empty_gradients(key: str, wanted: list[int], upstream: Any, *tensors: Any) -> list[Tensor]:
+    return [tensors[index].new_empty(tensors[index].shape, dtype=torch.float64) for index in wanted]
 
 
-def _save_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.backend = inputs[-1]
-    ctx.save_for_backward(*inputs[:-1])
+def _refuse(*arguments: Any) -> None:
+    raise NotImplementedError(ONLY_REVERSE_MODE)
 
 
-def _backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
-    return (*bridge.by_argument(_gradients(*upstream, *tensors, ctx.backend), tensors), None)
+def _with_batch_axis(tensors: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
+    return [
+        None if tensor is None else tensor[None] if axis is None else tensor.movedim(axis, 0)
+        for tensor, axis in zip(tensors, axes, strict=True)
+    ]
 
 
-def _refuse(ctx: Any, *upstream: Any) -> None:
-    raise NotImplementedError(bridge.NO_SECOND_DERIVATIVES)
+class _Values(torch.autograd.Function):
+    """An operator's own gradient rule would work under neither ``torch.func`` nor forward mode."""
+
+    jvp = staticmethod(_refuse)
+
+    @staticmethod
+    def forward(key: str, *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(_values(key, *tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.key = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = tuple(index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
+        found = {}
+        if any(each is not None for each in upstream):
+            gradients = _Gradients.apply(ctx.key, wanted, *ctx.saved_tensors, *upstream)
+            found = dict(zip(wanted, gradients, strict=True))
+        return None, *map(found.get, range(_COUNT))
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[Any], key: str, *tensors: Any) -> tuple[Any, int]:
+        return _Values.apply(key, *_with_batch_axis(tensors, axes[1:])), 0
 
 
-_values.register_autograd(_backward, setup_context=_save_inputs)
-_gradients.register_autograd(_refuse)
+class _Gradients(torch.autograd.Function):
+    """It is given the operands, and then the upstream gradients."""
+
+    jvp = backward = staticmethod(_refuse)
+
+    @staticmethod
+    def forward(key: str, wanted: Sequence[int], *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(_gradients(key, wanted, tensors[_COUNT:], *tensors[:_COUNT]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, key: str, wanted: Any, *tensors: Any) -> tuple[Any, int]:
+        batched = _with_batch_axis(tensors, axes[2:])
+        for index in wanted:  # each member has its own gradient
+            batched[index] = batched[index].expand(info.batch_size, *batched[index].shape[1:])
+        return _Gradients.apply(key, wanted, *batched), 0
+
+
+# For graphs that keep the operators alone, as those of torch.export do.
+_values.register_autograd(
+    lambda ctx, upstream: _Values.backward(ctx, *upstream), setup_context=_Values.setup_context
+)
+
+
+@torch.compiler.allow_in_graph
+def _differentiable(key: str, *tensors: Any) -> tuple[Tensor, ...]:
+    return _Values.apply(key, *tensors)
+
+
+class _Reader(Reader):
+    xp = torch
+
+    def __init__(self, mean: Any) -> None:
+        super().__init__(mean)
+        tensors = [each for each in tensors_in(mean) if isinstance(each, Tensor)]
+        self.device = tensors[0].device if tensors else None
+
+    def convert(self, name: str, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            if not (torch.compiler.is_compiling() and type(value) in _COMPILED_TYPES):
+                value = as_array(name, value).copy()
+            return torch.as_tensor(value, dtype=torch.float64, device=self.device)
+        if value.is_complex():
+            raise TypeError(f"{name} holds complex numbers ({value.dtype}); expected real numbers")
+        if value.layout != torch.strided or isinstance(value, torch.masked.MaskedTensor):
+            raise TypeError(f"{name} is a sparse or masked tensor; pass a dense one, with no gaps")
+        if value.ndim and self.device is not None and value.device != self.device:
+            raise ValueError(
+                f"{name} is on {value.device}; expected it beside mean, on {self.device}"
+            )
+        return value.to(self.device, value.dtype if value.dtype == torch.float32 else torch.float64)
+
+    def note_types(self, *values: Any) -> None:
+        tensors = [each for each in tensors_in(values) if isinstance(each, Tensor)]
+        self.dtypes += [each.dtype for each in tensors if each.is_floating_point()]
+
+    def snapshot(self, gp: Any, columns: int, q: Any, include_noise: bool) -> tuple[Any, ...]:
+        if torch.compiler.is_compiling():  # each run of the graph reads the GPs anew
+            return tuple(gp) if isinstance(gp, (list, tuple)) else (gp,)
+        return super().snapshot(gp, columns, q, include_noise)
+
+    def apply(self, operation: Any, operands: Operands) -> list[Tensor]:
+        if isinstance(operation, Moments):
+            make_key = _compiled_key if torch.compiler.is_compiling() else _new_key
+            key = make_key(*operation[1:], *operation.gps)
+        else:
+            key = repr(tuple(operation))
+        dtype = functools.reduce(torch.promote_types, self.dtypes or [torch.float64])
+        return [result.to(dtype) for result in _differentiable(key, *operands)]
+
+
+_COMPILED_TYPES = (float, int, list, tuple, np.ndarray)
+_framework = Framework(_Reader)
+psicomputations, psi1, cross_psi2 = (
+    _framework.psicomputations,
+    _framework.psi1,
+    _framework.cross_psi2,
+)
+predict, rbf = _framework.predict, _framework.rbf

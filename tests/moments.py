@@ -63,7 +63,8 @@ def integrated(models, q, degree=40):
 
 def adjoint(gps, q, psicomp, upstream):
     rows = q._rows()
-    return moments_vjp(read_ensemble(gps, rows, None, True), rows, psicomp, True, upstream)
+    ensemble = read_ensemble(gps, rows.mean.shape[1], None, True)
+    return moments_vjp(ensemble, rows, psicomp, True, upstream)
 
 
 def assert_as_promised(found, expected, prior):

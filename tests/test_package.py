@@ -29,7 +29,7 @@ LAYERS = [
     "covariances inputs backends cache plan",
     "rows labels",
     "arrays machine tracing",
-    "device",
+    "device tensors",
     "errors files foreign locks",
 ]
 
@@ -108,6 +108,7 @@ def test_api_reference_lists_every_public_name():
         ("digits.py --iterations 1", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy"),
         ("gplvm_torch.py --steps 5", "torch", r"step +5 +bound \d+"),
         ("gplvm_jax.py --steps 5", "jax", r"step +5 +bound \d+"),
+        ("pilco.py --rounds 1 --evaluations 3", "torch", r"Round 1: expected cost 0\.\d+"),
     ],
 )
 def test_example_runs(command, needs, says, tmp_path):

@@ -24,6 +24,7 @@ struct PsiCall {
   int64_t may_pass_limit;    // by as much as the least that works needs
   const int64_t* cancelled;  // polled while running; may be null
   int64_t method;            // is taken wherever it applies, and the pair loop elsewhere
+  int64_t pools_variance;    // one row may take other rows' gradients for the variance
   int64_t form;
   int64_t rows;               // N
   int64_t columns;            // Q
@@ -112,8 +113,8 @@ struct PsiMomentsGradients {
   const double* of_mean;        // (N, D)
   const double* of_covariance;  // (N, D, D), symmetric
   const double* of_cross;       // (N, Q, D)
-  double* mean;                 // (N, Q); NaN for a row that is too wide
-  double* covariance;           // (N, Q, Q)
+  double* mean;                 // (N, gps, Q), to be summed over the GPs; NaN if too wide
+  double* covariance;           // (N, gps, Q, Q), likewise
 };
 
 #define PSI_EXPORT __attribute__((visibility("default")))

@@ -24,38 +24,45 @@ class MomentsVjp : MomentsRow {
         slopes_(dims_ * outputs_),
         dweighted_((1 + dims_) * outputs_) {}
 
-  static Index shares(const PsiMomentsCall&, const Arrays&) { return 1; }
+  // With few rows, threads share a row by its GPs, each of which has its own results.
+  static Index shares(const PsiMomentsCall& call, const Arrays&) {
+    return call.rows < call.threads ? call.gps : 1;
+  }
 
-  void run(Index row, Index, Index) {
+  void run(Index row, Index share, Index shares) {
     doutputs_ = all_.of_covariance + row * outputs_ * outputs_;
-    dmean_ = all_.mean + row * dims_;
-    dcovariance_ = Square(dims_);
     const bool suits = load(row);
-    std::fill_n(dmean_, dims_, suits ? 0 : NAN);
-    if (!suits) return;
-    slopes_vjp(all_.of_mean + row * outputs_, all_.of_cross + row * dims_ * outputs_);
-    for (Index b = 0; b < call_.gps; ++b) {
+    if (suits) measure_slopes();
+    for (Index b = share; b < call_.gps; b += shares) {
+      const Index at = (row * call_.gps + b) * dims_;
+      dmean_ = all_.mean + at;
+      std::fill_n(dmean_, dims_, suits ? 0 : NAN);
+      if (!suits) continue;
+      dcovariance_ = Square(dims_);
+      slopes_vjp(b, all_.of_mean + row * outputs_, all_.of_cross + row * dims_ * outputs_);
       features_vjp(b);
       for (const Term& term : gps_[b].terms) term_vjp(b, term);
+      for (Index q = 0; q < dims_; ++q)
+        for (Index r = 0; r < dims_; ++r)
+          all_.covariance[(at + q) * dims_ + r] = (dcovariance_(q, r) + dcovariance_(r, q)) / 2;
     }
-    for (Index q = 0; q < dims_; ++q)
-      for (Index r = 0; r < dims_; ++r)
-        all_.covariance[(row * dims_ + q) * dims_ + r] =
-            (dcovariance_(q, r) + dcovariance_(r, q)) / 2;
   }
 
  private:
   double doutput(Index d, Index e) const { return doutputs_[d * outputs_ + e]; }
 
-  // Through covariance slope, and slopeᵀ covariance slope, to the gradients for the mean and slope.
-  void slopes_vjp(const double* of_mean, const double* of_cross) {
+  void measure_slopes() {
     for (Index g = 0; g < call_.gps; ++g)
       for (Index d = 0; d < gps_[g].gp.outputs; ++d)
         for (Index q = 0; q < dims_; ++q)
           slopes_[q * outputs_ + first_output_[g] + d] = weighted_feature(gps_[g], 1 + q, d);
+  }
+
+  // Through covariance slope, and slopeᵀ covariance slope, to GP b's mean and slope.
+  void slopes_vjp(Index b, const double* of_mean, const double* of_cross) {
     std::fill(std::copy_n(of_mean, outputs_, dweighted_.begin()), dweighted_.end(), 0.0);
     for (Index q = 0; q < dims_; ++q)
-      for (Index d = 0; d < outputs_; ++d) {
+      for (Index d = first_output_[b]; d < first_output_[b] + gps_[b].gp.outputs; ++d) {
         double moved = 0;
         for (Index e = 0; e < outputs_; ++e) moved += slopes_[q * outputs_ + e] * doutput(e, d);
         const double direct = of_cross[q * outputs_ + d];

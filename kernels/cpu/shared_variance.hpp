@@ -75,7 +75,7 @@ class SharedVariance {
       for (Index k = 0; k < problem_.sums && !geometry_.cancelled(); ++k) {
         if (method_.needs_products()) multiply_sides(k, partial + k * method_.size_);
         if (problem_.backward) sum_for_points(k);
-        if (problem_.gradients.variance) sum_gaps_for_rows(k);
+        if (method_.visits_pairs()) sum_gaps_for_rows(k);
       }
       if (!problem_.backward) return;
       shared_.clear();
@@ -163,8 +163,11 @@ class SharedVariance {
  private:
   // Of the two sides' factors, summed over the rows.
   bool needs_products() const {
-    return problem_.forward || problem_.wants_points() || problem_.wants_lengths();
+    return problem_.forward || problem_.wants_points() || problem_.wants_lengths() ||
+           (problem_.gradients.variance && !visits_pairs());
   }
+
+  bool visits_pairs() const { return problem_.gradients.variance && !problem_.pools_variance; }
 
   double blur(Index q) const { return widths_.blur[q][0][0]; }
 
@@ -220,7 +223,7 @@ class SharedVariance {
         }
   }
 
-  // What the pairs' own factors add to the gradients for the points and the lengths.
+  // What the pairs' own factors add to the gradients for the points, lengths and variance.
   void add_gap_gradients() const {
     const Index dims = geometry_.dims;
     const StoredGradients gradients{geometry_, gap_gradients_};
@@ -243,8 +246,12 @@ class SharedVariance {
           by_right_[q][j] = fma(pull, splat(lever), by_right_[q][j]);
         }
         gradients.inducing(kLeft, left, q) -= sum_lanes(pulls) * lever;
-        if (problem_.gradients.variance) continue;  // the rows have counted their squared gaps
+        if (visits_pairs()) continue;  // the rows have counted their squared gaps
         const double sharpness = widths_.height[q][0][0] * widths_.height[q][0][0];
+        const double inverse = widths_.inverse[q][0][0];
+        if (double* of_first_row = problem_.gradients.variance)
+          of_first_row[dimension.column] -=
+              0.5 * problem_.scale * sharpness * sum_lanes(squares) * (height_ * inverse) * inverse;
         for (const Side side : {kLeft, kRight})
           gradients.log_length(side, q) +=
               height_ * (dimension.share(other(side)) + dimension.share(side) * sharpness) *

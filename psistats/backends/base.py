@@ -70,6 +70,7 @@ class Settings(NamedTuple):
     launch_blocks: int | None = None  # the most in a grid
     orders: Mapping[str, Order] | None = None  # by einsum subscripts
     method: str | None = None  # one of the backend's `alternatives`, used wherever it applies
+    pools_variance: bool | None = None  # rows share a variance, and only its summed gradient counts
 
 
 class Footprint(NamedTuple):

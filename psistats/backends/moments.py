@@ -69,9 +69,10 @@ def moments_vjp(
         np.ascontiguousarray(each).reshape(shape)
         for each, shape in zip(upstream, shapes, strict=True)
     ]
-    results = np.empty((count, columns)), np.empty((count, columns, columns))
+    by_gp = count, len(posteriors), columns
+    results = np.empty(by_gp), np.zeros((*by_gp, columns))
     _call("psi_moments_vjp", _BACKWARD, posteriors, rows, settings, [], [*given, *results])
-    return results
+    return results[0].sum(axis=1), results[1].sum(axis=1)
 
 
 def thread_bytes(posteriors: Sequence[RbfPosterior], columns: int) -> int:
@@ -98,6 +99,8 @@ def _call(
         points += each.points * each.terms
         work += each.work
     work, threads = count * (work + points**2 * (columns + 12)), 1
+    if layout is _BACKWARD:
+        work *= 3
     if work > 2 * _WORK_FOR_A_THREAD:
         threads = min(int(work / _WORK_FOR_A_THREAD), settings.threads or default_threads())
         if limit := settings.memory_limit:  # half of which is the caller's

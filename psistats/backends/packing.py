@@ -14,7 +14,7 @@ from psistats.rows import Rows
 
 _ONE_THREAD_WORK = 2e4  # too little to ask how many cores there are
 _LEAST_ROWS = 32  # fewer may be padded, and take as long
-_SETTINGS = 6  # the values that come before the addresses
+_SETTINGS = 7  # the values that come before the addresses
 
 
 class Packing:
@@ -87,6 +87,7 @@ class Packing:
             not settings.memory_limit,
             cancel_flag,
             METHODS[settings.method] if settings.method else 0,
+            bool(settings.pools_variance),
             *addresses(arrays, self._bytes),
         )
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from psistats import tensors
 from psistats.arrays import Array, Indices, all_meet, as_array, as_points, require
 
 MOST_LEAVES, MOST_DEPTH = 4096, 64
@@ -132,7 +133,7 @@ class Kernel:
         raise NotImplementedError
 
 
-class Leaf(Kernel):
+class Leaf(Kernel, tensors.Holder):
     """A kernel with parameters of its own."""
 
     parameter_table: ClassVar[dict[str, Parameter]]  # in the order of their gradients
@@ -140,10 +141,11 @@ class Leaf(Kernel):
     _foreign_name: str | None = None  # another library's name for it; its values go unchecked
 
     def __init__(self, active_dims: ActiveDims = None, **values: Any) -> None:
+        is_held = tensors.must_hold(self, *values.values())
         for name, value in values.items():
-            read = self._read(name, value)
-            setattr(self, name, read if type(read) is float else np.array(read))
-        self.active_dims = _read_dims(active_dims)
+            read = value if is_held else self._read(name, value)
+            setattr(self, name, read if is_held or type(read) is float else np.array(read))
+        self.active_dims = read_dims(active_dims)
 
     def __repr__(self) -> str:
         fields = [f"{name}={value}" for name, value in self.parameter_values().items()]
@@ -158,7 +160,8 @@ class Leaf(Kernel):
 
     def parameter_values(self) -> dict[str, Any]:
         """By name, each a float or a list of them."""
-        return {name: np.asarray(getattr(self, name)).tolist() for name in self.parameter_table}
+        values = {name: getattr(self, name) for name in self.parameter_table}
+        return {name: tensors.as_lists(value) for name, value in values.items()}
 
     def columns_of(self, columns: int) -> tuple[int, ...]:
         """Those that it reads, out of Q."""
@@ -166,10 +169,8 @@ class Leaf(Kernel):
         if dims is None:
             return _resolve(None, columns)
         if isinstance(dims, slice):
-            dims = range(columns)[dims]
-        elif type(dims) is not list or set(map(type, dims)) != {int}:
-            dims = _read_dims(dims)
-        return _resolve(tuple(dims), columns)
+            return _resolve(tuple(range(columns)[dims]), columns)
+        return _resolve(tuple(read_dims(dims)), columns)
 
     def flatten(self, columns: int) -> tuple[Spec, Array]:
         theta: list[float] = []
@@ -202,9 +203,8 @@ class Leaf(Kernel):
         """A copy whose parameters come next in ``theta``."""
         twin = copy.copy(self)
         for name, parameter in self.parameter_table.items():
-            size = np.size(getattr(self, name))
-            is_vector = parameter.per_dimension and np.ndim(getattr(self, name))
-            setattr(twin, name, np.fromiter(theta, float, size) if is_vector else next(theta))
+            size = parameter.per_dimension and _vector_size(np.shape(getattr(self, name)))
+            setattr(twin, name, np.fromiter(theta, float, size) if size else next(theta))
         return twin
 
     def sensitivities(self, x: Array) -> list[tuple["Leaf", float]]:
@@ -216,6 +216,8 @@ class Leaf(Kernel):
             return value.tolist() if type(value) is np.ndarray else value
         condition, per_dimension = self.parameter_table[name]
         array = as_array(name, value)
+        if array.ndim == 2 and len(array) == 1:  # as GPyTorch keeps a lengthscale
+            array = array.reshape(_vector_size(array.shape) or ())
         if array.size == 0 or (array.ndim > 1 if per_dimension else array.size > 1):
             expected = "a scalar or a vector (Q,)" if per_dimension else "a scalar"
             raise ValueError(f"{name} has shape {array.shape}; expected {expected}")
@@ -315,9 +317,19 @@ def _combination_spec(kernel: Combination, parts: list[Spec]) -> Spec:
     return Spec(kernel.family, kernel.sign, parts=tuple(parts))
 
 
-def _read_dims(value: ActiveDims) -> ActiveDims:
+def _vector_size(shape: tuple[int, ...]) -> int:
+    """0 for a scalar."""
+    return 0 if shape in ((), (1, 1)) else shape[-1]
+
+
+def read_dims(value: Any) -> Any:
+    """``active_dims`` as None, a slice or a list of numbers."""
     if value is None or isinstance(value, slice):
         return value
+    # Without NumPy where that is possible, which torch.compile could not follow.
+    plain = list(value) if isinstance(value, (list, tuple, range)) else [value]
+    if plain and all(type(dim) is int for dim in plain):
+        return plain
     dims = np.atleast_1d(np.asarray(value))
     if dims.ndim != 1 or dims.size == 0 or dims.dtype.kind not in "iu":
         raise ValueError(f"active_dims is {value!r}; expected a slice or a list of column numbers")

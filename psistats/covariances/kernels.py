@@ -214,7 +214,7 @@ class StdPeriodic(Scaled):
 
     def order(self, theta: list[float]) -> int:
         """The harmonics that leave out under 1e-15, rounded up so that programs are few."""
-        shortest = min(map(abs, theta[-np.size(self.lengthscale) :]))
+        shortest = min(map(abs, theta[-math.prod(np.shape(self.lengthscale)) :]))
         if not shortest > 1e-6:
             return 2**30
         needed = 4 / shortest + 5 / shortest**0.2

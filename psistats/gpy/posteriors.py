@@ -9,7 +9,7 @@ from psistats.cache import make_key
 from psistats.covariances.base import Kernel
 from psistats.gpy.kernels import gpy_kernels
 from psistats.prediction.process import Process, prepare, solve, stacked, symmetric
-from psistats.rows import Rows, blocks
+from psistats.rows import blocks
 
 _ONE_BY_ONE = "it holds one GP for each {}; pass one of model.{}"
 _AS_EXACT = "pass a GPRegression on the same data and kernel"
@@ -33,8 +33,8 @@ _REFUSALS = {
 }
 
 
-def read_model(model: Any, rows: Rows, include_noise: bool) -> Process | None:
-    """The posterior that ``model.predict`` uses, if it serves these inputs."""
+def read_model(model: Any, include_noise: bool) -> Process | None:
+    """The posterior that ``model.predict`` uses."""
     name = type(model).__name__
     for kind in type(model).__mro__:
         if kind.__module__.startswith("GPy.") and kind.__name__ in _REFUSALS:
@@ -47,12 +47,6 @@ def read_model(model: Any, rows: Rows, include_noise: bool) -> Process | None:
     weights = as_array("woodbury_vector", model.posterior.woodbury_vector).reshape(len(Z), -1)
     trend, scale = _trend_and_scale(model, Z.shape[1], weights.shape[1])
     noise = _noise_variance(model) if include_noise else 0.0
-    indices = _index_columns(model.kern, np.arange(Z.shape[1]))
-    if indices and rows.mean.shape[1] == Z.shape[1] and rows.variance[..., indices].any():
-        raise ValueError(
-            f"column {indices[0]} of this {name}'s inputs numbers its outputs; "
-            "pass a q with no variance in that column"
-        )
 
     def build(kernel: Kernel) -> Process:
         factor, cores = _factors(model, kernel, Z)
@@ -60,7 +54,8 @@ def read_model(model: Any, rows: Rows, include_noise: bool) -> Process | None:
             if array is not None:
                 require(label, array, "finite")
         given = kernel, Z.copy(), weights.copy(), factor, cores, np.array(noise)
-        return Process(*given, trend=trend, scale=scale)
+        indices = _index_columns(model.kern, np.arange(Z.shape[1]))
+        return Process(*given, trend=trend, scale=scale, index_columns=tuple(indices))
 
     # GPy makes a new posterior at each change of the parameters.
     state = make_key([Z, weights, trend, scale, noise])

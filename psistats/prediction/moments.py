@@ -51,22 +51,29 @@ def predict(
     (N, Q, D). ``psicomp`` chooses the backend and the quadrature. Memory does not grow as N M².
     """
     rows = read_inputs(q)
-    ensemble = read_ensemble(gp, rows, getattr(q, "_names", None), include_noise)
+    ensemble = read_ensemble(gp, rows.mean.shape[1], getattr(q, "_names", None), include_noise)
+    for process in ensemble.processes:
+        for column in process.index_columns:
+            if rows.variance[..., column].any():
+                raise ValueError(
+                    f"column {column} of this model's inputs numbers its outputs; "
+                    "pass a q with no variance in that column"
+                )
     if input_output_covariance and rows.probability is not None:
         raise ValueError("input_output_covariance needs Gaussian inputs, not spike-and-slab")
     wanted = bool(output_covariance), bool(input_output_covariance)
     return moments(ensemble, rows, psicomp, include_noise, *wanted)
 
 
-def read_ensemble(gp: Any, rows: Rows, names: Names, include_noise: bool) -> Ensemble:
+def read_ensemble(gp: Any, columns: int, names: Names, include_noise: bool) -> Ensemble:
     """One GP or a list of them, for inputs whose columns have these ``names``."""
-    is_list, columns = isinstance(gp, list | tuple), rows.mean.shape[1]
+    is_list = isinstance(gp, list | tuple)
     if is_list and not gp:
         raise ValueError("gp is an empty list; expected one or more GPs")
     processes, source = [], "q"
     for index, each in enumerate(gp if is_list else [gp]):
         label = f"gp[{index}]" if is_list else ""
-        process = _read_process(label or "gp", each, rows, include_noise)
+        process = _read_process(label or "gp", each, include_noise)
         if process.Z.shape[1] != columns:
             raise ValueError(
                 f"q has Q = {columns} columns; {label or 'the GP'} takes Q = {process.Z.shape[1]}"
@@ -146,10 +153,10 @@ class _Doubt(NamedTuple):
     rows: int
 
 
-def _read_process(name: str, gp: Any, rows: Rows, include_noise: bool) -> Process:
+def _read_process(name: str, gp: Any, include_noise: bool) -> Process:
     if hasattr(type(gp), "_process"):
         return gp._process()
-    if found := foreign.read("posterior", gp, rows, include_noise) or scikit.read_regressor(gp):
+    if found := foreign.read("posterior", gp, include_noise) or scikit.read_regressor(gp):
         return found
     raise TypeError(
         f"{name} is of type {type(gp).__name__}; expected a psistats.Posterior or model, a GPy GP, "

@@ -80,7 +80,8 @@ def held_entries(request: Request, rows: Rows) -> int:
 
 def _entries_by_row(request: Request) -> int:
     outputs, columns = request.ensemble.outputs, request.ensemble.columns
-    return outputs * (20 + 5 * columns + 8 * outputs * request.between) + 6 * columns**2
+    squares = (5 + len(request.ensemble.processes)) * columns**2
+    return outputs * (20 + 5 * columns + 8 * outputs * request.between) + squares
 
 
 def are_certain(rows: Rows) -> bool:

@@ -39,6 +39,7 @@ class Process:
     scale: Array | None = None  # (D,)
     names: Names = None
     known_inverses: Array | None = None  # `inverses`, if they are at hand
+    index_columns: tuple[int, ...] = ()  # which number the outputs, and so must be certain
 
     def __post_init__(self) -> None:
         self.points, self.outputs = self.weights.shape
@@ -52,6 +53,10 @@ class Process:
         self.stand_ins: dict[float, Process] = {}  # by tolerance
         self.departure: Array | None = None  # (2, D): of a stand-in's mean and variance, at most
         self.memo: dict[Any, Any] = {}  # the native route's
+
+    def _process(self) -> "Process":
+        """It may stand wherever a GP does."""
+        return self
 
     @functools.cached_property
     def inverses(self) -> Array:

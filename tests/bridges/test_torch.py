@@ -1,9 +1,9 @@
-"""The PyTorch operation, on CPU tensors."""
+"""The PyTorch operation `rbf`, on CPU tensors."""
 
 import numpy as np
 import pytest
 
-from psistats import bridge
+from psistats.bridge import batches
 from tests.bridges.cases import arguments, direct
 from tests.oracles import assert_all_close
 
@@ -47,15 +47,6 @@ def test_shared_and_plain_arguments():
 
 
 @both_forms
-@pytest.mark.parametrize("weighted", [False, True])
-def test_opcheck(slab, weighted):
-    variance, lengthscale, Z, mean, spread, *on, weights = tensors(slab)
-    given = (variance.detach().reshape(1).requires_grad_(), lengthscale, Z, mean, spread)
-    given += (on[0] if slab else None, weights if weighted else None, "auto")
-    assert set(torch.library.opcheck(torch.ops.psistats.rbf, given).values()) == {"SUCCESS"}
-
-
-@both_forms
 def test_compiles_to_one_graph(slab):
     given = tensors(slab)
     compiled = torch.autograd.grad(torch.compile(loss, fullgraph=True)(*given), given)
@@ -73,15 +64,13 @@ def test_float32_is_computed_in_float64():
 
 
 def test_inputs_are_not_copied_and_are_all_that_is_saved(monkeypatch):
-    given, saved, seen, values = tensors(True), [], [], bridge.values
-    monkeypatch.setattr(
-        bridge, "values", lambda pc, arrays: seen.extend(arrays) or values(pc, arrays)
-    )
+    given, saved, seen, values = tensors(True), [], [], batches.values
+    monkeypatch.setattr(batches, "values", lambda *all_: seen.extend(all_[2]) or values(*all_))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         statistics(*given)
-    addresses = [each.data_ptr() for each in given]
-    assert [each.data_ptr() for each in saved] == addresses
-    assert [each.ctypes.data for each in seen] == addresses
+    addresses = [each.data_ptr() for each in given[2:]]
+    assert [each.data_ptr() for each in saved[1:]] == addresses
+    assert [each.ctypes.data for each in seen[1:] if each is not None] == addresses
 
 
 @pytest.mark.parametrize(
@@ -92,18 +81,17 @@ def test_inputs_are_not_copied_and_are_all_that_is_saved(monkeypatch):
         ),
         torch.autograd.functional.hessian,
         lambda f, x: torch.func.jvp(f, (x,), (torch.ones_like(x),)),
+        lambda f, x: torch.func.jvp(
+            lambda y: torch.func.jvp(lambda z: z * f(y), (x,), (x,)), (x,), (x,)
+        ),
+        lambda f, x: torch.func.hessian(f)(x),
+        lambda f, x: torch.func.jacrev(torch.func.grad(f))(x),
     ],
 )
 def test_second_and_forward_derivatives_raise(second_derivative):
     variance, lengthscale, *rest = tensors(False)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         second_derivative(lambda x: statistics(variance, x, *rest)[1].sum(), lengthscale)
-
-
-def test_functional_hessian_raises_too():
-    variance, lengthscale, *rest = tensors(False)
-    with pytest.raises(RuntimeError):
-        torch.func.hessian(lambda x: statistics(variance, x, *rest)[1].sum())(lengthscale)
 
 
 def test_bad_arguments_are_named():

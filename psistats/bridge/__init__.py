@@ -1,0 +1,1 @@
+"""What the PyTorch and JAX operations share: one differentiable function of arrays."""

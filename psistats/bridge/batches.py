@@ -1,0 +1,103 @@
+"""Runs an operation on the batches that ``vmap`` makes, in as few calls as pays.
+
+All arrays have the same number of leading batch axes, each of the batch's size or of size 1.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from psistats.bridge.operations import SHARED_BY_ROWS, Operands, Operation, Place, Shape
+from psistats.rows import blocks
+
+
+def result_shapes(operation: Operation, operands: Operands) -> list[Shape]:
+    """With the batch axes. Only the operands' shapes are read."""
+    batch, shapes = _split_shapes(operands)
+    return [(*batch, *shape) for shape in operation.result_shapes(shapes)]
+
+
+def values(operation: Operation, place: Place, operands: Operands) -> list[Any]:
+    """In their `result_shapes`."""
+    batch, shapes = _split_shapes(operands)
+    at_once = operation.members_at_once(shapes) if _differ_only_in_inputs(operands) else 1
+    parts = [
+        operation.values(place, Operands(*arrays), members)
+        for members, arrays in _calls(place, operands, batch, at_once)
+    ]
+    return [
+        _joined(place, [part[index] for part in parts], (*batch, *shape))
+        for index, shape in enumerate(operation.result_shapes(shapes))
+    ]
+
+
+def gradients(
+    operation: Operation,
+    place: Place,
+    operands: Operands,
+    upstream: Sequence[Any],
+    wanted: dict[str, Shape],
+) -> list[Any]:
+    """Those ``wanted``, in the shapes given there. Each is summed along its axes of size 1."""
+    (batch, shapes), count = _split_shapes(operands, upstream), len(operands)
+    are_summed = all(math.prod(wanted.get(name, ())[: len(batch)]) == 1 for name in SHARED_BY_ROWS)
+    together = are_summed and _differ_only_in_inputs(operands)
+    at_once = operation.members_at_once(shapes) if together else 1
+    parts = [
+        operation.gradients(
+            place, Operands(*arrays[:count]), members, arrays[count:], frozenset(wanted)
+        )
+        for members, arrays in _calls(place, [*operands, *upstream], batch, at_once)
+    ]
+    results = []
+    for name, target in wanted.items():
+        own, leading = getattr(shapes, name), batch
+        if name not in SHARED_BY_ROWS:
+            own = shapes.mean[0], *own[1:]
+        elif together:
+            leading, target = (len(parts),), (1, *own)
+        whole = _joined(place, [getattr(part, name) for part in parts], (*leading, *own))
+        axes = tuple(axis for axis, size in enumerate(target) if size != whole.shape[axis])
+        results.append((whole.sum(axes) if axes else whole).reshape(wanted[name]))
+    return results
+
+
+def _split_shapes(operands: Operands, upstream: Sequence[Any] = ()) -> tuple[Shape, Operands]:
+    """The batch's shape, and each operand's without it."""
+    axes, given = operands.mean.ndim - 2, [*operands, *upstream]
+    batch = [1] * axes
+    for array in given if axes else ():
+        for axis in range(0 if array is None else axes):
+            batch[axis] = array.shape[axis] if batch[axis] == 1 else batch[axis]
+    own = (None if array is None else tuple(array.shape[axes:]) for array in operands)
+    return tuple(batch), Operands(*own)
+
+
+def _differ_only_in_inputs(operands: Operands) -> bool:
+    axes, shared = operands.mean.ndim - 2, operands[: len(SHARED_BY_ROWS)]
+    return all(array is None or math.prod(array.shape[:axes]) == 1 for array in shared)
+
+
+def _calls(
+    place: Place, arrays: Sequence[Any], batch: Shape, at_once: int
+) -> Iterator[tuple[int, list[Any]]]:
+    """Each call's number of members, and its arrays with one batch axis."""
+
+    def flattened(array: Any) -> Any:
+        own = array.shape[len(batch) :]
+        if math.prod(array.shape[: len(batch)]) == 1:
+            return array.reshape(1, *own)
+        return place.xp.broadcast_to(array, (*batch, *own)).reshape(math.prod(batch), *own)
+
+    flat = [None if array is None else flattened(array) for array in arrays]
+    for block in blocks(math.prod(batch), at_once):
+        cut = [each if each is None or len(each) == 1 else each[block] for each in flat]
+        yield block.stop - block.start, cut
+
+
+def _joined(place: Place, parts: list[Any], shape: Shape) -> Any:
+    if not parts:
+        return place.adopt(np.zeros(shape))
+    return (parts[0] if len(parts) == 1 else place.xp.concatenate(parts)).reshape(shape)

@@ -1,0 +1,84 @@
+"""Recognises the arrays of PyTorch and JAX, without importing either."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+_MOST_AXES = 4
+_PLAIN = (float, int, np.ndarray)
+
+
+class Holder:
+    """A kernel or a distribution, which may have been made from tensors."""
+
+    _dtypes: tuple[str, ...] = ()  # of the floating tensors that it turned into NumPy arrays
+
+
+def tensors_in(value: Any, depth: int = _MOST_AXES) -> list[Any]:
+    """``value`` if it is an array of either framework, or those that it nests in lists."""
+    if type(value) in _PLAIN:
+        return []
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if isinstance(value, (list, tuple)):
+        items = value if depth and (torch or jax) else ()
+        return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
+    is_tensor = (torch and isinstance(value, torch.Tensor)) or (
+        jax and isinstance(value, jax.Array)
+    )
+    return [value] if is_tensor else []
+
+
+def must_hold(holder: Holder, *values: Any) -> bool:
+    """Whether a NumPy copy of these values would lose their gradients, or cannot be made."""
+    torch = sys.modules.get("torch")
+    if torch and torch.compiler.is_compiling():
+        return True
+    if not (found := tensors_in(values)):
+        return False
+    if any(_is_traced(each) or _is_parameter(each) or _is_on_a_gpu(each) for each in found):
+        return True
+    names = (str(each.dtype).removeprefix("torch.") for each in found)
+    holder._dtypes = tuple(name for name in names if "float" in name)
+    return False
+
+
+def refuse_traced(name: str, value: Any) -> None:
+    """For where plain numbers are needed."""
+    for tensor in filter(_is_traced, tensors_in(value)):
+        library, remedy = ("torch", "detach it") if _is_torch(tensor) else ("jax", "pass its value")
+        raise TypeError(
+            f"{name} is being traced by {library}, and its gradient would be lost here. Use the "
+            f"functions of psistats.{library}, or {remedy}. A GP for predict must be constant"
+        )
+
+
+def as_lists(value: Any) -> Any:
+    """To be shown or saved. A tensor that is being traced stays as it is."""
+    return value if any(map(_is_traced, tensors_in(value))) else np.asarray(value).tolist()
+
+
+def _is_torch(tensor: Any) -> bool:
+    return hasattr(tensor, "requires_grad")
+
+
+def _is_traced(tensor: Any) -> bool:
+    if not _is_torch(tensor):
+        return isinstance(tensor, sys.modules["jax"].core.Tracer)
+    torch = sys.modules["torch"]
+    return (
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def _is_parameter(tensor: Any) -> bool:
+    """One that is frozen now may be trained later."""
+    return _is_torch(tensor) and isinstance(tensor, sys.modules["torch"].nn.Parameter)
+
+
+def _is_on_a_gpu(tensor: Any) -> bool:
+    if _is_torch(tensor):
+        return not tensor.is_cpu
+    return any(device.platform != "cpu" for device in tensor.devices())
