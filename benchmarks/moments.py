@@ -50,13 +50,16 @@ def ours(data: Any, psicomp: ps.PSICOMP | None = None) -> Callable[[], Any]:
 
 
 def _with_adjoint(data: Any) -> Callable[[], Any]:
-    from psistats.prediction.moments import moments_vjp, read_ensemble
+    from psistats.prediction.moments import moments, moments_vjp, read_ensemble
 
     step, mean, covariance = data
-    forward, rows = ours(data), ps.FullGaussian(mean[None], covariance)._rows()
-    return lambda: moments_vjp(
-        read_ensemble(gps_of(step), step.Q, None, True), rows, None, True, forward()
-    )
+
+    def run() -> Any:
+        rows, expanded = ps.FullGaussian(mean[None], covariance)._rows(), np.zeros(1)
+        given = read_ensemble(gps_of(step), step.Q, None, True), rows, None, True
+        return moments_vjp(*given, moments(*given, True, True, expanded), expanded)
+
+    return run
 
 
 def textbook(xp: Any, gps: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:

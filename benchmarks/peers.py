@@ -41,8 +41,6 @@ def against_peers() -> dict[str, Any]:
             "GPy tuned": partial(sides.gpy, tuned=True),
         }
         field |= _handwritten(workload)
-        if workload == LARGE:
-            field |= {"psistats.torch": sides.through_torch, "psistats.jax": sides.through_jax}
         check_agreement(field, workload)
         timed = {**field, "FMA floor": multiply_adds}
         times: dict[str, Any] = race(
@@ -61,9 +59,10 @@ def against_peers() -> dict[str, Any]:
 
 def sums() -> dict[str, Any]:
     added = {"RBF": None, "RBF+Linear+Bias": ps.Linear() + ps.Bias(), "RBF+RBF": ps.RBF(0.5, 3.0)}
-    times = race(
-        {name: (partial(sides.ours, plus=plus), LARGE) for name, plus in added.items()}, 6, 1
-    )
+    field: dict[str, Side] = {name: partial(sides.ours, plus=plus) for name, plus in added.items()}
+    bridges = {"psistats.torch": sides.through_torch, "psistats.jax": sides.through_jax}
+    check_agreement({"RBF": field["RBF"], **bridges}, LARGE)
+    times = race({name: (side, LARGE) for name, side in (field | bridges).items()}, 6, 1)
     return {
         name: {**entry, "over RBF": entry["best"] / times["RBF"]["best"]}
         for name, entry in times.items()

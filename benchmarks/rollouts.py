@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,18 @@ def _all_pairs(gps: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:
     return means, between.diagonal(), between, crosses
 
 
+def _torch_as_numpy() -> Any:
+    """What `textbook` needs of an array library."""
+    import torch
+
+    def array(items: Any) -> Any:
+        return torch.stack([array(each) for each in items]) if type(items) is list else items
+
+    same = {name: getattr(torch, name) for name in ["exp", "log", "sqrt", "sum", "stack", "linalg"]}
+    eye = partial(torch.eye, dtype=torch.float64)
+    return SimpleNamespace(array=array, eye=eye, vdot=torch.tensordot, **same)
+
+
 @cache
 def _torch_step(step: Step, way: str) -> Callable[..., Any]:
     import torch
@@ -68,6 +81,8 @@ def _torch_step(step: Step, way: str) -> Callable[..., Any]:
     if way == "psistats":
         return partial(_advance, torch, partial(_through, psistats.torch, step))
     gps = [torch.tensor(np.array(each)) for each in arrays_of(step)]
+    if way == "by pairs":
+        return partial(_advance, torch, partial(textbook, _torch_as_numpy(), gps))
     a, b = torch.triu_indices(step.D, step.D)
     pairs = gps[3][a, :, None] * gps[3][b, None] - (a == b)[:, None, None] * gps[4][a]
     gps[4] = pairs.flatten(1)[:, :, None]  # all that multiplies psi2, made once
@@ -124,6 +139,7 @@ def in_jax(data: Any, way: str) -> Callable[[], Any]:
 def rollouts() -> dict[str, Any]:
     field = {
         "psistats.torch": partial(in_torch, way="psistats"),
+        "PyTorch, pair by pair": partial(in_torch, way="by pairs"),
         "PyTorch": partial(in_torch, way="eager"),
         "PyTorch, compiled": partial(in_torch, way="compiled"),
         "psistats.jax": partial(in_jax, way="psistats"),

@@ -100,11 +100,15 @@ def _differentiable(operation: Operation) -> Callable[[Operands], list[jax.Array
     def forward(primals: Operands) -> tuple[Any, Any]:
         names = _Names(name for name, each in primals._asdict().items() if each and each.perturbed)
         operands = custom_vjp_primal_tree_values(primals)
-        return values(operands), (names, operands)
+        results = values(operands)
+        return results, (names, operands, results[-1:] if operation.keeps else [])
 
     def backward(saved: Any, upstream: list[Any]) -> tuple[Operands | None]:
+        names, operands, kept = saved
+        upstream = upstream[: len(upstream) - len(kept)]
         used = [None if isinstance(each, SymbolicZero) else each for each in upstream]
-        return (gradients(*saved, used) if saved[0] and jax.tree.leaves(used) else None,)
+        is_zero = not (names and jax.tree.leaves(used))
+        return (None if is_zero else gradients(names, operands, used + kept),)
 
     function = jax.custom_vjp(lambda operands: values(operands))
     function.defvjp(forward, backward, symbolic_zeros=True)

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -145,15 +146,19 @@ class _Values(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.key = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
+        kept = output[-1:] if _operation(ctx.key).keeps else ()
+        ctx.save_for_backward(*inputs[1:], *kept)
+        ctx.mark_non_differentiable(*kept)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = tuple(index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
-        found = {}
+        saved, found = ctx.saved_tensors, {}
+        upstream = upstream[: len(upstream) - len(saved[_COUNT:])]
         if any(each is not None for each in upstream):
-            gradients = _Gradients.apply(ctx.key, wanted, *ctx.saved_tensors, *upstream)
+            given = *saved[:_COUNT], *upstream, *saved[_COUNT:]
+            gradients = _Gradients.apply(ctx.key, wanted, *given)
             found = dict(zip(wanted, gradients, strict=True))
         return None, *map(found.get, range(_COUNT))
 
@@ -182,6 +187,10 @@ class _Gradients(torch.autograd.Function):
             batched[index] = batched[index].expand(info.batch_size, *batched[index].shape[1:])
         return _Gradients.apply(key, wanted, *batched), 0
 
+
+# PyTorch would otherwise work these out at every call.
+for _forward in _Values.forward, _Gradients.forward:
+    vars(_forward)["__signature__"] = inspect.signature(_forward)
 
 # For graphs that keep the operators alone, as those of torch.export do.
 _values.register_autograd(

@@ -80,6 +80,8 @@ def thread_bytes(posteriors: Sequence[RbfPosterior], columns: int) -> int:
     points, lines = max(each.points for each in posteriors) + 32, 44 + 8 * columns
     for each in posteriors:
         lines += 2 * each.outputs + (each.terms + 6) * (columns + 1) + 24
+    if len(posteriors) > 1:
+        lines += 4 * max(map(_outputs, posteriors)) * (columns + 1)
     squares = (32 + sum(each.terms + 1 for each in posteriors)) * (columns + 8) ** 2
     return 8 * (points * lines + squares)
 
@@ -100,7 +102,7 @@ def _call(
         work += each.work
     work, threads = count * (work + points**2 * (columns + 12)), 1
     if layout is _BACKWARD:
-        work *= 3
+        work *= 2
     if work > 2 * _WORK_FOR_A_THREAD:
         threads = min(int(work / _WORK_FOR_A_THREAD), settings.threads or default_threads())
         if limit := settings.memory_limit:  # half of which is the caller's

@@ -11,7 +11,8 @@ import numpy as np
 from psistats.arrays import as_array
 from psistats.covariances.base import Kernel, Leaf, Pair
 from psistats.inputs import FullGaussian, Gaussian, Inputs, SpikeAndSlab
-from psistats.prediction.moments import Prediction, moments_vjp, predict, read_ensemble
+from psistats.prediction.moments import Prediction, moments, moments_vjp, read_ensemble
+from psistats.prediction.process import symmetric
 from psistats.program.arguments import (
     ROWS,
     SUMS,
@@ -22,6 +23,7 @@ from psistats.program.arguments import (
     read_weights,
 )
 from psistats.psicomp import PSICOMP
+from psistats.rows import Rows
 
 Shape = tuple[int, ...]
 
@@ -66,6 +68,10 @@ class Place:
 class Operation(Protocol):
     """It is hashable, and holds nothing that is differentiated."""
 
+    @property
+    def keeps(self) -> bool:
+        """Whether its last result is for `gradients` alone, and comes back as its own upstream."""
+
     def __hash__(self) -> int: ...
 
     def result_shapes(self, shapes: Operands) -> list[Shape]:
@@ -93,6 +99,10 @@ class Expectations(NamedTuple):
     outlines: tuple[Any, ...]
     outputs: tuple[bool, str | None, str | None]  # as in `Outputs`
     backend: str
+
+    @property
+    def keeps(self) -> bool:
+        return False
 
     def result_shapes(self, shapes: Operands) -> list[Shape]:
         (count, columns), points = shapes.mean, shapes.Z[0]
@@ -168,9 +178,13 @@ class Moments(NamedTuple):
     with_input: bool
     include_noise: bool
 
+    @property
+    def keeps(self) -> bool:
+        return True
+
     def named(self, results: list[Any]) -> Prediction:
         """With None for each field that is not among the results."""
-        mean, variance, *rest = results
+        mean, variance, *rest, _ = results
         between, with_input = self.between, self.with_input
         return Prediction(
             mean, variance, rest[0] if between else None, rest[-1] if with_input else None
@@ -179,22 +193,22 @@ class Moments(NamedTuple):
     def result_shapes(self, shapes: Operands) -> list[Shape]:
         count, columns = shapes.mean
         outputs = read_ensemble(self.gps, columns, None, self.include_noise).outputs
-        rest = [(count, outputs, outputs)] * self.between
-        return [(count, outputs)] * 2 + rest + [(count, columns, outputs)] * self.with_input
+        between, with_input = (count, outputs, outputs), (count, columns, outputs)
+        covariances = [between] * self.between + [with_input] * self.with_input
+        return [(count, outputs), (count, outputs), *covariances, (count,)]
 
     def members_at_once(self, shapes: Operands) -> int:
         return 2**62
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
-        found = predict(
-            self.gps,
-            _inputs(place, operands, members),
-            output_covariance=self.between,
-            input_output_covariance=self.with_input,
-            include_noise=self.include_noise,
-            psicomp=self.psicomp,
+        rows = _inputs(place, operands, members)._rows()
+        ensemble = read_ensemble(self.gps, rows.mean.shape[1], None, self.include_noise)
+        flags, expanded = (
+            (self.include_noise, self.between, self.with_input),
+            np.zeros(len(rows.mean)),
         )
-        return [each for each in found if each is not None]
+        found = moments(ensemble, rows, self.psicomp, *flags, expanded)
+        return [*(each for each in found if each is not None), expanded]
 
     def gradients(
         self, place: Place, operands: Operands, members: int, upstream: list[Any], wanted: Any
@@ -203,10 +217,16 @@ class Moments(NamedTuple):
             raise NotImplementedError(
                 "predict has gradients for Gaussian inputs, not spike-and-slab"
             )
-        rows, shape = _inputs(place, operands, members)._rows(), (members, operands.mean.shape[1])
+        shape, variance = (members, operands.mean.shape[1]), operands.variance
+        variance = symmetric(variance) if variance.ndim == 4 else variance
+        # `values` has checked them.
+        rows = Rows(
+            *(as_array("q", _by_row(place, each, shape)) for each in (operands.mean, variance))
+        )
         ensemble = read_ensemble(self.gps, rows.mean.shape[1], None, self.include_noise)
         given = [None if each is None else _by_row(place, each, shape) for each in upstream]
-        found = moments_vjp(ensemble, rows, self.psicomp, self.include_noise, self.named(given))
+        of_moments, expanded = self.named(given), given[-1]
+        found = moments_vjp(ensemble, rows, self.psicomp, self.include_noise, of_moments, expanded)
         return Operands(mean=found.mean, variance=found.variance)
 
 

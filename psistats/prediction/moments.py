@@ -20,7 +20,7 @@ from psistats.prediction.parts import (
     times,
 )
 from psistats.prediction.process import Ensemble, Process, symmetric
-from psistats.prediction.routes import Settled, settle
+from psistats.prediction.routes import EXPANSION, Settled, settle
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows, blocks
 
@@ -52,15 +52,6 @@ def predict(
     """
     rows = read_inputs(q)
     ensemble = read_ensemble(gp, rows.mean.shape[1], getattr(q, "_names", None), include_noise)
-    for process in ensemble.processes:
-        for column in process.index_columns:
-            if rows.variance[..., column].any():
-                raise ValueError(
-                    f"column {column} of this model's inputs numbers its outputs; "
-                    "pass a q with no variance in that column"
-                )
-    if input_output_covariance and rows.probability is not None:
-        raise ValueError("input_output_covariance needs Gaussian inputs, not spike-and-slab")
     wanted = bool(output_covariance), bool(input_output_covariance)
     return moments(ensemble, rows, psicomp, include_noise, *wanted)
 
@@ -93,12 +84,22 @@ def moments(
     include_noise: bool,
     between: bool = False,
     with_input: bool = False,
+    expanded: Array | None = None,
 ) -> Prediction:
-    """`predict`, once the arguments are read."""
+    """`predict`, once the arguments are read. It fills ``expanded`` (N,), for `moments_vjp`."""
+    for process in ensemble.processes:
+        for column in process.index_columns:
+            if rows.variance[..., column].any():
+                raise ValueError(
+                    f"column {column} of this model's inputs numbers its outputs; "
+                    "pass a q with no variance in that column"
+                )
+    if with_input and rows.probability is not None:
+        raise ValueError("input_output_covariance needs Gaussian inputs, not spike-and-slab")
     request = _request(ensemble, psicomp, include_noise, between, with_input)
     doubts: list[_Doubt] = []
     if (count := len(rows.mean)) == 1 or 0 < count <= block_rows(request):
-        whole = _assembled(request, rows, with_input, doubts)
+        whole = _assembled(request, rows, with_input, doubts, expanded)
     else:
         shape = count, ensemble.outputs
         whole = Prediction(
@@ -107,7 +108,8 @@ def moments(
             np.empty((count, ensemble.columns, ensemble.outputs)) if with_input else None,
         )
         for block in blocks(count, block_rows(request)):
-            found = _assembled(request, rows.cut(block), with_input, doubts)
+            flags = None if expanded is None else expanded[block]
+            found = _assembled(request, rows.cut(block), with_input, doubts, flags)
             for target, source in zip(whole, found, strict=True):
                 if target is not None:
                     target[block] = source
@@ -117,11 +119,17 @@ def moments(
 
 
 def moments_vjp(
-    ensemble: Ensemble, rows: Rows, psicomp: PSICOMP | None, include_noise: bool, upstream: Any
+    ensemble: Ensemble,
+    rows: Rows,
+    psicomp: PSICOMP | None,
+    include_noise: bool,
+    upstream: Any,
+    expanded: Array | None = None,
 ) -> Rows:
     """The gradients for Gaussian rows, from a `Prediction` of those for its fields, or of None.
 
-    Each row is differentiated along the route that gave its moments.
+    Each row is differentiated along the route that gave its moments. That is found by computing
+    them again, unless ``expanded`` says that the native expansion served.
     """
     request, total = _request(ensemble, psicomp, include_noise, True, True), rows.zeros()
     dmean, dvariance, dcovariance, dcross = upstream
@@ -134,15 +142,18 @@ def moments_vjp(
             target += 0 if source is None else source[block]
         given = given._replace(covariance=symmetric(given.covariance))
         of_trend = _undress(ensemble, given, some)
-        left = np.ones(shape[0], dtype=bool)
-        for route, its_request, chosen in reversed(
-            settle(request, some, may_be_certain=False).taken
-        ):
-            if len(own := np.arange(shape[0])[chosen][left[chosen]]):
-                found = route.vjp(its_request, pick(some, own), pick(given, own))
-                into.mean[own], into.variance[own], left[own] = found.mean, found.variance, False
-        into.mean[...] += of_trend[0]
-        into.variance[...] += of_trend[1]
+        is_expanded = expanded is not None and expanded[block].all()
+        found = (EXPANSION.vjp if is_expanded else _vjp_by_route)(request, some, given)
+        into.mean[...], into.variance[...] = found.mean + of_trend[0], found.variance + of_trend[1]
+    return total
+
+
+def _vjp_by_route(request: Request, rows: Rows, upstream: Upstream) -> Rows:
+    total, left = rows.zeros(), np.ones(len(rows.mean), dtype=bool)
+    for route, its_request, chosen in reversed(settle(request, rows, may_be_certain=False).taken):
+        if len(own := np.arange(len(left))[chosen][left[chosen]]):
+            found = route.vjp(its_request, pick(rows, own), pick(upstream, own))
+            total.mean[own], total.variance[own], left[own] = found.mean, found.variance, False
     return total
 
 
@@ -172,8 +183,13 @@ def _request(
     return Request(ensemble, psicomp or PSICOMP(cache=False), between, needs_slope, noise)
 
 
-def _assembled(request: Request, rows: Rows, with_input: bool, doubts: list[_Doubt]) -> Prediction:
+def _assembled(
+    request: Request, rows: Rows, with_input: bool, doubts: list[_Doubt], expanded: Array | None
+) -> Prediction:
     settled = settle(request, rows)
+    if expanded is not None:
+        route, its_request, _ = settled.taken[0]
+        expanded[:] = len(settled.taken) == 1 and route is EXPANSION and its_request is request
     mean, slope, nonlinear, own, _, _ = settled.parts
     cross, covariance = times(covariance_of(rows), slope), None
     if request.between:

@@ -283,3 +283,12 @@ def test_the_array_functions_of_a_gpu_give_the_same_on_cpu_tensors():
         found.append(batches.values(operation, place, operands))
         found[-1] += batches.gradients(operation, place, operands, [place.adopt(upstream)], wanted)
     assert_all_close(plain(found[1]), found[0], 1e-14)
+
+
+def test_the_gradient_of_a_prediction_does_not_compute_it_again():
+    mean, _, _, C = tensors(1)[5:]
+    with ps.profile() as profile:
+        pt.predict(cases.dynamics(), ps.FullGaussian(mean, C)).variance.sum().backward()
+    assert [(stage, tally.calls) for (_, stage), tally in profile._tallies.items()] == [
+        ("moments", 2)
+    ]
