@@ -22,6 +22,7 @@ from scipy.spatial import KDTree
 import psistats as ps
 from psistats.machine import default_threads, one_blas_thread
 from psistats.models import SSGPLVM, BayesianGPLVM
+from psistats.models.channel import channel_of
 from psistats.rows import blocks
 
 PARTS = ("oil", "spike", "million", "ranks")
@@ -151,30 +152,33 @@ def million_worker(options):
 class Counting:
     """A communicator that notes the size of every buffer that it is given."""
 
-    def __init__(self, comm):
-        self.comm, self.sizes = comm, []
+    def __init__(self, comm, sizes):
+        self.comm, self.sizes = comm, sizes
 
     def __getattr__(self, name):
-        def call(*arguments):
-            self.sizes += [getattr(first, "nbytes", 0) for first in arguments[:1]]
-            return getattr(self.comm, name)(*arguments)
+        found = getattr(self.comm, name)
 
-        return call
+        def call(*arguments):
+            self.sizes += [getattr(last, "nbytes", 0) for last in arguments[-1:]]
+            return found(*arguments)
+
+        return call if callable(found) else found
 
 
 def ranks_worker(options):
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
-    comm = Counting(world)
-    model = large_model(options.rows // world.size, options.seed + world.rank, comm=comm)[2]
-    comm.sizes.clear()
+    sizes, channel = [], channel_of(world)
+    channel.comm = Counting(channel.comm, sizes)
+    model = large_model(options.rows // world.size, options.seed + world.rank, comm=world)[2]
+    sizes.clear()
     seconds = world.allreduce(evaluation_seconds(model), MPI.MAX)
     figures = {
         "evaluation_seconds": seconds,
         "peak_gigabytes_per_rank": world.allreduce(peak_gigabytes(), MPI.MAX),
-        "exchanges": len(comm.sizes),
-        "bytes_exchanged": sum(comm.sizes),
+        "exchanges": len(sizes),
+        "bytes_exchanged": sum(sizes),
     }
     return figures if world.rank == 0 else None
 
