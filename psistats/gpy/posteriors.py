@@ -55,7 +55,7 @@ def read_model(model: Any, include_noise: bool) -> Process | None:
                 require(label, array, "finite")
         given = kernel, Z.copy(), weights.copy(), factor, cores, np.array(noise)
         indices = _index_columns(model.kern, np.arange(Z.shape[1]))
-        return Process(*given, trend=trend, scale=scale, index_columns=tuple(indices))
+        return Process(*given, trend=trend, scale=scale, index_columns=tuple(indices), title=name)
 
     # GPy makes a new posterior at each change of the parameters.
     state = make_key([Z, weights, trend, scale, noise])

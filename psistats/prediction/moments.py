@@ -91,7 +91,7 @@ def moments(
         for column in process.index_columns:
             if rows.variance[..., column].any():
                 raise ValueError(
-                    f"column {column} of this model's inputs numbers its outputs; "
+                    f"column {column} of this {process.title}'s inputs numbers its outputs; "
                     "pass a q with no variance in that column"
                 )
     if with_input and rows.probability is not None:

@@ -40,6 +40,7 @@ class Process:
     names: Names = None
     known_inverses: Array | None = None  # `inverses`, if they are at hand
     index_columns: tuple[int, ...] = ()  # which number the outputs, and so must be certain
+    title: str = "model"  # for errors
 
     def __post_init__(self) -> None:
         self.points, self.outputs = self.weights.shape

@@ -298,10 +298,12 @@ class Interface(Forms):
     @pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
     def test_quadrature_is_copied_with_a_warning(self, backend, form):
         kern, case = Unmixed(active_dims=0) + ps.Bias(), random_case(form, columns=2)
+        # The default rule follows the inputs' width, but only if they are on the host.
+        psicomp, reference = ps.PSICOMP(GPU_direct=True, nodes=64), ps.PSICOMP("numpy", nodes=64)
         with pytest.warns(ps.FallbackWarning, match="copied between the GPU and the host"):
-            found = evaluate_on(ps.PSICOMP(GPU_direct=True), kern, *put_case(backend, *case))
+            found = evaluate_on(psicomp, kern, *put_case(backend, *case))
         assert isinstance(found[1], DeviceArray)
-        assert_all_close(on_host(found), evaluate(REFERENCE, kern, *case), 1e-12)
+        assert_all_close(on_host(found), evaluate(reference, kern, *case), 1e-12)
 
     def test_a_mixture_stays_on_the_device_and_a_periodic_kernel_does_not(self, backend):
         case, psicomp = random_case(columns=2), ps.PSICOMP(GPU_direct=True, tolerance=1e-3)

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import psistats as ps
-from psistats import bridge
+from psistats.bridge.operations import Expectations, Operands, Place
 from psistats.device import DeviceArray
+from psistats.program.arguments import ROWS, SUMS
 from psistats.rows import Form
 from tests.cases import random_case
 from tests.cuda.suites import (
     LONE_KERNELS,
-    REFERENCE,
     Foreign,
     Interface,
     evaluate_on,
@@ -97,16 +97,25 @@ def test_views_index_as_numpy_does(backend, key):
 
 
 def test_the_framework_bridge_on_device_arrays(backend):
+    class OnDevice(Place):
+        def psicomp(self, name):
+            return ps.PSICOMP(name, GPU_direct=True)
+
     Z, q, upstream = random_case(Form.SPIKE_AND_SLAB, columns=2)
-    parameters, arrays = [np.array([1.3]), np.array([0.9, 1.4])], [Z, *q._rows(), np.arange(5.0)]
+    operation = Expectations(((ps.RBF.family_name, None, (0, 2)),), (True, ROWS, SUMS), "auto")
+    wanted = frozenset(Operands._fields) - {"other_Z"}
 
-    def results(psicomp, put):
-        given = parameters + [put(array) for array in arrays]
-        gradients = bridge.gradients(psicomp, given, [put(array) for array in upstream])
-        return bridge.values(psicomp, given) + gradients
+    def results(place, put):
+        rows = (put(array[None]) for array in (*q._rows(), np.arange(5.0)))
+        operands = Operands(np.array([[1.3, 0.9, 1.4]]), put(Z[None]), None, *rows)
+        given = [put(array[None]) for array in upstream]
+        gradients = operation.gradients(place, operands, 1, given, wanted)
+        return operation.values(place, operands, 1) + [getattr(gradients, name) for name in wanted]
 
-    found = results(ps.PSICOMP(GPU_direct=True), lambda array: Foreign(backend, array))
-    assert_all_close(on_host(found), results(REFERENCE, np.asarray), 1e-12)
+    found = results(OnDevice(), lambda array: DeviceArray.of("array", Foreign(backend, array)))
+    assert sum(isinstance(each, DeviceArray) for each in found) == len(found) - 1  # all but theta
+    operation = operation._replace(backend="numpy")
+    assert_all_close(on_host(found), results(Place(), np.asarray), 1e-12)
 
 
 def test_tuner_keeps_device_calls_on_a_gpu(backend):
