@@ -183,9 +183,13 @@ def ranks_worker(options):
     return figures if world.rank == 0 else None
 
 
-def in_new_process(worker, options, launcher=(), **environment):
+def launcher(ranks):
+    return shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec", "-n", ranks
+
+
+def in_new_process(worker, options, launch=(), extra=(), module=__spec__.name, **environment):
     """A process of its own has a peak memory of its own."""
-    command = [*launcher, sys.executable, "-m", "benchmarks.models", "--worker", worker]
+    command = [*launch, sys.executable, "-m", module, "--worker", worker, *extra]
     command += ["--rows", str(options.rows), "--seed", str(options.seed)]
     output = subprocess.check_output(command, env={**os.environ, **environment}, timeout=1800)
     return json.loads(output.splitlines()[-1])
@@ -198,9 +202,8 @@ def million(options):
 
 def ranks(options):
     """One and two ranks of one thread each. More are estimated from the bytes that two exchange."""
-    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
     one, two = (
-        in_new_process("ranks", options, (mpiexec, "-n", size), OMP_NUM_THREADS="1")
+        in_new_process("ranks", options, launcher(size), OMP_NUM_THREADS="1")
         for size in "12"
     )
     hop = two["exchanges"] * LATENCY + two["bytes_exchanged"] / BYTES_PER_SECOND

@@ -23,6 +23,10 @@ class JitterWarning(RuntimeWarning):
     """Kuu needed more on its diagonal than a model's ``jitter``."""
 
 
+class FitWarning(RuntimeWarning):
+    """A fit explains nothing, or has too few inducing points. The message gives the remedy."""
+
+
 class MemoryLimitError(MemoryError):
     """No blocking of the work fits ``memory_limit``."""
 

@@ -1,7 +1,7 @@
 """Input distributions as plain arrays, which is how backends and covariances see them."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,8 +37,8 @@ class Rows(NamedTuple):
     def form(self) -> Form:
         return form_of(self.variance, self.probability)
 
-    def cut(self, block: slice) -> "Rows":
-        """A view of some of the rows."""
+    def cut(self, block: Any) -> "Rows":
+        """Some of the rows: a view for a slice, and a copy for indices."""
         probability = None if self.probability is None else self.probability[block]
         return Rows(self.mean[block], self.variance[block], probability)
 

@@ -5,9 +5,9 @@ try:
 except ImportError as error:
     raise ImportError("psistats.models needs paramz: pip install 'psistats[models]'") from error
 
-from psistats.errors import JitterWarning
+from psistats.errors import FitWarning, JitterWarning
 from psistats.models.gplvm import SSGPLVM, BayesianGPLVM
 from psistats.models.loading import load
 from psistats.models.regression import SparseGPRegression
 
-__all__ = ["SSGPLVM", "BayesianGPLVM", "JitterWarning", "SparseGPRegression", "load"]
+__all__ = ["SSGPLVM", "BayesianGPLVM", "FitWarning", "JitterWarning", "SparseGPRegression", "load"]

@@ -9,7 +9,8 @@ from psistats import labels
 from psistats.arrays import Array, as_array, as_count, as_points, as_shaped, require
 from psistats.labels import Names
 from psistats.models import start
-from psistats.models.observations import Observations, column_means, read_outputs
+from psistats.models.observations import Observations, column_means
+from psistats.models.outputs import read_outputs
 from psistats.models.ranks import Ranks
 
 

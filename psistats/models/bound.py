@@ -34,6 +34,7 @@ class Bound(NamedTuple):
     woodbury_vector: Array  # (M, D)
     factor: Array  # (M, M): L
     cores: Array  # (K, M, M): I - B⁻¹
+    lost: float  # β (psi0 - tr A) / 2, which more inducing points would take to 0
     jitter: float = 0.0
     added_jitter: float = 0.0
     kernel: Any = None  # that gave Kuu
@@ -42,6 +43,11 @@ class Bound(NamedTuple):
 def entries(points: int, data: Observations) -> int:
     """The numbers that `collapse` needs beside the sums and the posterior, at the most."""
     return points**2 * 10 * (1 + _patterns_at_once(points, data)) + 6 * points * len(data.pattern)
+
+
+def usual_jitter(data: Observations) -> float:
+    """As a share of Kuu's diagonal. It costs the bound more than rounding could ever add to it."""
+    return float(np.sqrt(_EPSILON * data.total_rows))
 
 
 def _patterns_at_once(points: int, data: Observations) -> int:
@@ -59,8 +65,7 @@ def collapse(
     if not all(np.isfinite([array.min(), array.max()]).all() for array in (*sums, Kuu)):
         raise np.linalg.LinAlgError("the psi-statistics or Kuu overflow at these parameters")
     identity, scale = np.eye(len(Kuu)), Kuu.diagonal().mean()
-    # With this default, jitter costs the bound more than rounding could ever add to it.
-    usual = np.sqrt(_EPSILON * data.total_rows) if jitter is None else 0.0
+    usual = usual_jitter(data) if jitter is None else 0.0
     base = (jitter or 0.0) + usual * scale
     for extra in _LAST_RESORTS:
         with contextlib.suppress(np.linalg.LinAlgError):
@@ -99,7 +104,8 @@ def _collapse(sums: Sums, Kuu: Array, beta: float, data: Observations) -> Bound:
             w[columns] = half @ root
             explained += np.vdot(half, half) / beta  # cᵀw, as a sum of squares
 
-    unexplained = data.squares - explained + sums.psi0 - np.trace(total_A)
+    missed = sums.psi0 - np.trace(total_A)
+    unexplained = data.squares - explained + missed
     value = -(data.count * np.log(2 * np.pi / beta) + beta * unexplained + log_det) / 2
 
     def unwhiten(matrices: Array) -> Array:
@@ -118,4 +124,5 @@ def _collapse(sums: Sums, Kuu: Array, beta: float, data: Observations) -> Bound:
     dsums = Sums(np.array(-beta / 2), beta * woodbury_vector, dpsi2)
     dKuu = unwhiten(total_core - beta * total_A) / 2
     dnoise = beta * (beta * unexplained + np.trace(total_core) - data.count) / 2
-    return Bound(float(value), dsums, dKuu, float(dnoise), woodbury_vector.T, factor, shrinkage)
+    posterior = woodbury_vector.T, factor, shrinkage
+    return Bound(float(value), dsums, dKuu, float(dnoise), *posterior, float(beta * missed / 2))

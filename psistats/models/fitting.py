@@ -1,100 +1,118 @@
-"""Runs an optimiser on a model: it reports progress, writes checkpoints and keeps the best."""
+"""What every fit does, whatever the optimiser: keep the best, save checkpoints and report."""
 
-import math
+import datetime
 import os
 import time
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
-from paramz.optimization import Optimizer, get_optimizer
-from paramz.transformations import __fixed__
 
 from psistats.arrays import Array
-from psistats.models.lbfgs import Lbfgs
 from psistats.models.parameters import Positive
-
-_LBFGS_NAMES = ("lbfgsb", "lbfgs", "bfgs")  # paramz takes all three for L-BFGS-B
-_SECONDS_BETWEEN_MESSAGES = 1.0
+from psistats.models.progress import Progress, choose_display
 
 
-def choose_optimizer(choice: Any, max_iters: int, options: dict[str, Any]) -> Optimizer:
-    """Our L-BFGS, or another of paramz's optimisers."""
-    if isinstance(choice, Optimizer):
-        return choice
-    if choice.lower() in _LBFGS_NAMES:
-        if unknown := options.keys() - {"gtol", "bfgs_factor"}:
-            raise TypeError(
-                f"{choice!r} takes the options gtol and bfgs_factor, not {min(unknown)}"
-            )
-        return Lbfgs(max_iters, **options)
-    try:
-        return get_optimizer(choice)(max_iters=max_iters, **options)
-    except KeyError:
-        raise ValueError(
-            f"optimizer is {choice!r}; expected 'lbfgsb', or another of paramz's such as 'scg'"
-        ) from None
+class Stage(Protocol):
+    """One optimiser's part in a fit."""
+
+    run: Any  # its record, which is one of paramz's optimisers
+    unit: str  # of the run's ``max_iters``
+
+    def climb(self, fit: "Fit") -> None:
+        """Offer the model better parameters, through ``fit.attempt``."""
+
+    def conclude(self, fit: "Fit") -> None:
+        """Complete the record, once the model is at the best parameters.
+
+        Its ``_is_settled`` says whether the fit has gone far enough to be judged.
+        """
 
 
-class Coordinates:
-    """The layout of ``optimizer_array``: this rank's own entries, then those that all share."""
-
-    def __init__(self, model: Any) -> None:
-        self._ranks = model._ranks
-        fixed, own = model.constraints[__fixed__], model._own_size
-        fixed_shared = (fixed[fixed >= own] - own).tolist()
-        self._ranks.require_same("which shared parameters are fixed", fixed_shared)
-        self.shared = slice(own - int(np.sum(fixed < own)), None)
-        self._counted = slice(self.shared.start if self._ranks.rank else None)
-
-    def dot(self, left: Array, right: Array) -> float:
-        """Over all ranks, with the shared entries counted once."""
-        return float(self._ranks.sum(left[self._counted] @ right[self._counted])[0])
+class _Stopped(Exception):
+    """Leaves an optimiser that has no way of its own to be stopped."""
 
 
 class Fit:
-    """One run of an optimiser."""
+    """One call of ``optimize``."""
+
+    best: Any  # the model's best accepted state
 
     def __init__(
-        self, model: Any, messages: bool, checkpoint: str | os.PathLike[str] | None, every: float
+        self,
+        model: Any,
+        messages: bool,
+        callback: Callable[[Progress], Any] | None,
+        checkpoint: str | os.PathLike[str] | None,
+        every: float,
     ) -> None:
-        self._model, self._ranks = model, model._ranks
-        self._checkpoint, self._every = checkpoint, every
-        self._messages = messages and self._ranks.rank == 0
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback is of type {type(callback).__name__}; expected a function")
+        self.model, self._ranks = model, model._ranks
+        self._callback, self._checkpoint, self._every = callback, checkpoint, every
+        self.has_callback = any(self._ranks.collect(callback is not None))
+        self._display = choose_display(messages and self._ranks.rank == 0)
         self._began = self._last_saved = time.monotonic()
-        self._last_message = -math.inf
-        self._evaluations, self._failures, self._last_failure = 0, 0, ""
+        self.iterations = self.evaluations = self.failures = 0
+        self.last_failure, self._is_stopped = "", False
 
-    def run(self, optimizer: Optimizer, start: Array | None) -> Optimizer:
+    def run(self, stages: Sequence[Stage], start: Array | None) -> Any:
         """However this ends, the model is left at the best parameters seen."""
-        model = self._model
-        extras = {}
-        if isinstance(optimizer, Lbfgs):
-            extras = {"dot": Coordinates(model).dot, "metric_at": lambda _: self._best_metric}
-        elif self._ranks.size > 1:
-            raise ValueError("only the optimizer 'lbfgsb' works across ranks")
         self._begin(start)
-        self._say(f"{optimizer.opt_name}\n{'seconds':>9} {'evaluations':>12} {'bound':>17}")
-        try:
-            model._is_fitting = True
-            with self._ranks.together(), np.errstate(all="ignore"):
-                optimizer.run(
-                    self._best_x.copy(),
-                    f_fp=self._evaluate,
-                    f=lambda x: self._evaluate(x)[0],
-                    fp=lambda x: self._evaluate(x)[1],
-                    **extras,
-                )
-        finally:
-            model._is_fitting = False
+        for stage in stages:
+            self._display.begin(stage.run.opt_name, stage.run.max_iters, stage.unit)
+            self._iterations_before, status = self.iterations, "Interrupted"
             try:
-                self._move_to(self._best_x)
+                self._climb(stage)
+                status = self._conclude(stage)
             finally:
-                self._save()
-        return self._conclude(optimizer)
+                self._display.end(status)
+            if self._is_stopped:
+                break
+        return stage.run
+
+    def attempt(self, change: Callable[[], None]) -> bool:
+        """Make a ``change`` to the model, and say whether that could be evaluated."""
+        self.evaluations += 1
+        self.model._accepted = self.best  # to which a failure goes back
+        try:
+            change()
+        except ValueError as error:  # a failed factorisation, or a parameter out of its range
+            self.failures, self.last_failure = self.failures + 1, str(error)
+            return False
+        if self.model.log_likelihood() > self.best.bound.value:
+            self.best = self.model._accepted
+        return True
+
+    def is_save_due(self) -> bool:
+        is_late = time.monotonic() - self._last_saved >= self._every
+        return self._checkpoint is not None and self._ranks.first(is_late)
+
+    def save(self) -> None:
+        """Write the checkpoint, unless the model is worse than it has been."""
+        if self._checkpoint is not None and self.model._accepted is self.best:
+            self.model.save(self._checkpoint)
+        self._last_saved = time.monotonic()
+
+    def show(self, share: float = 0.0, bound: float | None = None) -> None:
+        """``share`` of the next iteration is done."""
+        done = self.iterations - self._iterations_before + share
+        self._display.show(
+            done, self.evaluations, self.best.bound.value if bound is None else bound
+        )
+
+    def end_iteration(self) -> None:
+        self.iterations += 1
+        if self.has_callback:
+            seconds, model = time.monotonic() - self._began, self.model
+            progress = Progress(model, self.iterations, model.log_likelihood(), seconds)
+            wants_stop = self._callback is not None and bool(self._callback(progress))
+            if any(self._ranks.collect(wants_stop)):
+                raise _Stopped
 
     def _begin(self, start: Array | None) -> None:
         """A fit that cannot begin leaves the model as it was."""
-        model, before = self._model, self._model._accepted
+        model, before = self.model, self.model._accepted
         try:
             with self._ranks.together():
                 if start is not None:
@@ -104,74 +122,41 @@ class Fit:
                             "start overflows: it is laid out as optimizer_array, which holds the "
                             "logarithm of each positive parameter"
                         )
-                self._keep(model.optimizer_array)
-                self._save()  # a path that cannot be written should not wait to say so
+                self.best = model._accepted
+                self.save()  # a path that cannot be written should not wait to say so
         except BaseException:
-            model._undo(before)
+            if model._accepted is not before:
+                model._return_to(before)
             raise
 
-    def _move_to(self, x: Array) -> None:
-        self._model._accepted = self._best  # to which a failure goes back
-        self._model.optimizer_array = x
-
-    def _keep(self, x: Array) -> None:
-        """Remember the model's present point, ``x``, as the best."""
-        model = self._model
-        self._best_value, self._best_x = model.objective_function(), x.copy()
-        self._best = model._accepted
-        self._best_metric = np.delete(model._metric(), model.constraints[__fixed__])
-
-    def _evaluate(self, x: Array) -> tuple[float, Array]:
-        model = self._model
-        self._evaluations += 1
+    def _climb(self, stage: Stage) -> None:
+        model = self.model
         try:
-            self._move_to(x)
-        except ValueError as error:  # a failed factorisation, or a parameter out of its range
-            self._failures, self._last_failure = self._failures + 1, str(error)
-            return math.inf, np.zeros(len(x))
-        value = model.objective_function()
-        if value < self._best_value:
-            self._keep(x)
-            if self._ranks.first(time.monotonic() - self._last_saved >= self._every):
-                self._save()
-        if time.monotonic() - self._last_message >= _SECONDS_BETWEEN_MESSAGES:
-            self._report()
-        return value, model._transform_gradients(model.objective_function_gradients())
+            model._is_fitting = True
+            with self._ranks.together(), np.errstate(all="ignore"):
+                try:
+                    stage.climb(self)
+                except _Stopped:
+                    self._is_stopped = True
+        finally:
+            model._is_fitting = False
+            try:
+                model._return_to(self.best)
+            finally:
+                self.best = model._accepted
+                self.save()
 
-    def _conclude(self, optimizer: Optimizer) -> Optimizer:
-        optimizer.x_opt, optimizer.f_opt = self._best_x, self._best_value
-        optimizer.funct_eval, optimizer.failures = self._evaluations, self._failures
-        if self._failures:
-            if not isinstance(optimizer, Lbfgs):  # the others may take a failure for convergence
-                optimizer.status = "Stopped"
-            optimizer.status += (
-                f" ({self._failures} evaluations failed, the last because {self._last_failure})"
+    def _conclude(self, stage: Stage) -> str:
+        run = stage.run
+        run.f_opt, run.funct_eval = -self.best.bound.value, self.evaluations
+        run.failures, run.iterations = self.failures, self.iterations
+        stage.conclude(self)
+        if self._is_stopped:
+            run.status, run._is_settled = "Stopped by the callback", False
+        if self.failures:
+            run.status += (
+                f" ({self.failures} evaluations failed, the last because {self.last_failure})"
             )
-        self._report()
-        self._say(optimizer.status)
-        return optimizer
-
-    def _save(self) -> None:
-        if self._checkpoint is not None:
-            self._model.save(self._checkpoint)
-        self._last_saved = time.monotonic()
-
-    def _report(self) -> None:
-        self._last_message = time.monotonic()
-        seconds = self._last_message - self._began
-        self._say(f"{seconds:9.1f} {self._evaluations:12d} {-self._best_value:17.9g}")
-
-    def _say(self, text: str) -> None:
-        if self._messages:
-            print(text, flush=True)
-
-
-def check_gradient(model: Any, target: Any, step: float, tolerance: float) -> bool:
-    """Compare with a central difference along one random direction, the same on all ranks."""
-    coordinates, x = Coordinates(model), model.optimizer_array.copy()
-    chosen, direction = model._raveled_index_for_transformed(target), np.zeros(len(x))
-    direction[chosen] = np.random.default_rng().choice([-step, step], len(chosen))
-    direction[coordinates.shared] = model._ranks.first(direction[coordinates.shared])
-    difference = model._objective(x + direction) - model._objective(x - direction)
-    expected = 2 * coordinates.dot(model._grads(x), direction)
-    return bool(abs(difference - expected) <= tolerance * abs(expected))
+        run.time = str(datetime.timedelta(seconds=time.monotonic() - self._began))
+        self.show()
+        return run.status

@@ -13,18 +13,18 @@ from psistats.inputs import Gaussian, SpikeAndSlab
 from psistats.labels import is_series, match, require_rows_in_step
 from psistats.machine import one_blas_thread
 from psistats.models import arguments, new_rows, start
-from psistats.models.bound import Bound
-from psistats.models.observations import Observations, column_means, read_outputs
-from psistats.models.parameters import LatentSpace, arrays_of
+from psistats.models.observations import Observations
+from psistats.models.outputs import read_outputs
+from psistats.models.parameters import LatentSpace, arrays_of, centres
 from psistats.models.plots import plot_latent
-from psistats.models.priors import divergence
+from psistats.models.priors import Prior
 from psistats.models.ranks import Ranks
 from psistats.models.sparse_gp import SparseGP, as_inputs
-from psistats.models.streaming import Stream
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
 _START_VARIANCE = 0.1
+_RESTART_SCATTER = 0.3  # of the latent means, whose variance is 1
 _LONGEST_START = 100.0  # a lengthscale
 _LANDMARKS = 2000  # training rows that a new row may start from
 
@@ -32,7 +32,7 @@ _LANDMARKS = 2000  # training rows that a new row may start from
 class Gplvm(SparseGP):
     """A sparse Gaussian process whose inputs are parameters too."""
 
-    _pi: Array | None = None  # (Q,): the prior probability of the slab
+    _prior: Prior = Prior()
     _switches: tuple[Any, Any] = None, None  # `pi` and `binary_prob`, until they are read
 
     def __init__(
@@ -73,7 +73,9 @@ class Gplvm(SparseGP):
             kernel = RBF(data.mean_square, lengthscale) if kernel is None else kernel
             require_rows_in_step(Y, X=X, X_variance=X_variance, binary_prob=self._switches[1])
             self.X = LatentSpace(self._first_rows(mean, variance, ranks))
-            super().__init__(data, self.X, points, kernel, noise_variance, jitter, backend, ranks)
+            super().__init__(
+                data, self.X, points, kernel, noise_variance, jitter, backend, generator, ranks
+            )
 
     def infer_newX(self, Y_new: ArrayLike, *, max_iters: int = 1000) -> Gaussian | SpikeAndSlab:
         """The latent posterior (N, Q) of new rows ``Y_new`` (N, D), in which NaN means missing.
@@ -83,28 +85,10 @@ class Gplvm(SparseGP):
         """
         with one_blas_thread():
             with self._ranks.together():
-                data, iterations = self._read_new(Y_new), as_count("max_iters", max_iters)
+                outputs, iterations = self._read_new(Y_new), as_count("max_iters", max_iters)
                 landmarks = self._landmarks()
-            if len(data.Y) == 0:
-                return as_inputs(landmarks.cut(slice(0)))
-            kernel, Z = self.kern.to_kernel(), self.Z.values
-            reserved = new_rows.entries(len(Z), data)
-
-            def stream_at(rows: Rows) -> Stream:
-                return Stream(self._psicomp, kernel, Z, rows, data, reserved)
-
-            stream_at(landmarks)  # which refuses a memory limit that is too low
-            limit = self._psicomp._options.settings.memory_limit
-            chosen = new_rows.nearest(
-                data, _centres(landmarks), lambda X: self.predict(X)[0], limit
-            )
-            placed = new_rows.place(
-                Rows(*(array[chosen] for array in arrays_of(landmarks))),
-                stream_at,
-                new_rows.likelihood_slopes(self._evaluated(), self._data, data),
-                self._pi,
-                iterations,
-            )
+            fitted = new_rows.Fitted(self._problem(), self._point(), self._evaluated())
+            placed = fitted.place(outputs, landmarks, lambda X: self.predict(X)[0], iterations)
         return as_inputs(placed)
 
     def plot_latent(
@@ -115,7 +99,7 @@ class Gplvm(SparseGP):
         ``dims`` names one or two dimensions; the default is the two of greatest `relevance`.
         """
         strongest = np.argsort(-self.relevance(), kind="stable")[:2].tolist()
-        return plot_latent(_centres(self._rows()), strongest if dims is None else dims, labels, ax)
+        return plot_latent(centres(self._rows()), strongest if dims is None else dims, labels, ax)
 
     def _first_rows(self, mean: Array, variance: Array, ranks: Ranks) -> Rows:
         return Rows(mean, variance)
@@ -123,15 +107,18 @@ class Gplvm(SparseGP):
     def _rows(self) -> Rows:
         return self.X._rows()
 
-    def _vjp(self, stream: Stream, bound: Bound) -> tuple[float, Array, Array]:
-        drows = self.X._row_gradients()
-        dtheta, dZ = stream.vjp(bound.dsums, drows)
-        return divergence(self._rows(), self._pi, drows, stream.blocks), dtheta, dZ
+    def _fresh_rows(
+        self, shared: np.random.Generator, own: np.random.Generator
+    ) -> tuple[Rows, Array]:
+        mean, lengthscale = _pca_start(self._data, self.Z.shape[1], shared, self._ranks)
+        mean += _RESTART_SCATTER * own.standard_normal(mean.shape)
+        on = None if self._rows().probability is None else np.full(mean.shape, 0.5)
+        return Rows(mean, np.full(mean.shape, _START_VARIANCE), on), lengthscale
 
     def _position_uncertainties(self) -> dict[str, Array]:
         variance = self.X.variance.values
         typical = self._ranks.sum(variance.sum(axis=0))[0] / self._data.total_rows
-        return {"X.mean": variance, "Z": typical}
+        return {"mean": variance, "Z": typical}
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -141,14 +128,14 @@ class Gplvm(SparseGP):
         if probability is not None:
             arguments.require_uncertain("X.binary_prob", probability)
 
-    def _read_new(self, Y_new: ArrayLike) -> Observations:
+    def _read_new(self, Y_new: ArrayLike) -> Array:
         columns, names = self.Y.shape[1], self._data.names
         outputs, given = read_outputs("Y_new", Y_new, columns, names)
         if outputs.shape[1] == columns or not is_series(Y_new):
             outputs = match("Y_new", outputs, given, names)
         if outputs.shape[1] != columns:
             raise ValueError(f"Y_new has shape {outputs.shape}; expected (N, D), D = {columns}")
-        return Observations(outputs, self._data.offset, Ranks())
+        return outputs
 
     def _landmarks(self) -> Rows:
         """Some of the training rows, evenly spaced over all ranks."""
@@ -179,13 +166,13 @@ class BayesianGPLVM(Gplvm):
     Z
         (M, Q) first inducing points. The default is a random choice of the latent means.
     noise_variance
-        Its first value. The default is 1% of the data's mean square.
+        Its first value. The default is 10% of the data's mean square.
     backend
         A backend's name, or a `psistats.PSICOMP`, which also sets threads, memory and the device.
     comm
         An mpi4py communicator whose ranks each hold some of the rows.
     seed
-        For the random choices at the start.
+        For the random choices of the start, of minibatches and of restarts.
     center
         Whether each column's mean is taken out of ``Y`` and added back to predictions. By default
         it is with the default kernel, while a given kernel is the whole prior, as in GPy.
@@ -223,29 +210,23 @@ class SSGPLVM(Gplvm):
         pi, first = self._switches
         del self._switches
         names = self._input_names
-        self._pi = arguments.read_per_entry("pi", pi, mean.shape[1:], "between 0 and 1", names)
-        arguments.require_uncertain("pi", self._pi)
-        ranks.require_same("pi", self._pi.tolist())
+        pi = arguments.read_per_entry("pi", pi, mean.shape[1:], "between 0 and 1", names)
+        arguments.require_uncertain("pi", pi)
+        ranks.require_same("pi", pi.tolist())
+        self._prior = Prior(pi)
         probability = arguments.read_per_entry(
             "binary_prob", first, mean.shape, "between 0 and 1", names
         )
         return Rows(mean, variance, probability)
 
     def _saved_arguments(self) -> dict[str, Any]:
-        return {"pi": as_array("pi", self._pi).tolist(), **super()._saved_arguments()}
+        return {"pi": as_array("pi", self._prior.pi).tolist(), **super()._saved_arguments()}
 
 
 def _pca_start(
     data: Observations, columns: int, generator: np.random.Generator, ranks: Ranks
 ) -> tuple[Array, Array]:
     """Latent means (N, Q), and lengthscales (Q,) that are longer for weaker components."""
-    centred = data.Y - column_means(data.Y, ranks)
-    centred[np.isnan(centred)] = 0
-    scores, variances = start.principal_components(centred, columns, generator, ranks)
+    scores, variances = start.principal_components(data.Y, columns, generator, ranks)
     shares = variances / variances[0] if variances[0] else np.ones(columns)
     return scores, np.maximum(shares, _LONGEST_START**-2) ** -0.5
-
-
-def _centres(rows: Rows) -> Array:
-    """(N, Q): the expected latent points."""
-    return rows.mean if rows.probability is None else rows.mean * rows.probability

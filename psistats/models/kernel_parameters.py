@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from psistats.arrays import Array
+from psistats.arrays import Array, Indices
 from psistats.covariances.base import Combination, Kernel, Leaf
 from psistats.covariances.kernels import Linear, Static, Stationary, StdPeriodic
 from psistats.models.parameters import Group
@@ -39,14 +39,12 @@ class KernelParameters(Group):
         }
         return self._template.walk(refilled.__getitem__, lambda old, parts: type(old)(*parts))
 
-    def _set_gradient(self, dtheta: Array) -> None:
-        groups, start = self._groups(), 0
-        in_order = [each for leaf in self._template.leaves() for each in groups[leaf].parameters]
-        for parameter in in_order:
-            parameter.gradient[:] = 0
-        for parameter in in_order:
-            parameter.gradient[:] += dtheta[start : start + parameter.size]
-            start += parameter.size
+    def _places(self) -> Indices:
+        """For each entry of the flattened kernel, its place in ``param_array``."""
+        groups = self._groups()
+        ends = np.cumsum([group.size for group in groups.values()])
+        places = dict(zip(groups, np.split(np.arange(self.size), ends[:-1]), strict=True))
+        return np.concatenate([places[leaf] for leaf in self._template.leaves()])
 
     def _groups(self) -> dict[Leaf, Any]:
         groups = self.parameters if isinstance(self._template, Combination) else [self]
@@ -90,14 +88,27 @@ def relevance(kernel: Kernel, columns: int) -> Array:
     total = np.zeros(columns)
     for leaf, factor in kernel.sensitivities(np.ones((1, columns))):
         dims = list(leaf.columns_of(columns))
-        if isinstance(leaf, Stationary):
-            total[dims] += factor * leaf.variance * np.float_power(leaf.lengthscale, -2)
-        elif isinstance(leaf, StdPeriodic):  # near its peak it is an RBF of this lengthscale
-            length = np.multiply(leaf.period, leaf.lengthscale) / np.pi
-            total[dims] += factor * leaf.variance * length**-2.0
+        if isinstance(leaf, Stationary | StdPeriodic):
+            total[dims] += factor * leaf.variance * np.float_power(_length(leaf), -2)
         elif isinstance(leaf, Linear):
             total[dims] += factor * leaf.variances
     return np.sqrt(total)
+
+
+def reaches(kernel: Kernel, columns: int) -> Array:
+    """(Q,): the shortest distance over which any of the terms changes much. It may be infinite."""
+    shortest = np.full(columns, np.inf)
+    for leaf in kernel.leaves():
+        if (length := _length(leaf)) is not None:
+            dims = list(leaf.columns_of(columns))
+            shortest[dims] = np.minimum(shortest[dims], length)
+    return shortest
+
+
+def _length(leaf: Leaf) -> Any:
+    if isinstance(leaf, StdPeriodic):  # near its peak it is an RBF of this lengthscale
+        return np.multiply(leaf.period, leaf.lengthscale) / np.pi
+    return leaf.lengthscale if isinstance(leaf, Stationary) else None
 
 
 def _arrays(leaf: Leaf) -> dict[str, Array]:

@@ -6,7 +6,7 @@ needs all parameters in one process, and can take an infinite value for converge
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,13 @@ class Lbfgs(Optimizer):
         self.opt_name, self.iterations = "L-BFGS", 0
 
     def opt(
-        self, x_init: Array, f_fp: Objective, metric_at: Metric, dot: Dot = np.dot, **_: Any
+        self,
+        x_init: Array,
+        f_fp: Objective,
+        metric_at: Metric,
+        dot: Dot = np.dot,
+        on_iteration: Callable[[], None] = lambda: None,
+        **_: Any,
     ) -> None:
         point = _Point(x_init, *f_fp(x_init))
         history: deque[tuple[Array, Array, float]] = deque(maxlen=_HISTORY)
@@ -52,7 +58,9 @@ class Lbfgs(Optimizer):
                 self.status = CONVERGED
                 break
             if history:
-                direction = _direction(point.gradient, history, metric, dot)
+                change, curvature = history[-1][1:]
+                scaled = metric * np.divide(curvature, dot(change, metric * change))
+                direction = two_loops(point.gradient, history, scaled, dot)
             else:
                 direction = point.gradient * (-metric / norm)
             found, is_sound = _line_search(f_fp, point, direction, dot)
@@ -63,6 +71,7 @@ class Lbfgs(Optimizer):
                 history.clear()
                 continue
             self.iterations += 1
+            on_iteration()
             step, change = found.x - point.x, found.gradient - point.gradient
             if (curvature := dot(step, change)) > 0:
                 history.append((step, change, curvature))
@@ -73,16 +82,16 @@ class Lbfgs(Optimizer):
         self.x_opt, self.f_opt = point.x, point.value
 
 
-def _direction(
-    gradient: Array, history: deque[tuple[Array, Array, float]], metric: Array, dot: Dot
-) -> Array:
-    """Minus the estimated inverse Hessian times the gradient, by the two-loop recursion."""
+def two_loops(gradient: Array, history: Sequence[Any], metric: Array, dot: Any) -> Array:
+    """Minus the estimated inverse Hessian times the gradient.
+
+    ``history`` has the latest steps, each with the gradient's change and the two's product.
+    """
     direction, amounts = -gradient, []
     for step, change, curvature in reversed(history):
         amounts.append(dot(step, direction) / curvature)
         direction -= amounts[-1] * change
-    _, change, curvature = history[-1]
-    direction *= metric * np.divide(curvature, dot(change, metric * change))
+    direction *= metric
     for step, change, curvature in history:
         direction += (amounts.pop() - dot(change, direction) / curvature) * step
     return direction

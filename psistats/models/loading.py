@@ -28,6 +28,7 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
             if header["version"] == 1:
                 header.update(rule={"nodes": header["nodes"]}, input_names=None, output_names=None)
             rule = encoding.decode_rule(header["rule"])
+            seed = int(header.get("seed", 0))
             names = header["input_names"], header["output_names"]
             arguments = {"kernel": encoding.decode_kernel(header["kernel"]), **header["arguments"]}
             masks = {
@@ -41,5 +42,5 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
     model = build(**arrays, **arguments, backend=backend, comm=comm)
     with ranks.together(), archive.blame(path):
         encoding.apply_constraints(model, masks)
-    model._input_names, model._data.names = names
+    model._input_names, model._data.names, model._seed = *names, seed
     return model

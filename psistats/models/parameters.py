@@ -12,10 +12,11 @@ from paramz.transformations import Logexp, Logistic
 from psistats import labels
 from psistats.arrays import Array, Indices, as_array
 from psistats.models.changes import Branch, Part
+from psistats.models.natural import LEAST_PROBABILITY
 from psistats.rows import Rows
 
 _LARGEST_LOG = 700.0
-PROBABILITY = Logistic(1e-10, 1 - 1e-10)
+PROBABILITY = Logistic(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
 
 
 class Positive(Logexp):
@@ -125,6 +126,11 @@ class LatentSpace(Group):
 def arrays_of(rows: Rows) -> list[Array]:
     """The two or three (N, Q) arrays that some rows have."""
     return [array for array in rows if array is not None]
+
+
+def centres(rows: Rows) -> Array:
+    """(N, Q): the expected latent points."""
+    return rows.mean if rows.probability is None else rows.mean * rows.probability
 
 
 def spans(model: Any) -> Iterator[tuple[str, Parameter, slice]]:

@@ -59,7 +59,9 @@ class SparseGPRegression(SparseGP):
             kernel = RBF(data.mean_square, self._spread) if kernel is None else kernel
             self._inputs, self._input_names = Rows(mean, variance), names
             self._has_certain_inputs = not variance.any()
-            super().__init__(data, None, points, kernel, noise_variance, jitter, backend, ranks)
+            super().__init__(
+                data, None, points, kernel, noise_variance, jitter, backend, generator, ranks
+            )
 
     @property
     def X(self) -> Gaussian:
@@ -70,6 +72,11 @@ class SparseGPRegression(SparseGP):
 
     def _rows(self) -> Rows:
         return self._inputs
+
+    def _fresh_rows(
+        self, shared: np.random.Generator, own: np.random.Generator
+    ) -> tuple[Rows, Array]:
+        return self._inputs, self._spread
 
     def _position_uncertainties(self) -> dict[str, Array]:
         return {"Z": self._spread**2 / self._data.total_rows}

@@ -3,11 +3,14 @@
 import weakref
 from typing import Any
 
+from psistats.backends.cuda.array_functions import DeviceFunctions
 from psistats.backends.cuda.gpu import SUM_BYTES, Gpu
 from psistats.backends.cuda.startup import StartsGpus
+from psistats.device import DeviceArray
 from psistats.errors import FallbackWarning, MemoryLimitError, warn
 from psistats.expectations.graph import Memory
-from psistats.models.observations import Observations
+from psistats.models.observations import ByBlock, Observations
+from psistats.models.outputs import row_blocks
 from psistats.program.arguments import Arguments
 from psistats.program.program import Program
 
@@ -40,13 +43,23 @@ def move_in(
     gpu = backend.gpu(settings.device)
 
     def upload(*arrays: Any) -> list[Any]:
-        return [None if array is None else gpu.packed(array) for array in arrays]
+        return [None if array is None else _uploaded(array, gpu) for array in arrays]
 
     with gpu.session():
         if gpu not in _copies.get(data, ()):
             _copies[data] = {gpu: upload(data.values, data.weights)}
         moved = *arguments[:5], *upload(*arguments.rows), *_copies[data][gpu]
     return Arguments._make(moved), memory.plus(held)
+
+
+def _uploaded(array: Any, gpu: Gpu) -> DeviceArray:
+    if not isinstance(array, ByBlock):
+        return gpu.packed(array)
+    functions = DeviceFunctions(gpu)
+    whole = functions.zeros(array.shape)
+    for block in row_blocks(array):
+        functions.add_to(whole[block], gpu.packed(array[block]))
+    return whole
 
 
 def move_out(data: Observations, error: MemoryError) -> None:

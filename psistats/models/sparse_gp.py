@@ -1,14 +1,14 @@
 """What all the models share: parameters, the bound, fitting, prediction and saving."""
 
 import contextlib
-import itertools
+import multiprocessing
 import os
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import paramz
 from numpy.typing import ArrayLike
-from paramz.transformations import __fixed__
 
 from psistats.arrays import Array, as_count, as_shaped, require
 from psistats.cache import make_key
@@ -17,40 +17,33 @@ from psistats.errors import JitterWarning, warn
 from psistats.inputs import Gaussian, Inputs, SpikeAndSlab, read_inputs
 from psistats.labels import Names, require_columns_in_step
 from psistats.machine import one_blas_thread
-from psistats.models import archive, encoding
+from psistats.models import flat, saving
 from psistats.models.arguments import read_number, read_points
-from psistats.models.bound import Bound, collapse, entries
+from psistats.models.bound import Bound
 from psistats.models.changes import Branch, one_change
-from psistats.models.fitting import Fit, check_gradient, choose_optimizer
+from psistats.models.diagnosis import diagnose
+from psistats.models.fitting import Fit
 from psistats.models.kernel_parameters import KernelParameters, own_kernel, relevance
+from psistats.models.objective import Objective, Point
 from psistats.models.observations import Observations
+from psistats.models.optimizers import AUTO, choose_stages
 from psistats.models.parameters import (
-    PROBABILITY,
     Group,
     LatentSpace,
     Parameter,
-    Positive,
     set_constraints,
-    spans,
 )
 from psistats.models.plots import plot_relevance
+from psistats.models.priors import Prior
+from psistats.models.progress import Progress
 from psistats.models.ranks import Ranks
-from psistats.models.streaming import Stream, Sums
+from psistats.models.restarts import fit_repeatedly
+from psistats.models.start import NOISE_SHARE
+from psistats.models.whole import check_gradient
 from psistats.prediction.moments import moments
 from psistats.prediction.process import Ensemble, Process, prepare
-from psistats.program.arguments import USUAL_GRADIENTS
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
-
-_NOISE_SHARE = 0.01  # of the data's mean square, at the start
-# By a parameter's path, the argument of a program that it is. The rest are the kernel's.
-_ARGUMENT_OF = {
-    "X.mean": "mean",
-    "X.variance": "variance",
-    "X.binary_prob": "probability",
-    "Z": "Z",
-    "likelihood.variance": "",
-}
 
 
 class Accepted(NamedTuple):
@@ -58,7 +51,6 @@ class Accepted(NamedTuple):
 
     bound: Bound
     values: Array
-    gradient: Array
     constraints: dict[Any, Any] | None = None  # as they were when updates were turned off
 
 
@@ -69,6 +61,7 @@ class SparseGP(Branch, paramz.Model):
     _is_fitting = _has_certain_inputs = False
     _accepted: Accepted | None = None  # None until the first evaluation
     _input_names: Names = None
+    _prior: Prior | None = None  # None if the inputs are data
 
     def __init__(
         self,
@@ -79,13 +72,16 @@ class SparseGP(Branch, paramz.Model):
         noise_variance: float | None,
         jitter: float | None,
         backend: str | PSICOMP,
+        generator: np.random.Generator,
         ranks: Ranks,
     ) -> None:
         super().__init__(type(self).__name__)
+        self.preferred_optimizer = AUTO
         self._data, self._ranks = data, ranks
+        self._seed = int(generator.integers(2**53))
         self._psicomp = backend if isinstance(backend, PSICOMP) else PSICOMP(backend, cache=False)
         if noise_variance is None:
-            noise_variance = _NOISE_SHARE * data.mean_square
+            noise_variance = NOISE_SHARE * data.mean_square
         if jitter is not None:
             jitter = read_number("jitter", jitter, "finite and non-negative")
         self._jitter = jitter
@@ -97,7 +93,7 @@ class SparseGP(Branch, paramz.Model):
         own = [] if latent is None else [latent]
         self.link_parameters(*own, self.Z, self.kern, self.likelihood)
         self._own_size = sum(group.size for group in own)  # these come first in the flat array
-        self._constrain_by_default()
+        flat.constrain_by_default(self)
         ranks.require_same("jitter", self._jitter)
         ranks.require_same("the shape of Z", Z.shape)
         ranks.require_same("the kernel", repr(kernel))
@@ -140,7 +136,9 @@ class SparseGP(Branch, paramz.Model):
         try:
             with one_blas_thread(), np.errstate(all="ignore"), self._ranks.together():
                 self._check_parameters()
-                bound = self._evaluate()
+                # The evaluation that ends a fit gives the fixed parameters' gradients too.
+                unused = flat.limits_of(self).fixed if self._is_fitting else frozenset()
+                bound, slopes = self._problem().evaluate(self._point(), unused)
                 if bound.added_jitter and not self._is_fitting:
                     warn(
                         f"Kuu is too near singular for jitter={bound.jitter:g}, so "
@@ -148,7 +146,9 @@ class SparseGP(Branch, paramz.Model):
                         "bound; see model.added_jitter",
                         JitterWarning,
                     )
-            self._accepted = Accepted(bound, self._values(), self.gradient.copy())
+            flat.write_slopes(self, slopes)
+            del slopes  # as large as the values
+            self._accepted = Accepted(bound, self._values())
         except BaseException:
             self._undo()
             raise
@@ -160,54 +160,69 @@ class SparseGP(Branch, paramz.Model):
         optimizer: Any = None,
         start: ArrayLike | None = None,
         messages: bool = False,
-        max_iters: int = 1000,
+        max_iters: int | None = None,
         *,
+        callback: Callable[[Progress], Any] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: float = 60.0,
         **options: Any,
     ) -> Any:
         """Maximise the bound, and return the run, whose ``status`` says how it ended.
 
-        ``optimizer`` is "lbfgsb", which takes the options ``gtol`` and ``bfgs_factor``, or another
-        of paramz's. ``start`` is laid out as ``optimizer_array``. The model is saved to
-        ``checkpoint`` at the start, every ``checkpoint_every`` seconds and at the end. After
-        Ctrl-C or an error, the model and the checkpoint hold the best parameters so far.
+        Parameters
+        ----------
+        optimizer
+            "minibatch", with the option ``batch_size``; "lbfgsb", with the options ``gtol`` and
+            ``bfgs_factor``; or another of paramz's. The default chooses by the number of rows.
+        start
+            First values, laid out as ``optimizer_array``.
+        messages
+            Whether to show progress.
+        max_iters
+            The most iterations, where a pass of minibatches over the rows counts as one.
+        callback
+            Called after each iteration with the fields ``model``, ``iteration``, ``bound`` and
+            ``seconds`` in one argument. A true result ends the fit.
+        checkpoint, checkpoint_every
+            Where the model is saved at the start and at the end, and every so many seconds.
+
+        After Ctrl-C or an error, the model and the checkpoint hold the best parameters so far.
         """
-        with one_blas_thread(), self._ranks.together():
-            iterations = as_count("max_iters", max_iters)
-            every = read_number("checkpoint_every", checkpoint_every, "finite and non-negative")
-            run = choose_optimizer(optimizer or self.preferred_optimizer, iterations, options)
-            self._ranks.require_same(
-                "max_iters, the options and the presence of start and checkpoint",
-                (iterations, options, start is None, checkpoint is None),
-            )
-            if start is not None:
-                start = as_shaped("start", start, P=(self._size_transformed(),))
-            self._catch_up()
-            self.optimization_runs.append(Fit(self, messages, checkpoint, every).run(run, start))
+        given = optimizer, start, messages, max_iters, callback, checkpoint, checkpoint_every
+        run = self._fit(*given, **options)
+        self.optimization_runs.append(run)
+        self._diagnose(run)
         return run
 
-    def optimize_restarts(self, *args: Any, **kwargs: Any) -> Any:
-        """Fit from here and from random starts, as paramz does, and return all runs.
+    def optimize_restarts(
+        self,
+        num_restarts: int = 10,
+        robust: bool = False,
+        verbose: bool = True,
+        parallel: bool = False,
+        num_processes: int | None = None,
+        **kwargs: Any,
+    ) -> list[Any]:
+        """Fit from here and then from other starts, and return ``optimization_runs``.
 
-        The model and the ``checkpoint`` end at the best run. After Ctrl-C or an error they hold the
-        best parameters so far, which may be those from before the call.
+        With ``robust``, a run that raises is passed over. With ``parallel``, the runs are shared
+        among ``num_processes``. Other arguments go to `optimize`. The model and the ``checkpoint``
+        end at the best run. After Ctrl-C or an error they hold the best parameters so far.
         """
+        if parallel and self._ranks.size > 1:
+            raise ValueError("parallel=True does not work across ranks")
         self._catch_up()
-        before, done = self._accepted, len(self.optimization_runs)
+        checkpoint = kwargs.pop("checkpoint", None) if parallel else kwargs.get("checkpoint")
+        workers = multiprocessing.Pool(num_processes) if parallel else contextlib.nullcontext()
         try:
-            with self._ranks.together():
-                return super().optimize_restarts(*args, **kwargs)
-        except BaseException:
-            if before and before.bound.value > self.log_likelihood():
-                self._undo(before)
-            best = min(self.optimization_runs[done:], key=lambda run: run.f_opt, default=None)
-            if best and best.f_opt < self.objective_function():
-                self.optimizer_array = best.x_opt
-            raise
+            with workers as pool, self._ranks.together():
+                best = fit_repeatedly(self, num_restarts, robust, verbose, pool, kwargs)
         finally:
-            if kwargs.get("checkpoint") is not None:
-                self.save(kwargs["checkpoint"])
+            if checkpoint is not None:
+                self.save(checkpoint)
+        if best:
+            self._diagnose(best)
+        return self.optimization_runs
 
     def predict(
         self, X: ArrayLike | Inputs | LatentSpace, *, include_noise: bool = True
@@ -249,28 +264,7 @@ class SparseGP(Branch, paramz.Model):
             is_known = self._accepted and np.array_equal(self._accepted.values, self._values())
             if not all(self._ranks.collect(bool(is_known))):
                 self.parameters_changed()
-            rows = self._rows()
-            own = {"Y": self._data.Y, "X": rows.mean, "X_variance": rows.variance}
-            if rows.probability is not None:
-                own["binary_prob"] = rows.probability
-            shared = {"Z": self.Z.values}
-            masks = encoding.encode_constraints(self)
-            constraints = list(dict.fromkeys(itertools.chain(*self._ranks.collect(list(masks)))))
-            parameters = list(spans(self))
-            for number, key in enumerate(constraints):
-                path_in_model, parameter, _ = parameters[key[0]]
-                arrays = own if path_in_model.startswith("X.") else shared
-                arrays[f"constraint{number}"] = masks.get(key, np.zeros(parameter.shape, bool))
-            header = {
-                "model": self._saved_as,
-                "kernel": encoding.encode_kernel(self.kern.to_kernel(), self.Z.shape[1]),
-                "arguments": self._saved_arguments(),
-                "rule": encoding.encode_rule(self._psicomp),
-                "input_names": self._input_names,
-                "output_names": self._data.names,
-                "constraints": constraints,
-            }
-            archive.write(path, header, shared, own, self._ranks)
+            saving.write(self, path)
 
     def randomize(self, *args: Any, **kwargs: Any) -> None:
         """Draw all free parameters at random, as paramz does. Ranks take rank 0's shared ones."""
@@ -279,6 +273,36 @@ class SparseGP(Branch, paramz.Model):
             shared = self.param_array[self._own_size :]
             shared[:] = self._ranks.first(shared)
             self.trigger_update()
+
+    def _fit(
+        self,
+        optimizer: Any = None,
+        start: ArrayLike | None = None,
+        messages: bool = False,
+        max_iters: int | None = None,
+        callback: Callable[[Progress], Any] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 60.0,
+        **options: Any,
+    ) -> Any:
+        with one_blas_thread(), self._ranks.together():
+            iterations = None if max_iters is None else as_count("max_iters", max_iters)
+            every = read_number("checkpoint_every", checkpoint_every, "finite and non-negative")
+            stages = choose_stages(self, optimizer or self.preferred_optimizer, iterations, options)
+            names = [each.run.opt_name for each in stages]
+            self._ranks.require_same(
+                "the optimizer, max_iters, the options and the presence of start and checkpoint",
+                (names, iterations, options, start is None, checkpoint is None),
+            )
+            if start is not None:
+                start = as_shaped("start", start, P=(self._size_transformed(),))
+            self._catch_up()
+            return Fit(self, messages, callback, checkpoint, every).run(stages, start)
+
+    def _diagnose(self, run: Any) -> None:
+        if run._is_settled:
+            with self._ranks.together():
+                diagnose(self)
 
     def _checkgrad(
         self,
@@ -314,50 +338,31 @@ class SparseGP(Branch, paramz.Model):
         """This rank's inputs."""
         raise NotImplementedError
 
-    def _vjp(self, stream: Stream, bound: Bound) -> tuple[float, Array, Array]:
-        """This rank's KL term, and its share of the gradients for the kernel and Z."""
-        return 0.0, *stream.vjp(bound.dsums, None)
+    def _fresh_rows(
+        self, shared: np.random.Generator, own: np.random.Generator
+    ) -> tuple[Rows, Array]:
+        """Inputs for a restart, and lengthscales (Q,) that suit them."""
+        raise NotImplementedError
 
-    def _evaluate(self) -> Bound:
-        Z, kernel, data = self.Z.values, self.kern.to_kernel(), self._data
-        stream = Stream(
-            self._psicomp,
-            kernel,
-            Z,
-            self._rows(),
-            data,
-            entries(len(Z), data),
-            self._has_certain_inputs,
-        )
-        if self._is_fitting:  # the evaluation that ends a fit gives these gradients too
-            stream.unused = self._fixed_arguments()
-        bound = collapse(
-            Sums(*self._ranks.sum(*stream.sums())),
-            stream.kernel.covariance(Z, None),
-            self.likelihood.variance.values.item(),
-            self._jitter,
-            self._data,
-        )
-        divergence, dtheta, dZ = self._vjp(stream, bound)
-        value, dnoise = -divergence, 0.0
-        if self._ranks.rank == 0:  # what every rank knows must enter the sum once
-            dtheta += stream.Kuu_vjp(bound.dKuu, dZ)
-            value, dnoise = value + bound.value, bound.dnoise
-        totals = self._ranks.sum(value, dtheta, dZ, dnoise)
-        if not all(np.isfinite(total).all() for total in totals):
-            raise np.linalg.LinAlgError("the bound or its gradient overflows at these parameters")
-        self.kern._set_gradient(totals[1])
-        self.Z.gradient, self.likelihood.variance.gradient = totals[2:]
-        # Nothing later needs the gradient for psi2, which is as large as the posterior.
-        dsums = bound.dsums._replace(psi2=np.empty(0))
-        return bound._replace(value=float(totals[0]), dsums=dsums, kernel=stream.kernel)
+    def _problem(self) -> Objective:
+        given = self._data, self._prior, self._psicomp, self._jitter, self._ranks
+        return Objective(*given, self._has_certain_inputs)
 
-    def _fixed_arguments(self) -> frozenset[str]:
-        """Those of a program that no optimiser can move."""
-        is_free = np.ones(self.size, dtype=bool)
-        is_free[self.constraints[__fixed__]] = False
-        free = (path for path, _, span in spans(self) if is_free[span].any())
-        return USUAL_GRADIENTS - {_ARGUMENT_OF.get(path, "theta") for path in free}
+    def _point(self) -> Point:
+        noise = self.likelihood.variance.values.item()
+        return Point(self.kern.to_kernel(), self.Z.values, noise, self._rows())
+
+    def _move_to(self, point: Point) -> None:
+        flat.write_point(self, point)
+        self.trigger_update()
+
+    def _return_to(self, state: Accepted) -> None:
+        """The model has those values even if their evaluation fails this time."""
+        self._accepted, self.param_array[:] = state, state.values
+        self.trigger_update()
+
+    def _generator(self, stream: int, run: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, run, stream])
 
     def _evaluated(self) -> Bound:
         if self._accepted is None:
@@ -378,11 +383,11 @@ class SparseGP(Branch, paramz.Model):
         if self._accepted:
             self._accepted = self._accepted._replace(constraints=dict(self.constraints.items()))
 
-    def _undo(self, state: Accepted | None = None) -> None:
-        """Go back to ``state``, by default the last accepted, with no evaluation to fail."""
-        if not (state := state or self._accepted):
+    def _undo(self) -> None:
+        """Go back to the last accepted state, whose gradient is still in place."""
+        if not (state := self._accepted):
             return
-        self.param_array[:], self.gradient[:] = state.values, state.gradient
+        self.param_array[:] = state.values
         self._spread_values()
         self.traverse(lambda part: setattr(part, "_optimizer_copy_transformed", False))
         if state.constraints is not None:
@@ -418,34 +423,8 @@ class SparseGP(Branch, paramz.Model):
                     "Give every rank the same values, and make each change on all of them"
                 )
 
-    def _constrain_by_default(self) -> None:
-        positive, probability = np.zeros((2, self.size), dtype=bool)
-        for path, _, span in spans(self):
-            probability[span] = path == "X.binary_prob"
-            positive[span] = path not in ("X.mean", "X.binary_prob", "Z")
-        set_constraints(
-            self, {Positive(): np.flatnonzero(positive), PROBABILITY: np.flatnonzero(probability)}
-        )
-
-    def _metric(self) -> Array:
-        """Roughly each parameter's posterior variance, on the scale on which it is optimised.
-
-        As the optimiser's first guess at the curvature, it saves most of a fit's iterations.
-        """
-        metric = np.ones(self.size)
-        metric[self._own_size :] = 1 / self._data.total_rows
-        uncertainties = self._position_uncertainties()
-        for path, parameter, span in spans(self):
-            if path in uncertainties:
-                is_plain = np.ones(parameter.size, dtype=bool)
-                for indices in parameter.constraints.indices():
-                    is_plain[indices] = False
-                guess = np.broadcast_to(uncertainties[path], parameter.shape)
-                np.copyto(metric[span], guess.ravel(), where=is_plain)
-        return metric
-
     def _position_uncertainties(self) -> dict[str, Array]:
-        """By path, variances for the parameters that are points in the input space."""
+        """By name, variances for the parameters that are points in the input space."""
         raise NotImplementedError
 
     def _saved_arguments(self) -> dict[str, Any]:

@@ -1,10 +1,15 @@
 """Starting values. For a given seed they do not depend on how the rows are shared among ranks."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from psistats.arrays import Array, Indices
+from psistats.models.observations import column_means
+from psistats.models.outputs import less, row_blocks
 from psistats.models.ranks import Ranks
 
+NOISE_SHARE = 0.1  # of the data's mean square
 _SPARE_DIRECTIONS, _POWER_STEPS = 30, 10  # of the subspace iteration for wide data
 _NEGLIGIBLE = 1e-10  # a component's variance, relative to the largest
 
@@ -39,18 +44,27 @@ def moments(X: Array, ranks: Ranks) -> tuple[Array, Array]:
 
 
 def principal_components(
-    centred: Array, columns: int, generator: np.random.Generator, ranks: Ranks
+    Y: Array, columns: int, generator: np.random.Generator, ranks: Ranks
 ) -> tuple[Array, Array]:
     """Scores (N, Q) of unit variance, and each one's variance in the data (Q,), largest first.
 
     Columns beyond the data's rank are random, and have no variance in the data.
     """
-    first_row, count = row_range(len(centred), ranks)
-    variances, axes = _leading_axes(centred, columns, generator, ranks)
+    first_row, count = row_range(len(Y), ranks)
+    means = column_means(Y, ranks)
+
+    def centred() -> Iterator[Array]:
+        for block in row_blocks(Y):
+            values = less(means, Y, block)
+            values[np.isnan(values)] = 0
+            yield values
+
+    variances, axes = _leading_axes(centred, len(means), columns, generator, ranks)
     found = int(np.sum(variances > _NEGLIGIBLE * variances[0]))
-    scores, shares = np.empty((len(centred), columns)), np.zeros(columns)
+    scores, shares = np.empty((len(Y), columns)), np.zeros(columns)
     shares[:found] = variances[:found] / count
-    scores[:, :found] = centred @ (axes[:, :found] / np.sqrt(shares[:found]))
+    for block, values in zip(row_blocks(Y), centred(), strict=True):
+        scores[block, :found] = values @ (axes[:, :found] / np.sqrt(shares[:found]))
     # A uniform number takes one step of the generator, so a rank can skip to its own rows.
     bits = np.random.PCG64(generator.integers(2**63)).advance(first_row * (columns - found))
     reach = np.sqrt(3)
@@ -59,14 +73,20 @@ def principal_components(
 
 
 def _leading_axes(
-    centred: Array, columns: int, generator: np.random.Generator, ranks: Ranks
+    centred: Callable[[], Iterator[Array]],
+    outputs: int,
+    columns: int,
+    generator: np.random.Generator,
+    ranks: Ranks,
 ) -> tuple[Array, Array]:
     def scatter_times(basis: Array) -> Array:
-        return ranks.sum(centred.T @ (centred @ basis))[0]
+        parts = (values.T @ (values @ basis) for values in centred())
+        return ranks.sum(sum(parts, np.zeros(basis.shape)))[0]
 
-    outputs, width = centred.shape[1], columns + _SPARE_DIRECTIONS
+    width = columns + _SPARE_DIRECTIONS
     if outputs <= width * _POWER_STEPS:
-        variances, axes = np.linalg.eigh(ranks.sum(centred.T @ centred)[0])
+        scatter = sum((values.T @ values for values in centred()), np.zeros((outputs, outputs)))
+        variances, axes = np.linalg.eigh(ranks.sum(scatter)[0])
     else:
         basis = generator.standard_normal((outputs, width))
         for _ in range(_POWER_STEPS):

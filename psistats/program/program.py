@@ -87,15 +87,21 @@ class Program:
         results = tracing.traced(self._run, arguments, upstream, both, None, consumer)[0]
         return Gradients._make(results[:count]), Statistics._make(results[count:])
 
-    def plan(self, arguments: Arguments, copies: int = 1, caller: Memory | None = None) -> Plan:
+    def plan(
+        self,
+        arguments: Arguments,
+        copies: int = 1,
+        caller: Memory | None = None,
+        wanted: frozenset[str] = USUAL_GRADIENTS,
+    ) -> Plan:
         """How it would run, for a caller that holds ``copies`` of the results or consumes them."""
         count, devices = len(arguments.mean), devices_of(arguments)
         dispatch, formulas = self._dispatch(count, devices)
-        tapes = formulas.forward(False), formulas.backward(USUAL_GRADIENTS, False)
+        tapes = formulas.forward(False), formulas.backward(wanted, False)
         blocking, methods = Blocking(1, dispatch, Footprint(0, 1, 0, 0)), list[str]()
         if count:
             on_device = bool(devices) or self.options.direct
-            demand = formulas.demand.shared_with(caller) if caller else formulas.demand
+            demand = _demand(formulas, wanted, caller)
             blocking = fit_blocks(demand, formulas, arguments, dispatch, on_device)
             backend, settings, _ = blocking.dispatch
             for batch in formulas.batches(arguments.cut(slice(blocking.rows))):
@@ -154,11 +160,8 @@ class Program:
         on_device, limit = bool(devices) or self.options.direct, dispatch.settings.memory_limit
         if formulas.evaluates_kernel:  # on a copy that no other thread has, with just these values
             arguments = arguments._replace(kernel=arguments.kernel.with_theta(arguments.theta))
-        demand = formulas.demand
-        if upstream and not choice <= USUAL_GRADIENTS:
-            demand = Demand.of(formulas.forward(False), formulas.backward(choice, False))
-        if consumer:
-            demand = demand.shared_with(consumer.memory)
+        wanted = choice if upstream else USUAL_GRADIENTS
+        demand = _demand(formulas, wanted, consumer.memory if consumer else None)
         rows = demand.default_rows(count)
         if limit and count:
             rows, dispatch, *_ = fit_blocks(demand, formulas, arguments, dispatch, on_device)
@@ -217,6 +220,13 @@ class Program:
 
 compile_program = functools.lru_cache(maxsize=128)(Program)
 _NO_LIMIT = contextlib.nullcontext()
+
+
+def _demand(formulas: Formulas, wanted: frozenset[str], caller: Memory | None) -> Demand:
+    demand = formulas.demand
+    if not wanted <= USUAL_GRADIENTS:
+        demand = Demand.of(formulas.forward(False), formulas.backward(wanted, False))
+    return demand.shared_with(caller) if caller else demand
 
 
 def _refuse_results(tape: Tape, count: int) -> NoReturn:

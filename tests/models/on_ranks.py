@@ -67,6 +67,33 @@ def agreement(folder):
     return results, extras
 
 
+def minibatches(folder):
+    given, found = arrays(rows=400, points=8, gaps=0.1), {}
+    for kind in KINDS:
+        twins = [build(kind, given, mine(400), comm=COMM, seed=0) for _ in range(2)]
+        for model in twins:
+            model.optimize("minibatch", max_iters=40, batch_size=100, checkpoint=folder / kind)
+        found[kind] = [state(model) for model in twins]
+
+    stop = (lambda progress: progress.iteration == 2) if IS_LAST else None
+    found["stopped"] = model.optimize("minibatch", callback=stop).iterations
+    model = build("gplvm", given, mine(400), comm=COMM, seed=0)
+    runs = model.optimize_restarts(2, verbose=False, max_iters=5)
+    found["restarts"] = [run.f_opt for run in runs], model.objective_function()
+
+    def interrupt(progress):
+        if IS_LAST and progress.iteration == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    model = build("gplvm", given, mine(400), comm=COMM, seed=0)
+    first = model.log_likelihood()
+    try:
+        model.optimize("minibatch", batch_size=100, callback=interrupt)
+    except KeyboardInterrupt:
+        found["interrupted"] = model.log_likelihood() - first
+    return found
+
+
 def errors(folder):
     """Each goes wrong on the last rank alone. What every rank then raises is returned."""
     model, forward = build("gplvm", rows=mine(30), comm=COMM), streaming.Stream.sums

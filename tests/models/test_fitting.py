@@ -5,14 +5,14 @@ import pytest
 from scipy import optimize, stats
 
 import psistats as ps
-from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression, load, sparse_gp
+from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression, load, objective
 from psistats.models.lbfgs import Lbfgs
 from tests.models.problems import KINDS, arrays, assert_close, build
 
 
 def sabotage(monkeypatch, error, when):
     """Raise ``error`` in evaluations for which ``when(number, noise)``. Returns the sound ones."""
-    collapse, noises, calls = sparse_gp.collapse, [], []
+    collapse, noises, calls = objective.collapse, [], []
 
     def failing(sums, Kuu, noise, *rest):
         calls.append(noise)
@@ -21,7 +21,7 @@ def sabotage(monkeypatch, error, when):
         noises.append(noise)
         return collapse(sums, Kuu, noise, *rest)
 
-    monkeypatch.setattr(sparse_gp, "collapse", failing)
+    monkeypatch.setattr(objective, "collapse", failing)
     return noises
 
 
@@ -107,28 +107,11 @@ def test_a_wholly_fixed_model_stays_put():
     np.testing.assert_array_equal(model.param_array, before)
 
 
-def test_messages_show_progress(capsys):
-    model = build("gplvm")
-    model.optimize(max_iters=2)
-    assert capsys.readouterr().out == ""
-    run = model.optimize("lbfgsb", max_iters=5, messages=True)
-    *_, last, status = capsys.readouterr().out.splitlines()
-    assert float(last.split()[-1]) == pytest.approx(model.log_likelihood())
-    assert status == run.status == "Maximum number of iterations reached"
-
-
 @pytest.mark.parametrize("name", ["scg", "org-bfgs"])
 def test_other_optimisers_of_paramz(name):
     model = build("regression")
     before, run = model.log_likelihood(), model.optimize(name, max_iters=10)
     assert model.log_likelihood() == -run.f_opt > before + 1
-
-
-def test_restarts_keep_the_best():
-    model = build("regression")
-    runs = model.optimize_restarts(3, verbose=False, max_iters=5)
-    assert len({run.f_opt for run in runs}) == 3
-    assert model.objective_function() == min(run.f_opt for run in runs)
 
 
 def test_a_failed_step_is_shortened_and_the_fit_goes_on(monkeypatch):

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from scipy import sparse
 
 import psistats as ps
-from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression
+from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression, flat
 from tests.models.problems import KINDS, arrays, assert_close, build
 
 WHOLE = np.random.default_rng(0).integers(-9, 9, (12, 3))
@@ -202,7 +202,7 @@ def test_checkgrad_notices_a_wrong_gradient(monkeypatch):
     model = build("spike_and_slab")
     assert model.checkgrad()
     assert model.X.binary_prob.checkgrad()
-    monkeypatch.setattr(model.kern, "_set_gradient", lambda _: model.kern.gradient.fill(7.0))
+    monkeypatch.setattr(flat, "write_slopes", lambda *_: model.gradient.fill(7.0))
     assert not model.kern.variance.checkgrad()
 
 

@@ -77,15 +77,17 @@ def test_a_prediction_holds_the_limit(is_uncertain):
 
 
 def test_new_rows_are_placed_within_the_limit_or_refused():
-    given = arrays(rows=600, points=16, outputs=200)
+    model = build("gplvm", arrays(rows=600, points=16, outputs=200))
     rows = WIDE[0][:20]  # with far more patterns than the model has
 
     def place(limit):
-        model = build("gplvm", given, backend=ps.PSICOMP(memory_limit=limit))
+        model._psicomp = ps.PSICOMP(memory_limit=limit)
         return traced(lambda: model.infer_newX(rows, max_iters=1))
 
-    error, peak = place(1_000_000)
-    assert peak < 1_000_000
-    placed, peak = place(least_of(error))
-    assert peak < least_of(error)
-    assert_close(placed.mean, place(None)[0].mean, 1e-8)
+    expected, error = place(None)[0], place(1000)[0]
+    for limit in (least_of(error), 1_000_000):
+        place(limit)  # which compiles what this blocking needs
+        placed, peak = place(limit)
+        assert peak < limit
+        assert_close(placed.mean, expected.mean, 1e-8)
+    assert isinstance(place(least_of(error) - 1)[0], MemoryError)

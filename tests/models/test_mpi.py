@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from psistats.models import load
-from tests.models.problems import arrays, assert_close, build
+from tests.models.problems import KINDS, arrays, assert_close, build
 
 ROOT, SECONDS = Path(__file__).parents[2], 120
 
@@ -105,6 +105,25 @@ def test_a_file_opens_on_any_number_of_ranks(runs, size):
     assert whole.constraints["fixed"].size == 2
 
 
+def test_minibatches_across_ranks(tmp_path):
+    first, *others = results_of("minibatches", 3, tmp_path)
+    for kind in KINDS:
+        alone = build(kind, arrays(rows=400, points=8, gaps=0.1), seed=0)
+        start = alone.log_likelihood()
+        alone.optimize("minibatch", max_iters=40, batch_size=100)
+        bound = first[kind][0]["bound"]
+        assert bound - start == pytest.approx(alone.log_likelihood() - start, rel=0.05)
+        assert_close(load(tmp_path / kind).log_likelihood(), bound, 1e-10)
+        for rank in others:
+            np.testing.assert_equal(*rank[kind])  # the same seed gives the same fit
+            np.testing.assert_equal(rank[kind][0]["shared"], first[kind][0]["shared"])
+    values, kept = first["restarts"]
+    assert kept == min(values) < max(values)
+    for rank in (first, *others):
+        assert (rank["stopped"], rank["restarts"]) == (2, first["restarts"])
+        assert rank["interrupted"] > 0
+
+
 def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
     (raised, gain), other = results_of("errors", 2, tmp_path)
     assert (raised, gain) == other
@@ -120,7 +139,7 @@ def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
         "backend": "RuntimeError: on rank 1: the device fell over",
         "interrupt": "KeyboardInterrupt: on rank 1",
         "save": "FileNotFoundError: on rank 0: cannot save",
-        "optimizer": "only the optimizer 'lbfgsb' works across ranks",
+        "optimizer": "only the optimizers 'lbfgsb' and 'minibatch' work across ranks",
     }
     for name, message in expected.items():
         assert message in raised[name]

@@ -1,0 +1,58 @@
+"""A fit that is of no use says so, and its remedy works."""
+
+import numpy as np
+import pytest
+
+import psistats as ps
+from psistats.models import BayesianGPLVM, FitWarning, SparseGPRegression
+
+pytestmark = pytest.mark.filterwarnings("error::psistats.errors.FitWarning")
+RNG = np.random.default_rng(0)
+X, NOISE = RNG.uniform(-3, 3, (300, 2)), RNG.normal(size=(300, 6))
+WAVES = np.sin(2 * X[:, :1]) * np.cos(X[:, 1:]) + 0.1 * NOISE[:, :1]
+
+
+def test_a_fit_that_takes_all_for_noise():
+    Y = 1e3 * (np.sin(X[:, :1] * np.linspace(0.2, 1, 6)) + 0.05 * NOISE)
+    model = BayesianGPLVM(Y, 1, kernel=ps.RBF(1e-6), noise_variance=1e7, center=True, seed=0)
+    with pytest.warns(FitWarning, match="explains nothing.*optimize_restarts") as caught:
+        model.optimize()
+    assert [each.filename for each in caught] == [__file__]
+    model.optimize_restarts(2, verbose=False, max_iters=200)
+    assert model.likelihood.variance[0] < 0.02 * Y.var()
+
+
+def test_restarts_on_pure_noise_say_so_once():
+    with pytest.warns(FitWarning, match="explains nothing") as caught:
+        SparseGPRegression(X, NOISE, seed=0).optimize_restarts(2, verbose=False)
+    assert len(caught) == 1
+
+
+def test_a_weak_signal_is_not_nothing():
+    model = SparseGPRegression(X[:, :1], NOISE + 0.3 * np.sin(X[:, :1]), seed=0)
+    model.optimize()
+    assert model.likelihood.variance[0] > 0.9 * model.Y.var(axis=0).mean()
+
+
+@pytest.mark.parametrize("optimizer", ["lbfgsb", "minibatch"])
+def test_too_few_inducing_points_for_the_function(optimizer):
+    few, enough = (SparseGPRegression(X, WAVES, num_inducing=count, seed=0) for count in (15, 45))
+    with pytest.warns(FitWarning, match="only 15 inducing points.*nats.*num_inducing=45"):
+        few.optimize(optimizer, max_iters=500)
+    enough.optimize(optimizer, max_iters=500)
+    assert enough.log_likelihood() > few.log_likelihood() + 50
+
+
+def test_too_few_inducing_points_for_the_dimensions_unless_the_kernel_is_linear():
+    Y = np.tanh(NOISE[:, :4] @ RNG.normal(size=(4, 12)) / 2)
+    with pytest.warns(FitWarning, match="a curve in each of the 4 dimensions"):
+        BayesianGPLVM(Y, 4, 5, seed=0).optimize(max_iters=200)
+    BayesianGPLVM(Y, 4, 5, ps.Linear(np.ones(4)), seed=0).optimize(max_iters=200)
+
+
+def test_a_fit_that_has_hardly_begun_is_not_judged():
+    model = SparseGPRegression(X, WAVES, num_inducing=2, seed=0)
+    model.optimize(max_iters=3)
+    model.optimize("minibatch", max_iters=3)
+    with pytest.warns(FitWarning):
+        model.optimize()
