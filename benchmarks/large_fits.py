@@ -25,7 +25,10 @@ TRUE_DIMENSIONS = 3
 @functools.cache
 def pixels(path):
     """(60,000, 784), from 0 to 1."""
-    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=16).reshape(-1, 784) / 255
+    return (
+        np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=16).reshape(-1, 784)
+        / 255
+    )
 
 
 @functools.cache

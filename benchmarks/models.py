@@ -203,8 +203,7 @@ def million(options):
 def ranks(options):
     """One and two ranks of one thread each. More are estimated from the bytes that two exchange."""
     one, two = (
-        in_new_process("ranks", options, launcher(size), OMP_NUM_THREADS="1")
-        for size in "12"
+        in_new_process("ranks", options, launcher(size), OMP_NUM_THREADS="1") for size in "12"
     )
     hop = two["exchanges"] * LATENCY + two["bytes_exchanged"] / BYTES_PER_SECOND
     return {

@@ -44,7 +44,6 @@ class Ascent:
         self._sums = self._first_sums(generator)
         self._sound = self.point
         for _ in range(passes):
-            # The ranks' longer batches should not all come first.
             for rows in np.array_split(generator.permutation(count), self.batches):
                 steps += 1
                 cooling = min(1.0, 2 * (1 - steps / (passes * self.batches)) + _COOLEST)

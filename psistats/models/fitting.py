@@ -11,6 +11,7 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.models.parameters import Positive
 from psistats.models.progress import Progress, choose_display
+from psistats.models.ranks import Unanimous
 
 
 class Stage(Protocol):
@@ -29,7 +30,7 @@ class Stage(Protocol):
         """
 
 
-class _Stopped(Exception):
+class _Stopped(Unanimous):
     """Leaves an optimiser that has no way of its own to be stopped."""
 
 

@@ -15,7 +15,7 @@ from psistats.rows import Rows
 
 def parts(model: Any, flat: Any) -> dict[str, Any]:
     """Views of an array that is laid out as ``param_array``, named as a program's arguments are."""
-    own = zip(Rows._fields, model.X.parameters if model._own_size else (), strict=False)
+    own = zip(Rows._fields, model.X.parameters if model._prior else (), strict=False)
     shapes = {name: parameter.shape for name, parameter in own}
     shapes.update(Z=model.Z.shape, theta=(model.kern.size,), noise=model.likelihood.variance.shape)
     pieces = np.split(flat, np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()]))

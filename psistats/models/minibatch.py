@@ -41,8 +41,10 @@ class MinibatchStage:
     def climb(self, fit: Fit) -> None:
         model, point = fit.model, fit.model._point()
         self._first, limits = fit.best.bound.value, flat.limits_of(model)
-        rows = Rows(*(each.copy() for each in arrays_of(point.rows))) if model._own_size else None
-        point = point._replace(Z=point.Z.copy(), rows=rows or point.rows)
+        rows = (
+            Rows(*(each.copy() for each in arrays_of(point.rows))) if model._prior else point.rows
+        )
+        point = point._replace(Z=point.Z.copy(), rows=rows)
         ascent = Ascent(model._problem(), point, limits, model.kern._places(), self._batch_size)
         generator = model._generator(model._ranks.rank, len(model.optimization_runs))
         steps = offered = 0

@@ -21,6 +21,12 @@ _ERROR_KINDS = (
 _SUMMED_AT_ONCE = 2**17  # MPI-3 counts in 32 bits, and takes buffers as long as the message
 
 
+class Unanimous(Exception):
+    """Every rank raises it at the same place, so it needs no roll call."""
+
+    _known_to_all_ranks = True
+
+
 class Ranks:
     """An mpi4py communicator, or with None this process alone.
 

@@ -62,6 +62,17 @@ def test_an_evaluation_sends_the_inputs_once_and_no_outputs(uploaded, kind):
     assert sent[1] - sent[0] == 40 * 8 * numbers
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_minibatches_run_on_the_device(uploaded, kind):
+    given = arrays(24, 3, gaps=0.1)
+    model, reference = (build(kind, given, backend=name, seed=0) for name in ("emulator", "numpy"))
+    first, options = model.log_likelihood(), {"max_iters": 2, "batch_size": 12}
+    assert uploaded(lambda: model.optimize(**options)) > 3 * uploaded(model.trigger_update)
+    reference.optimize(**options)
+    assert model.log_likelihood() > first
+    assert_close(model.param_array, reference.param_array, 1e-7)
+
+
 @pytest.mark.usefixtures("driver")
 @pytest.mark.parametrize("direct", [False, True])
 def test_a_sum_of_kernels_predicts_and_places_new_rows(direct):

@@ -54,6 +54,7 @@ def agreement(folder):
     extras["random"] = state(model)
 
     tiny = build("spike_and_slab", DATA["two rows"], mine(2), comm=COMM)
+    tiny.copy().optimize("minibatch", max_iters=3, batch_size=1)
     tiny.optimize(max_iters=2, checkpoint=folder / "tiny.npz")
     extras["tiny"] = state(load(folder / "tiny.npz", comm=COMM))
 

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 import psistats as ps
-from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression, load, objective, optimizers
+from psistats.models import (
+    SSGPLVM,
+    BayesianGPLVM,
+    SparseGPRegression,
+    ascent,
+    load,
+    objective,
+    optimizers,
+)
 from tests.models.problems import KINDS, arrays, assert_close, build
 
 DATA = arrays(rows=400, points=8)
@@ -146,6 +154,23 @@ def test_it_never_leaves_the_model_worse():
     before = model.param_array.copy()
     assert fit(model, 3).status.startswith("Stalled")
     np.testing.assert_array_equal(model.param_array, before)
+
+
+@pytest.mark.parametrize(("drift", "last_share"), [(-1e6, 0.25), (1e6, 1.0)])
+def test_the_rate_halves_each_time_that_the_bound_falls(drift, last_share, monkeypatch):
+    estimate, move, rates = objective.Objective.estimate, ascent.Ascent._move_shared, []
+
+    def drifting(*arguments):
+        return estimate(*arguments)._replace(value=drift * len(rates))
+
+    def noting(self, slopes, rate):
+        rates.append(rate)
+        move(self, slopes, rate)
+
+    monkeypatch.setattr(objective.Objective, "estimate", drifting)
+    monkeypatch.setattr(ascent.Ascent, "_move_shared", noting)
+    fit(build("gplvm", DATA, seed=0), 32)
+    assert rates[60] == last_share * rates[0]  # after two comparisons, and before the cooling
 
 
 def test_failed_steps_are_counted_and_passed_over(monkeypatch):
