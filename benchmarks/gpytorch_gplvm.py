@@ -13,25 +13,29 @@ from gpytorch import variational
 
 from psistats.models.changes import one_change
 
+_VARIANCE_RATE = 0.1
+
 
 class Setting(NamedTuple):
     batch_size: int
-    rate: float  # Adam's, for the shared parameters
-    row_rate: float
-    natural_rate: float = 0.0  # for the inducing variables, which take Adam's steps if it is 0
+    rate: float  # Adam's, for the kernel, the noise and Z
+    mean_rate: float
+    natural_rate: float  # for the inducing variables, where Adam does worse
+    first_variance: float  # of the latent points
 
 
-SETTINGS = (Setting(500, 0.03, 0.1), Setting(1000, 0.03, 0.1, 0.1))
+# From a search of about thirty, for short fits and for long ones.
+SETTINGS = (
+    Setting(500, 0.2, 0.1, 0.3, 0.1),
+    Setting(500, 0.2, 0.02, 0.3, 0.03),
+    Setting(500, 0.1, 0.01, 0.2, 0.005),
+)
 
 
 class Process(gpytorch.models.ApproximateGP):
-    def __init__(self, start, is_natural):
-        form = (
-            variational.NaturalVariationalDistribution
-            if is_natural
-            else variational.CholeskyVariationalDistribution
-        )
-        inducing = form(len(start.Z), batch_shape=torch.Size(start.Y.shape[1:]))
+    def __init__(self, start):
+        outputs = torch.Size(start.Y.shape[1:])
+        inducing = variational.NaturalVariationalDistribution(len(start.Z), batch_shape=outputs)
         super().__init__(variational.VariationalStrategy(self, tensor(start.Z), inducing))
         self.kernel = gpytorch.kernels.ScaleKernel(
             gpytorch.kernels.RBFKernel(ard_num_dims=start.Z.shape[1])
@@ -51,26 +55,28 @@ def fit(model, seconds, setting):
     """Moves one of our models to what GPyTorch finds in that time."""
     torch.manual_seed(0)
     Y = torch.tensor(model.Y - model.Y.mean(axis=0), dtype=torch.float32)
-    process = Process(model, setting.natural_rate > 0)
+    process = Process(model)
     likelihood = gpytorch.likelihoods.GaussianLikelihood()
     likelihood.noise = float(model.likelihood.variance[0])
-    first = torch.cat([tensor(model.X.mean), tensor(model.X.variance).log()], dim=1)
-    rows = torch.nn.Embedding.from_pretrained(first, freeze=False, sparse=True)
+    means, log_variances = (
+        torch.nn.Embedding.from_pretrained(first, freeze=False, sparse=True)
+        for first in (
+            tensor(model.X.mean),
+            torch.full(model.X.mean.shape, setting.first_variance).log(),
+        )
+    )
     elbo = gpytorch.mlls.VariationalELBO(likelihood, process, num_data=len(Y))
-
-    inducing = list(process.variational_parameters())
     optimizers = [
         torch.optim.Adam([*process.hyperparameters(), *likelihood.parameters()], setting.rate),
-        torch.optim.SparseAdam(rows.parameters(), setting.row_rate),
-        gpytorch.optim.NGD(inducing, len(Y), setting.natural_rate)
-        if setting.natural_rate
-        else torch.optim.Adam(inducing, setting.rate),
+        torch.optim.SparseAdam(means.parameters(), setting.mean_rate),
+        torch.optim.SparseAdam(log_variances.parameters(), _VARIANCE_RATE),
+        gpytorch.optim.NGD(process.variational_parameters(), len(Y), setting.natural_rate),
     ]
     began, batches = time.perf_counter(), []
     while (left := 1 - (time.perf_counter() - began) / seconds) > 0:
         batches = batches or list(torch.randperm(len(Y)).split(setting.batch_size))
         batch = batches.pop()
-        mean, log_variance = rows(batch).chunk(2, dim=1)
+        mean, log_variance = means(batch), log_variances(batch)
         X = mean + (log_variance / 2).exp() * torch.randn_like(mean)
         divergence = (mean**2 + log_variance.exp() - log_variance - 1).sum() / 2
         (divergence / len(batch) - elbo(process(X), Y[batch].T).sum()).backward()
@@ -81,8 +87,8 @@ def fit(model, seconds, setting):
             optimizer.zero_grad()
 
     with torch.no_grad(), one_change(model):
-        mean, log_variance = rows.weight.chunk(2, dim=1)
-        model.X.mean[:], model.X.variance[:] = mean.numpy(), log_variance.exp().numpy()
+        model.X.mean[:] = means.weight.numpy()
+        model.X.variance[:] = log_variances.weight.exp().numpy()
         model.Z[:] = process.variational_strategy.inducing_points.numpy()
         model.kern.variance[:] = process.kernel.outputscale.item()
         model.kern.lengthscale[:] = process.kernel.base_kernel.lengthscale.numpy()[0]
