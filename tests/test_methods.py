@@ -267,7 +267,8 @@ def test_values_match_integration(method, form):
 
 @pytest.mark.parametrize(("method", "columns"), [(GRID, 2), (PRODUCTS, 6)])
 def test_a_method_that_does_not_fit_the_limit_gives_way(method, columns):
-    kern, (Z, q, upstream) = ps.RBF(), random_case(count=1000, points=150, columns=columns)
+    """With many more points the pair loop needs as much as the grid, on narrow vectors."""
+    kern, (Z, q, upstream) = ps.RBF(), random_case(count=1000, points=60, columns=columns)
     q.variance[1:] = q.variance[0] if method == PRODUCTS else q.variance[1:]
     plan = ps.PSICOMP().plan(kern, Z, q)
     with pytest.raises(MemoryError) as refusal:
