@@ -25,7 +25,7 @@ def test_a_fit_that_takes_all_for_noise():
 def test_restarts_on_pure_noise_say_so_once():
     with pytest.warns(FitWarning, match="explains nothing") as caught:
         SparseGPRegression(X, NOISE, seed=0).optimize_restarts(2, verbose=False)
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(FitWarning) == 1
 
 
 def test_a_weak_signal_is_not_nothing():

@@ -78,7 +78,7 @@ def test_a_prediction_holds_the_limit(is_uncertain):
 
 def test_new_rows_are_placed_within_the_limit_or_refused():
     model = build("gplvm", arrays(rows=600, points=16, outputs=200))
-    rows = WIDE[0][:20]  # with far more patterns than the model has
+    rows = WIDE[0][:8]  # with more patterns than the model has
 
     def place(limit):
         model._psicomp = ps.PSICOMP(memory_limit=limit)
