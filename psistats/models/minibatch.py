@@ -1,6 +1,7 @@
 """Runs an `Ascent` on a model."""
 
 import functools
+import math
 from typing import Any
 
 from paramz.optimization import Optimizer
@@ -66,7 +67,8 @@ class MinibatchStage:
                         if fit.has_callback:
                             offer()
                         fit.end_iteration()
-                    fit.show(steps % ascent.batches / ascent.batches, ascent.bound)
+                    estimate = ascent.bound if math.isfinite(ascent.bound) else None  # none yet
+                    fit.show(steps % ascent.batches / ascent.batches, estimate)
         finally:
             self._steps = steps
             fit.failures += ascent.failures

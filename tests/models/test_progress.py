@@ -17,6 +17,7 @@ def test_a_log_gets_plain_lines(name, capsys):
     text = capsys.readouterr().out
     *_, last, status = text.splitlines()
     assert "\r" not in text
+    assert "inf" not in text
     assert float(last.split()[-1]) == pytest.approx(model.log_likelihood())
     assert status == run.status == "Maximum number of iterations reached"
 
