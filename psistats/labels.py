@@ -27,6 +27,14 @@ def names_of(value: Any) -> Names:
     return None if labels is None else [str(label) for label in labels]
 
 
+def as_columns(array: Array, value: Any) -> tuple[Array, Names]:
+    """``value``'s array with a vector as one column, and the names of the columns."""
+    if array.ndim != 1:
+        return array, names_of(value)
+    is_named = is_series(value) and value.name is not None
+    return array[:, None], [str(value.name)] if is_named else None
+
+
 def match(name: str, array: Array, given: Names, expected: Names, *, strict: bool = True) -> Array:
     """``array``, whose last axis has the ``given`` names, in the ``expected`` order.
 
@@ -62,10 +70,13 @@ def require_columns_in_step(name: str, given: Names, other: str, expected: Names
         )
 
 
-def require_rows_in_step(Y: Any, **others: Any) -> None:
+def unless_series(value: Any) -> Any:
+    """For an argument whose series has a value for each column, and so no labels of rows."""
+    return None if is_series(value) else value
+
+
+def require_rows_in_step(**by_row: Any) -> None:
     """Rows go by position, which is a mistake if two frames have the same rows in another order."""
-    # Apart from Y, a series has a value for each column.
-    by_row = {"Y": Y, **{name: value for name, value in others.items() if not is_series(value)}}
     indexes = [(name, _index(value)) for name, value in by_row.items() if _index(value) is not None]
     for place, (name, index) in enumerate(indexes):
         for other_name, other in indexes[:place]:

@@ -10,7 +10,7 @@ class Grid {
  public:
   using Shape = GridShape;
   static constexpr PsiMethod kMethod = PSI_GRID;
-  static constexpr Index kBlockRows = 128;
+  static constexpr Index kBlockRows = 128, kLeastBlocks = 8;
 
   // A quick test, before the rows are looked at.
   static bool may_suit(const Geometry& geometry, double cost_to_beat) {

@@ -11,7 +11,7 @@ class PairLoop {
  public:
   using Shape = Geometry;
   static constexpr PsiMethod kMethod = PSI_PAIR_LOOP;
-  static constexpr Index kBlockRows = Form::kBlockRows;
+  static constexpr Index kBlockRows = Form::kBlockRows, kLeastBlocks = 8;
 
   PairLoop(const Geometry& geometry, Workspace&)
       : geometry_(geometry), problem_(geometry.problem) {}

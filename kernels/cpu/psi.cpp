@@ -6,6 +6,7 @@
 #include "full_gaussian.hpp"
 #include "gaussian.hpp"
 #include "grid.hpp"
+#include "masked_pair_loop.hpp"
 #include "moments_vjp.hpp"
 #include "pair_loop.hpp"
 #include "shared_variance.hpp"
@@ -34,13 +35,17 @@ PsiStatus with_cheapest_method(const Geometry& geometry, Body&& body) {
     least = cost;
     return true;
   };
+  const bool is_masked = !problem.method && MaskedPairLoop<Form>::suits(problem) &&
+                         improves(Tag<MaskedPairLoop<Form>>{}, geometry);
   const bool shares = allows(PSI_MATRIX_PRODUCTS) && SharedVariance::suits(geometry) &&
                       improves(Tag<SharedVariance>{}, geometry);
   if (allows(PSI_GRID) && Grid::may_suit(geometry, least)) {
     const Grid::Shape shape(geometry);
     if (shape.is_usable() && improves(Tag<Grid>{}, shape)) return body(Tag<Grid>{}, shape);
   }
-  return shares ? body(Tag<SharedVariance>{}, geometry) : body(Tag<PairLoop<Form>>{}, geometry);
+  if (shares) return body(Tag<SharedVariance>{}, geometry);
+  if (is_masked) return body(Tag<MaskedPairLoop<Form>>{}, geometry);
+  return body(Tag<PairLoop<Form>>{}, geometry);
 }
 
 template <class Body>

@@ -11,7 +11,7 @@ class SharedVariance {
  public:
   using Shape = Geometry;
   static constexpr PsiMethod kMethod = PSI_MATRIX_PRODUCTS;
-  static constexpr Index kBlockRows = 256;
+  static constexpr Index kBlockRows = 256, kLeastBlocks = 8;
 
   static bool suits(const Geometry& geometry) {
     const Problem& problem = geometry.problem;

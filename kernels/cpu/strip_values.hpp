@@ -13,6 +13,7 @@ class StripValues {
         problem_(geometry.problem),
         weights_(workspace.by_row(problem_.forward * std::max<Index>(problem_.sums, 1), vectors)) {}
 
+  static Index line_size(const Geometry& geometry) { return round_up(geometry.pairs, kGroup); }
   static Index partial_size(const Geometry& geometry) {
     return geometry.problem.forward * geometry.problem.sums * line_size(geometry);
   }
@@ -55,8 +56,6 @@ class StripValues {
   }
 
  private:
-  static Index line_size(const Geometry& geometry) { return round_up(geometry.pairs, kGroup); }
-
   PSI_NOINLINE void deliver_mirrored(const Strip& strip, const Table& values) const {
     for (Index row = 0; row < block_.rows; ++row) {
       double* slice = problem_.values + (block_.first + row) * problem_.slice_size();

@@ -3,6 +3,7 @@
 // A method is made from its Shape (the geometry, or more) and a workspace, and holds what all
 // threads share. It has:
 //   kMethod, kBlockRows       its name in the C interface, and the rows that suit a block
+//   kLeastBlocks              that a few rows are split into
 //   cost()                    the time of both passes, in multiply-adds
 //   partial_size()            the numbers that a block leaves to be added up
 //   Worker                    one thread's tables
@@ -44,8 +45,8 @@ PsiPlan make_plan(const typename Method::Shape& shape) {
   };
 
   // A few rows are split in smaller blocks, so that a large M still keeps several cores busy.
-  const Index wanted =
-      problem.block_rows ? problem.block_rows : std::min(Method::kBlockRows, problem.rows / 8);
+  const Index usual = std::min(Method::kBlockRows, problem.rows / Method::kLeastBlocks);
+  const Index wanted = problem.block_rows ? problem.block_rows : usual;
   Index groups = std::max<Index>(1, divide_up(std::min(wanted, problem.rows), kGroupRows));
   const Index least_bytes = shared_bytes + worker_bytes(1) + slot_bytes;
   const Index budget = limit_of(problem, least_bytes) - shared_bytes;

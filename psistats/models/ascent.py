@@ -10,6 +10,7 @@ import numpy as np
 
 from psistats.arrays import Array, Indices
 from psistats.models import natural, start
+from psistats.models.covariates import with_covariates
 from psistats.models.kernel_parameters import reaches
 from psistats.models.limits import Limits
 from psistats.models.objective import Objective, Point, Slopes
@@ -34,7 +35,8 @@ class Ascent:
         self.batches = math.ceil(objective.data.total_rows / batch_size)  # in a pass
         self.bound = -math.inf  # as estimated from the latest steps
         self.failures, self.last_failure = 0, ""
-        self._spread = start.moments(point.rows.mean, objective.ranks)[1]
+        inputs = with_covariates(point.rows, objective.data.known.covariates)
+        self._spread = start.moments(inputs.mean, objective.ranks)[1]
         self._caution = 1.0  # a factor on the rates, which falls when the bound does
         self._slope, self._square, self._steps = np.zeros(1), np.zeros(1), 0  # Adam's averages
 
@@ -82,14 +84,18 @@ class Ascent:
             return self.bound
 
     def _step(self, rows: Indices, cooling: float) -> float:
-        here, unused = self._at(rows), self._limits.fixed
-        found = self._objective.batch(rows).estimate(here, self._sums, self.batches, unused)
+        batch, here = self._objective.batch(rows), self._at(rows)
+        found = batch.estimate(here, self._sums, self.batches, self._limits.fixed)
         self._sound = self.point
         total = self._objective.data.total_rows
         share = min(_SUMS_RATE, total / self.batches / (_ROWS_A_POINT * len(here.Z))) * cooling
         self._sums = self._sums.toward(found.sums, max(share, 1 / self.batches))
-        if found.slopes.rows:
-            moved = natural.stepped(here.rows, found.slopes.rows, _ROW_RATE * self._caution**0.5)
+        if batch.prior and found.slopes.rows:
+            rate, reach = (
+                _ROW_RATE * self._caution**0.5,
+                natural.reach(here.rows, batch.prior.variance),
+            )
+            moved = natural.stepped(here.rows, found.slopes.rows, rate, reach)
             moved = self._limits.applied_to_rows(here.rows, moved, rows)
             for every, some in zip(arrays_of(self.point.rows), arrays_of(moved), strict=True):
                 every[rows] = some
@@ -101,13 +107,12 @@ class Ascent:
         kernel, Z, noise, rows = self.point
         theta = kernel.flatten(Z.shape[1])[1]
         dtheta = np.bincount(self._ties, slopes.theta)[self._ties]
-        slope = np.concatenate([theta * dtheta, [noise * slopes.noise], slopes.Z.ravel()])
-        step = rate * self._adam(slope)
+        slope = np.concatenate([theta * dtheta, noise * slopes.noise, slopes.Z.ravel()])
+        of_theta, of_noise, of_Z = np.split(rate * self._adam(slope), [len(theta), -Z.size])
         width = np.minimum(self._spread, reaches(kernel, Z.shape[1]))
-        Z = self._limits.applied("Z", Z, Z + width * step[len(theta) + 1 :].reshape(Z.shape))
-        old = np.array([noise])
-        noise = self._limits.applied("noise", old, old * np.exp(step[len(theta)])).item()
-        theta = self._limits.applied("theta", theta, theta * np.exp(step[: len(theta)]))
+        Z = self._limits.applied("Z", Z, Z + width * of_Z.reshape(Z.shape))
+        noise = self._limits.applied("noise", noise, noise * np.exp(of_noise))
+        theta = self._limits.applied("theta", theta, theta * np.exp(of_theta))
         self.point = Point(kernel.with_theta(theta), Z, noise, rows)
 
     def _adam(self, slope: Array) -> Array:

@@ -4,8 +4,8 @@ With Kuu = L Lᵀ and noise precision β, an output y with n observed rows contr
 
     -½ [n log(2π/β) + β yᵀy + β (psi0 - tr A) + log det B - β cᵀw]
 
-where A = L⁻¹ psi2 L⁻ᵀ, B = I + β A, c = L⁻¹ psi1ᵀ y and w = β B⁻¹ c. Outputs with the same gaps
-share A and B.
+in the terms of `inducing`, where w is the mean. A row's noise scale divides its part of each sum,
+and adds its logarithm within the brackets.
 """
 
 import contextlib
@@ -15,13 +15,13 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from psistats.arrays import Array
-from psistats.models.observations import Observations
+from psistats.models import inducing
+from psistats.models.inducing import Covariances, Optimum, diagonal
+from psistats.models.observations import Observations, Totals
 from psistats.models.streaming import Sums
-from psistats.rows import blocks
 
 _EPSILON = float(np.finfo(np.float64).eps)
 _LAST_RESORTS = (0.0, *np.logspace(-12, -3, 10))  # jitters, as fractions of Kuu's diagonal
-_ENTRIES_AT_ONCE = 2**13  # of the patterns' matrices
 
 
 class Bound(NamedTuple):
@@ -30,19 +30,21 @@ class Bound(NamedTuple):
     value: float
     dsums: Sums
     dKuu: Array  # (M, M)
-    dnoise: float
+    dnoise: Array  # (D,)
     woodbury_vector: Array  # (M, D)
     factor: Array  # (M, M): L
-    cores: Array  # (K, M, M): I - B⁻¹
+    covariances: Covariances
     lost: float  # β (psi0 - tr A) / 2, which more inducing points would take to 0
     jitter: float = 0.0
     added_jitter: float = 0.0
     kernel: Any = None  # that gave Kuu
+    identity: Any = None  # an object that no other evaluation has
 
 
 def entries(points: int, data: Observations) -> int:
     """The numbers that `collapse` needs beside the sums and the posterior, at the most."""
-    return points**2 * 10 * (1 + _patterns_at_once(points, data)) + 6 * points * len(data.pattern)
+    by_pattern = points**2 * 8 * inducing.patterns_at_once(points, data)
+    return points**2 * 10 + by_pattern + 12 * points * len(data.pattern)
 
 
 def usual_jitter(data: Observations) -> float:
@@ -50,12 +52,14 @@ def usual_jitter(data: Observations) -> float:
     return float(np.sqrt(_EPSILON * data.total_rows))
 
 
-def _patterns_at_once(points: int, data: Observations) -> int:
-    return min(len(data.pattern_sizes), max(1, _ENTRIES_AT_ONCE // points**2))
+def log_likelihood(totals: Totals, beta: Array, residuals: Array) -> float:
+    """Of all outputs, from each one's precision and sum of squared residuals."""
+    terms = totals.counts * np.log(2 * np.pi / beta) + totals.log_scales + beta * residuals
+    return float(-terms.sum() / 2)
 
 
 def collapse(
-    sums: Sums, Kuu: Array, noise: float, jitter: float | None, data: Observations
+    sums: Sums, Kuu: Array, noise: Array, jitter: float | None, data: Observations
 ) -> Bound:
     """The bound, with more than ``jitter`` on Kuu's diagonal only where rounding demands it.
 
@@ -67,62 +71,61 @@ def collapse(
     identity, scale = np.eye(len(Kuu)), Kuu.diagonal().mean()
     usual = usual_jitter(data) if jitter is None else 0.0
     base = (jitter or 0.0) + usual * scale
+    beta = np.broadcast_to(1 / noise, data.pattern.shape)
     for extra in _LAST_RESORTS:
         with contextlib.suppress(np.linalg.LinAlgError):
-            bound = _collapse(sums, Kuu + (base + extra * scale) * identity, 1 / noise, data)
+            bound = _collapse(sums, Kuu + (base + extra * scale) * identity, beta, data)
             # The jitter follows Kuu's diagonal, and so has a part in the gradient.
             dKuu = bound.dKuu + (usual + extra) * bound.dKuu.diagonal().mean() * identity
             return bound._replace(dKuu=dKuu, jitter=float(base), added_jitter=float(extra * scale))
     raise np.linalg.LinAlgError(
         f"the Cholesky factorisation fails with any reasonable jitter, at a noise variance of "
-        f"{noise:.3g} and a kernel variance of {scale:.3g}"
+        f"{noise.min():.3g} and a kernel variance of {scale:.3g}"
     )
 
 
-def _collapse(sums: Sums, Kuu: Array, beta: float, data: Observations) -> Bound:
-    identity, sizes = np.eye(len(Kuu)), data.pattern_sizes
+def _collapse(sums: Sums, Kuu: Array, beta: Array, data: Observations) -> Bound:
     factor: Any = np.linalg.cholesky(Kuu)
-    whitener = solve_triangular(factor, identity, lower=True, check_finite=False)
-    groups = blocks(len(sizes), _patterns_at_once(len(Kuu), data))
-    c = sums.psi1 @ whitener.T
-    w, shrinkage, total_A = np.empty(c.shape), np.empty(sums.psi2.shape), np.zeros(Kuu.shape)
-    explained = log_det = 0.0
-    for group in groups:
-        # Once psi2's rounding error rivals B's identity, the value is noise and mostly too high.
-        if _EPSILON * beta * np.max(np.einsum("kmm->km", sums.psi2[group]) @ whitener.T**2) > 1:
-            raise np.linalg.LinAlgError("Kuu is too near singular")
-        A = whitener @ sums.psi2[group] @ whitener.T
+    whitener = solve_triangular(factor, np.eye(len(Kuu)), lower=True, check_finite=False)
+    unwhitener = whitener.T.copy()
+    # Once psi2's rounding error rivals B's identity, the value is noise and mostly too high.
+    rounding = _EPSILON * np.max(diagonal(sums.psi2) @ unwhitener**2, axis=1)
+    if np.max(beta * rounding[data.pattern]) > 1:
+        raise np.linalg.LinAlgError("Kuu is too near singular")
+
+    c, precisions = sums.psi1 @ unwhitener, np.bincount(data.pattern, beta)
+    missed, residuals = sums.psi0.copy(), data.totals.squares.copy()
+    roots, solved, log_det = np.empty(sums.psi2.shape), [], 0.0
+    total = np.zeros(Kuu.shape)  # twice the gradient for Kuu, whitened
+    for patterns, columns in inducing.groups(len(Kuu), data):
+        A = whitener @ sums.psi2[patterns] @ unwhitener
         A = (A + A.swapaxes(1, 2)) / 2
-        factors = np.linalg.cholesky(identity + beta * A)
-        roots = np.linalg.inv(factors)
-        shrinkage[group] = identity - roots.swapaxes(1, 2) @ roots
-        total_A += np.tensordot(sizes[group], A, 1)
-        log_det += 2 * sizes[group] @ np.log(np.einsum("kmm->km", factors)).sum(axis=1)
-        for pattern, root in enumerate(roots, group.start):
-            columns = data.pattern == pattern
-            half = beta * c[columns] @ root.T
-            w[columns] = half @ root
-            explained += np.vdot(half, half) / beta  # cᵀw, as a sum of squares
-
-    missed = sums.psi0 - np.trace(total_A)
-    unexplained = data.squares - explained + missed
-    value = -(data.count * np.log(2 * np.pi / beta) + beta * unexplained + log_det) / 2
-
-    def unwhiten(matrices: Array) -> Array:
-        return whitener.T @ matrices @ whitener
+        optimum = Optimum(A, c[columns], beta[columns])
+        roots[patterns], optimum.roots = optimum.roots, roots[patterns]
+        solved.append((patterns, columns, optimum))
+        total -= np.tensordot(precisions[patterns], A, 1)
+        missed[patterns] -= diagonal(A).sum(axis=1)
+        residuals[columns] += missed[patterns, None] - optimum.explained
+        log_det += np.broadcast_to(optimum.log_dets, columns.shape).sum()
 
     # Nothing can fail from here on, so no other jitter will need psi2.
-    dpsi2, total_core = sums.psi2, np.zeros(Kuu.shape)
-    for group in groups:
-        core = sizes[group, None, None] * shrinkage[group]
-        for pattern, matrix in enumerate(core, group.start):
-            own = w[data.pattern == pattern]
-            matrix -= own.T @ own
-        total_core += core.sum(axis=0)
-        dpsi2[group] = beta / 2 * unwhiten(core)
-    woodbury_vector = w @ whitener
-    dsums = Sums(np.array(-beta / 2), beta * woodbury_vector, dpsi2)
-    dKuu = unwhiten(total_core - beta * total_A) / 2
-    dnoise = beta * (beta * unexplained + np.trace(total_core) - data.count) / 2
-    posterior = woodbury_vector.T, factor, shrinkage
-    return Bound(float(value), dsums, dKuu, float(dnoise), *posterior, float(beta * missed / 2))
+    dpsi2, means, gains = sums.psi2, np.empty(c.shape), np.empty(c.shape)
+    dnoise = beta * residuals - data.totals.counts
+    for patterns, columns, optimum in solved:
+        plain, weighted = optimum.cores()
+        total += plain
+        np.matmul(unwhitener @ weighted, whitener / 2, out=dpsi2[patterns])
+        dnoise[columns] += optimum.traces()
+        means[columns], gains[columns] = optimum.means, optimum.gains
+    woodbury_vector = means @ whitener
+    return Bound(
+        value=log_likelihood(data.totals, beta, residuals) - float(log_det) / 2,
+        dsums=Sums(-precisions / 2, beta[:, None] * woodbury_vector, dpsi2),
+        dKuu=unwhitener @ total @ whitener / 2,
+        dnoise=beta * dnoise / 2,
+        woodbury_vector=woodbury_vector.T,
+        factor=factor,
+        covariances=Covariances(roots, None if (gains == 1).all() else gains),
+        lost=float(precisions @ missed / 2),
+        identity=object(),
+    )

@@ -6,8 +6,7 @@ import numpy as np
 
 from psistats.covariances.kernels import Linear, Static, White
 from psistats.errors import FitWarning, warn
-from psistats.models.observations import column_means
-from psistats.models.outputs import less, row_blocks
+from psistats.models.residuals import Residuals
 
 _ALL_NOISE = 0.9  # of the data's variance
 _RELEVANT = 0.1  # of the greatest relevance
@@ -21,15 +20,17 @@ def diagnose(model: Any) -> None:
 
 
 def _explains_nothing(model: Any) -> str | None:
-    data, noise = model._data, model.likelihood.variance.values.item()
-    means = column_means(data.Y, model._ranks)
-    squares = sum(np.nansum(less(means, data.Y, block) ** 2) for block in row_blocks(data.Y))
-    variance = model._ranks.sum(squares)[0] / data.count
-    if variance == 0 or noise < _ALL_NOISE * variance:
+    data, noises = model._data, model.likelihood.variance.values
+    counts, variances = data.totals.counts, Residuals(data, None, model._ranks).mean_squares()
+    if len(noises) == 1:
+        variances = np.full(len(counts), np.average(variances, weights=counts))
+    noises = noises * np.exp(data.totals.log_scales.sum() / data.count)  # of a typical row
+    if not variances.all() or np.any(noises < _ALL_NOISE * variances):
         return None
     # A weak signal in many rows is real, and shows as a bound above that of noise alone.
-    if model.log_likelihood() > -data.count / 2 * (np.log(2 * np.pi * variance) + 1):
+    if model.log_likelihood() > -counts @ (np.log(2 * np.pi * variances) + 1) / 2:
         return None
+    noise, variance = noises.mean(), variances.mean()
     return (
         f"the fit explains nothing: its noise variance is {noise:.3g}, and the data's variance is "
         f"{variance:.3g}. Unless Y is pure noise, standardise its columns, start from a lower "
@@ -42,7 +43,7 @@ def _lacks_points(model: Any) -> str | None:
     leaves = bound.kernel.leaves()
     if points >= model._data.total_rows or all(isinstance(k, Linear | Static) for k in leaves):
         return None
-    relevance = model.relevance()
+    relevance = model.relevance(standardized=True)
     relevant = int(np.sum(relevance > _RELEVANT * relevance.max()))
     lost = bound.lost / model._data.count
     if points <= 2 * relevant:  # a curve needs two points beside the centre, a plane needs one

@@ -45,6 +45,11 @@ def constrain_by_default(model: Any) -> None:
     for constraint, mask in masks.items():
         for name, part in parts(model, mask).items():
             part[...] = _default_constraint(name) is constraint
+    if model._prior and np.any(is_known := model._prior.is_known):
+        masks[__fixed__] = np.zeros(model.size, bool)
+        fixed = parts(model, masks[__fixed__])
+        fixed["mean"][...] = fixed["variance"][...] = is_known
+        masks[Positive()] &= ~masks[__fixed__]
     set_constraints(model, {constraint: np.flatnonzero(mask) for constraint, mask in masks.items()})
 
 

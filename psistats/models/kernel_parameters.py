@@ -80,19 +80,20 @@ def name_leaves(kernel: Kernel) -> dict[str, Leaf]:
     return named
 
 
-def relevance(kernel: Kernel, columns: int) -> Array:
+def relevance(kernel: Kernel, units: Array) -> Array:
     """(Q,): the root of variance / lengthscale², or of linear variances, added over the terms.
 
-    In a product, each factor's share is scaled by the others' variance at x = (1, ..., 1).
+    Each column is measured in its ``units`` (Q,). In a product, each factor's share is scaled by
+    the others' variance at one unit in every column.
     """
-    total = np.zeros(columns)
-    for leaf, factor in kernel.sensitivities(np.ones((1, columns))):
-        dims = list(leaf.columns_of(columns))
+    total = np.zeros(len(units))
+    for leaf, factor in kernel.sensitivities(units[None]):
+        dims = list(leaf.columns_of(len(units)))
         if isinstance(leaf, Stationary | StdPeriodic):
             total[dims] += factor * leaf.variance * np.float_power(_length(leaf), -2)
         elif isinstance(leaf, Linear):
             total[dims] += factor * leaf.variances
-    return np.sqrt(total)
+    return units * np.sqrt(total)
 
 
 def reaches(kernel: Kernel, columns: int) -> Array:

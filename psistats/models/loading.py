@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from psistats.expectations.rules import RuleSize
+from psistats.inputs import Gaussian
 from psistats.models import archive, encoding
 from psistats.models.gplvm import SSGPLVM, BayesianGPLVM
 from psistats.models.ranks import Ranks
@@ -11,6 +12,7 @@ from psistats.models.regression import SparseGPRegression
 from psistats.psicomp import PSICOMP
 
 _MODELS = {model._saved_as: model for model in (BayesianGPLVM, SSGPLVM, SparseGPRegression)}
+_NAMES = "input_names", "output_names", "covariate_names"
 
 
 def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: Any = None) -> Any:
@@ -26,10 +28,12 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
         with archive.blame(path):
             build = _MODELS[header["model"]]
             if header["version"] == 1:
-                header.update(rule={"nodes": header["nodes"]}, input_names=None, output_names=None)
+                header.update(dict.fromkeys(_NAMES), rule={"nodes": header["nodes"]}, seed=0)
             rule = encoding.decode_rule(header["rule"])
-            seed = int(header.get("seed", 0))
-            names = header["input_names"], header["output_names"]
+            seed, names = int(header["seed"]), [header[key] for key in _NAMES]
+            prior = None
+            if "prior_mean" in arrays:
+                prior = Gaussian(arrays.pop("prior_mean"), arrays.pop("prior_variance"))
             arguments = {"kernel": encoding.decode_kernel(header["kernel"]), **header["arguments"]}
             masks = {
                 tuple(key): arrays.pop(f"constraint{number}")
@@ -39,8 +43,9 @@ def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: An
             backend = PSICOMP(backend, cache=False)
         if rule != RuleSize() and not encoding.encode_rule(backend):
             backend = backend._with(rule=rule)
-    model = build(**arrays, **arguments, backend=backend, comm=comm)
+    model = build._from_saved(prior, **arrays, **arguments, backend=backend, comm=comm)
     with ranks.together(), archive.blame(path):
         encoding.apply_constraints(model, masks)
-    model._input_names, model._data.names, model._seed = *names, seed
+    model._input_names, model._data.names, model._data.covariate_names = names
+    model._seed = seed
     return model

@@ -11,7 +11,14 @@ from psistats.rows import Rows
 
 LEAST_PROBABILITY = 1e-10
 # The gradient says little about what lies further off than these, in each coordinate.
-REACH = np.array([0.5, 3.0, 1.0])[:, None, None]
+_REACH = np.array([0.5, 3.0, 1.0])
+
+
+def reach(rows: Rows, prior_variance: Array | float) -> Array:
+    """The longest steps. The mean's is in units of the prior's standard deviation."""
+    found = np.tile(_REACH[: 2 if rows.probability is None else 3, None, None], rows.mean.shape)
+    found[0] *= np.sqrt(prior_variance)
+    return found
 
 
 def slopes(rows: Rows, drows: Rows) -> Array:
@@ -39,12 +46,11 @@ def moved(rows: Rows, step: Array) -> Rows:
     return Rows(mean, variance, on.clip(2 * LEAST_PROBABILITY, 1 - 2 * LEAST_PROBABILITY))
 
 
-def stepped(rows: Rows, drows: Rows, rate: float) -> Rows:
+def stepped(rows: Rows, drows: Rows, rate: float, longest: Array) -> Rows:
     """A ``rate`` of 1 takes a row to its best, if the likelihood is a diagonal Gaussian."""
     step = rate * metric(rows) * slopes(rows, drows)
     # It is the precision that moves in a straight line, and it must stay positive.
     widening = 1 / (1 - np.minimum(step[1], 0.7 * rate))
     step[0] *= widening
     step[1] = np.log(widening)
-    reach = REACH[: len(step)]
-    return moved(rows, step.clip(-reach, reach))
+    return moved(rows, step.clip(-longest, longest))

@@ -2,43 +2,53 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from psistats.arrays import Array, Indices
 from psistats.errors import MemoryLimitError
-from psistats.models.bound import Bound
+from psistats.models import natural
 from psistats.models.objective import Objective, Point
-from psistats.models.observations import Observations
+from psistats.models.observations import Known, Observations
 from psistats.models.parameters import arrays_of, centres
+from psistats.models.priors import Prior
 from psistats.models.ranks import Ranks
 from psistats.models.row_ascent import climb, entries_for_a_row
 from psistats.models.streaming import Sums
-from psistats.prediction.process import solve
+from psistats.prediction.process import Process
 from psistats.rows import Rows, blocks
 
 _ROOM = 2**26  # bytes, in the place of a limit that is higher or not set
 
 
+class NewRows(NamedTuple):
+    """Their outputs, with NaN for the gaps, and all else that is known of them."""
+
+    Y: Array
+    known: Known
+    prior: Prior  # by row
+
+    def cut(self, rows: Any) -> "NewRows":
+        return NewRows(self.Y[rows], self.known.cut(rows), self.prior.cut(rows))
+
+
 class Fitted(NamedTuple):
-    """A model's objective, its parameters, and the bound there."""
+    """A model's objective, its parameters, the process there, and some of its rows' inputs."""
 
     objective: Objective
     point: Point
-    bound: Bound
+    process: Process
+    landmarks: Rows  # with their covariates
 
-    def place(
-        self, Y: Array, landmarks: Rows, predict: Callable[[Array], Array], max_iters: int
-    ) -> Rows:
-        """Each row of ``Y`` climbs from the one of ``landmarks`` whose prediction is nearest."""
-        placed = landmarks.cut(np.zeros(len(Y), dtype=np.intp))
-        size = max(1, self._room // 4 // self._entries_for_a_row(Y))
-        pending = blocks(len(Y), size)[::-1]
+    def place(self, new: NewRows, max_iters: int) -> Rows:
+        """Each row climbs from the landmark that suits it best."""
+        placed = self._starts(np.zeros(len(new.Y), dtype=np.intp), new.prior)
+        pending = blocks(len(new.Y), self.rows_at_once(self._entries_for_a_row))[::-1]
         while pending:
             block = pending.pop()
             try:
-                found = self._place_block(Y[block], landmarks, predict, max_iters)
+                found = self._place_block(new.cut(block), max_iters)
             except MemoryLimitError:  # fewer rows have fewer patterns of gaps
                 if (middle := (block.start + block.stop) // 2) == block.start:
                     raise
@@ -48,67 +58,121 @@ class Fitted(NamedTuple):
                 target[block] = array
         return placed
 
+    def likeliest(
+        self, new: NewRows, count: int, has_prior: bool = True, is_sample: bool = False
+    ) -> Indices:
+        """(N, count): the landmarks that suit each row best, or a sample by how well they do.
+
+        The sample matters where a row suits many. It is the same at every call.
+        """
+        points, columns = centres(self.landmarks), self.columns
+        latent, covariates = points[:, :columns], points[:, columns:]
+        luck = is_sample * np.random.default_rng(0).gumbel(size=len(points))
+        # Even a known entry need not be met more closely than the landmarks are spaced.
+        blur = (
+            self.landmarks.variance[:, :columns].mean(axis=0) + 1e-4 * latent.var(axis=0) + 1e-150
+        )
+
+        def features(outputs: Array, X: Array, covariates: Array | None) -> Array:
+            """Small, as their squares are expanded, and free of the covariates' additive effect."""
+            origin = points[:1]
+            if covariates is not None and covariates.size:
+                origin = np.c_[np.tile(latent[0], (len(X), 1)), covariates]
+            return np.c_[outputs - self.means(origin), X - latent[0]]
+
+        # A few arrays of a block by D and of a block by a block, in a quarter of the room.
+        widest = new.Y.shape[1] + columns + 2 * len(self.point.Z)
+        size = max(1, min(self._room // 48 // widest, math.isqrt(self._room // 64)))
+        found, least = np.zeros((len(new.Y), count), np.intp), np.full((len(new.Y), count), np.inf)
+        for some in blocks(len(points), size):
+            theirs = features(self.means(points[some]), latent[some], covariates[some]).T
+            for block in blocks(len(new.Y), size):
+                Y, known, prior = new.cut(block)
+                ours = np.nan_to_num(features(Y, prior.mean, known.covariates))
+                weights = np.c_[
+                    ~np.isnan(Y) / self.noise(known), has_prior / (prior.variance + blur)
+                ]
+                costs = weights @ theirs**2 / 2 - (weights * ours) @ theirs - luck[some]
+                costs = np.hstack([least[block], costs])
+                best = np.argpartition(costs, count - 1, axis=1)[:, :count]
+                earlier = np.take_along_axis(found[block], np.minimum(best, count - 1), axis=1)
+                found[block] = np.where(best < count, earlier, best - count + some.start)
+                least[block] = np.take_along_axis(costs, best, axis=1)
+        return found
+
+    def means(self, X: Array) -> Array:
+        """(N, D): the predictions at certain inputs (N, Q + C), without their variances' cost."""
+        process, offset = self.process, self.objective.data.offset
+        return process.kernel.covariance(X, process.Z) @ process.weights + offset
+
+    def noise(self, known: Known) -> Array:
+        """The noise variances of some rows, which broadcast to (N, D)."""
+        return self.point.noise * (1.0 if known.noise_scale is None else known.noise_scale[:, None])
+
+    def rows_at_once(self, entries: int) -> int:
+        """How many rows of so many ``entries`` fit in a quarter of the room, or else 1."""
+        return max(1, self._room // 4 // entries)
+
+    def require_room(self, entries: int) -> None:
+        """Raise unless one such row fits in a quarter of the memory limit."""
+        if (
+            limit := self.objective.psicomp._options.settings.memory_limit
+        ) and limit < 32 * entries:
+            raise MemoryLimitError(limit, 32 * entries)
+
+    @property
+    def columns(self) -> int:
+        """Q, without the covariates."""
+        return self.point.rows.mean.shape[1]
+
     @property
     def _room(self) -> int:
         return min(self.objective.psicomp._options.settings.memory_limit or _ROOM, _ROOM) // 8
 
-    def _entries_for_a_row(self, Y: Array) -> int:
-        return entries_for_a_row(self.point.Z.shape[1]) + 4 * Y.shape[1]
+    @property
+    def _entries_for_a_row(self) -> int:
+        return entries_for_a_row(self.point.Z.shape[1]) + 4 * self.process.outputs
 
-    def _place_block(
-        self, Y: Array, landmarks: Rows, predict: Callable[[Array], Array], max_iters: int
-    ) -> Rows:
-        data = Observations(Y, self.objective.data.offset, Ranks())
+    def _starts(self, chosen: Indices, prior: Prior) -> Rows:
+        mean, variance, on = self.landmarks.cut(np.s_[chosen, : self.columns])
+        # Either the landmark or the new row may have entries that are known.
+        variance = np.where(variance > 0, np.minimum(variance, prior.variance), prior.variance)
+        return Rows(np.where(prior.is_known, prior.mean, mean), variance, on)
+
+    def _place_block(self, new: NewRows, max_iters: int) -> Rows:
+        data = Observations(new.Y, self.objective.data.offset, new.known, Ranks())
         reserved = len(self.point.Z) ** 2 * (max(2, len(data.pattern_sizes)) + 5)
-        reserved += len(Y) * self._entries_for_a_row(Y)
-        objective = self.objective._replace(data=data, ranks=Ranks())
-        any_rows = landmarks.cut(np.zeros(len(Y), dtype=np.intp))
+        reserved += len(new.Y) * self._entries_for_a_row
+        objective = self.objective._replace(data=data, prior=new.prior, ranks=Ranks())
+        any_rows = self._starts(np.zeros(len(new.Y), dtype=np.intp), new.prior)
         objective.stream(self.point._replace(rows=any_rows), reserved, by_row=True)  # may refuse
-        first = landmarks.cut(_nearest(Y, centres(landmarks), predict, self._room))
-        return climb(first, self._evaluator(objective, reserved), max_iters)
+        first = self._starts(self.likeliest(new, 1)[:, 0], new.prior)
+        longest = natural.reach(first, new.prior.variance)
+        return climb(first, self._evaluator(objective, reserved), longest, max_iters)
 
     def _evaluator(
         self, objective: Objective, reserved: int
     ) -> Callable[[Indices, Rows], tuple[Array, Rows]]:
-        upstream, prior = self._upstream(objective.data), objective.prior
-        assert prior is not None
+        upstream = self._upstream(objective.data)
 
         def evaluate(which: Indices, rows: Rows) -> tuple[Array, Rows]:
-            point = self.point._replace(rows=rows)
-            stream = objective.batch(which).stream(point, reserved, by_row=True)
-            drows = rows.zeros()
-            return stream.by_row(upstream, drows) - prior.divergences(rows, drows), drows
+            batch, drows = objective.batch(which), rows.zeros()
+            assert batch.prior is not None
+            stream = batch.stream(self.point._replace(rows=rows), reserved, by_row=True)
+            return stream.by_row(upstream, drows) - batch.prior.divergences(rows, drows), drows
 
         return evaluate
 
     def _upstream(self, new: Observations) -> Sums:
         """The new rows' expected log likelihood is linear in their sums, with these factors."""
-        bound, trained = self.bound, self.objective.data
-        precision, weights = -2 * bound.dsums.psi0, bound.woodbury_vector
-        psi2 = np.empty((len(new.pattern_sizes), len(weights), len(weights)))
-        whitener = solve(bound.factor, np.eye(len(weights)))
+        process, beta = self.process, np.broadcast_to(1 / self.point.noise, new.pattern.shape)
+        assert process.cores is not None
+        psi2 = np.empty((len(new.pattern_sizes), process.points, process.points))
+        whitener, scaled = process.whiten(np.eye(process.points)), beta * process.weights
         for pattern in range(len(psi2)):
             columns = new.pattern == pattern
-            counts = np.bincount(trained.pattern[columns], minlength=len(bound.cores))
-            inverse = whitener.T @ np.tensordot(counts, bound.cores, 1) @ whitener
-            outer = weights[:, columns] @ weights[:, columns].T
-            psi2[pattern] = precision / 2 * (inverse - outer)
-        return bound.dsums._replace(psi2=psi2)
-
-
-def _nearest(Y: Array, candidates: Array, predict: Callable[[Array], Array], room: int) -> Indices:
-    """(N,): for each row, the one of ``candidates`` (C, Q) whose prediction is closest."""
-    found, least = np.zeros(len(Y), dtype=np.intp), np.full(len(Y), np.inf)
-    # Six arrays of a block by D and four of a block by a block, in a quarter of the room.
-    size = max(1, min(room // 40 // Y.shape[1], math.isqrt(room // 40)))
-    centre = predict(candidates[:1])  # the squares are expanded, so the values must be small
-    for some in blocks(len(candidates), size):
-        centred = (predict(candidates[some]) - centre).T
-        for block in blocks(len(Y), size):
-            observed = ~np.isnan(Y[block])
-            rows = np.where(observed, Y[block] - centre, 0)
-            distances = observed @ centred**2 - 2 * rows @ centred
-            is_nearer = distances.min(axis=1) < least[block]
-            found[block][is_nearer] = some.start + distances.argmin(axis=1)[is_nearer]
-            least[block] = np.minimum(least[block], distances.min(axis=1))
-    return found
+            shares = np.bincount(process.matrix_of[columns], beta[columns])
+            core = sum(shares[number] * process.cores[number] for number in np.flatnonzero(shares))
+            outer = scaled[:, columns] @ process.weights[:, columns].T
+            psi2[pattern] = (whitener.T @ core @ whitener - outer) / 2
+        return Sums(-np.bincount(new.pattern, beta) / 2, scaled.T.copy(), psi2)

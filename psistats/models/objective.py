@@ -8,7 +8,7 @@ from psistats.arrays import Array
 from psistats.covariances.base import Kernel
 from psistats.models import bound, uncollapsed
 from psistats.models.bound import Bound, collapse
-from psistats.models.observations import Observations
+from psistats.models.observations import Observations, Totals
 from psistats.models.priors import Prior
 from psistats.models.ranks import Ranks
 from psistats.models.streaming import Stream, Sums
@@ -22,7 +22,7 @@ class Point(NamedTuple):
 
     kernel: Kernel
     Z: Array
-    noise: float
+    noise: Array  # (1,) or (D,)
     rows: Rows  # this rank's
 
 
@@ -31,7 +31,7 @@ class Slopes(NamedTuple):
 
     theta: Array
     Z: Array
-    noise: float
+    noise: Array
     rows: Rows | None  # None if the inputs are data
 
 
@@ -60,15 +60,15 @@ class Objective(NamedTuple):
         found = self.collapsed(stream, point)
         drows = point.rows.zeros() if self.prior else None
         dtheta, dZ = stream.vjp(found.dsums, drows)
-        value, dnoise = -self._divergence(point.rows, drows, stream.blocks), 0.0
+        value, dnoise = -self._divergence(point.rows, drows, stream.blocks), 0 * found.dnoise
         if self.ranks.rank == 0:  # what every rank knows must enter the sum once
             dtheta += stream.Kuu_vjp(found.dKuu, dZ)
             value, dnoise = value + found.value, found.dnoise
-        total, dtheta, dZ, dtotal = self._finite_sums(value, dtheta, dZ, dnoise)
+        total, dtheta, dZ, dnoise = self._finite_sums(value, dtheta, dZ, dnoise)
         # Nothing later needs the gradient for psi2, which is as large as the posterior.
         dsums = found.dsums._replace(psi2=np.empty(0))
         found = found._replace(value=float(total), dsums=dsums, kernel=stream.kernel)
-        return found, Slopes(dtheta, dZ, float(dtotal), drows)
+        return found, Slopes(dtheta, dZ, _summed_like(point.noise, dnoise), drows)
 
     def collapsed(self, stream: Stream, point: Point) -> Bound:
         """Without the inputs' KL term, and with no gradient taken through the statistics."""
@@ -93,20 +93,18 @@ class Objective(NamedTuple):
         whitened = Whitened.of(own, inducing.whitener, scale)
         dtheta, dZ = scale * dtheta, scale * dZ
         dtheta += stream.Kuu_vjp(inducing.dKuu(whitened), dZ)
-        squares = scale * (np.vdot(data.values, data.values) + own.psi0)
-        count = scale * data.row_counts.sum()
-        divergence = scale * self._divergence(point.rows, drows, stream.blocks)
-        numbers, dtheta, dZ, *totals = self._finite_sums(
-            [squares, count, divergence], dtheta, dZ, *whitened
+        divergence = self._divergence(point.rows, drows, stream.blocks)
+        by_rows = (scale * part for part in (divergence, own.psi0, *data.own_totals()))
+        dtheta, dZ, A, c, total_divergence, psi0, *totals = self._finite_sums(
+            dtheta, dZ, *whitened, *by_rows
         )
-        squares, count, divergence = numbers.tolist()
-        whitened = Whitened(*totals)
-        value, dnoise = inducing.bound(whitened, squares, count)
-        return Estimate(value - divergence, Slopes(dtheta, dZ, dnoise, drows), whitened)
+        value, dnoise = inducing.bound(Whitened(A, c), psi0, Totals(*totals))
+        slopes = Slopes(dtheta, dZ, _summed_like(point.noise, dnoise), drows)
+        return Estimate(value - float(total_divergence), slopes, Whitened(A, c))
 
     def batch(self, rows: object) -> "Objective":
         """On some of this rank's rows."""
-        return self._replace(data=self.data.batch(rows))
+        return self._replace(data=self.data.batch(rows), prior=self.prior and self.prior.cut(rows))
 
     def stream(
         self,
@@ -121,10 +119,15 @@ class Objective(NamedTuple):
     def _divergence(self, rows: Rows, drows: Rows | None, blocks: list[slice]) -> float:
         if not (self.prior and drows):
             return 0.0
-        return sum(self.prior.divergences(rows.cut(cut), drows.cut(cut)).sum() for cut in blocks)
+        parts = (self.prior.cut(cut).divergences(rows.cut(cut), drows.cut(cut)) for cut in blocks)
+        return sum(part.sum() for part in parts)
 
     def _finite_sums(self, *parts: object) -> list[Array]:
         totals = self.ranks.sum(*parts)
         if not all(np.isfinite(total).all() for total in totals):
             raise np.linalg.LinAlgError("the bound or its gradient overflows at these parameters")
         return totals
+
+
+def _summed_like(noise: Array, by_output: Array) -> Array:
+    return by_output.reshape(len(noise), -1).sum(axis=1)

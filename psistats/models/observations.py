@@ -1,8 +1,8 @@
-"""The outputs Y, with their columns grouped by where they have gaps."""
+"""The outputs Y, with their columns grouped by where they have gaps, and what is known of rows."""
 
 import copy
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from psistats.arrays import Array, Indices
 from psistats.cache import make_key
 from psistats.models.outputs import is_borrowed, less, row_blocks
 from psistats.models.ranks import Ranks
+from psistats.rows import blocks
 
 _MOST_KEPT = 2**22  # entries of Y, past which they are centred again each time that they are read
 
@@ -25,18 +26,37 @@ class ByBlock:
         return self._read(rows)
 
 
+class Known(NamedTuple):
+    """What is given for each row beside its outputs."""
+
+    covariates: Array | None = None  # (N, C)
+    noise_scale: Array | None = None  # (N,)
+
+    def cut(self, rows: Any) -> "Known":
+        return self._make(None if array is None else array[rows] for array in self)
+
+
+class Totals(NamedTuple):
+    """For each column, (D,), over its observed values."""
+
+    counts: Array
+    squares: Array  # each divided by its row's noise scale
+    log_scales: Array
+
+
 class Observations:
     """This rank's N rows of D outputs. Columns fall into K patterns, the same on every rank."""
 
-    def __init__(self, Y: Array, offset: Array, ranks: Ranks, names: labels.Names = None) -> None:
-        self.Y, self.offset, self.names = Y, offset, names
-        self.row_counts = np.empty(len(Y))  # (N,) observed outputs
+    covariate_names: labels.Names = None
+
+    def __init__(
+        self, Y: Array, offset: Array, known: Known, ranks: Ranks, names: labels.Names = None
+    ) -> None:
+        self.Y, self.offset, self.known, self.names = Y, offset, known, names
         squares, gaps = 0.0, []
         for block in row_blocks(Y):
             values = less(offset, Y, block)
-            is_missing = np.isnan(values)
-            self.row_counts[block] = Y.shape[1] - is_missing.sum(axis=1)
-            if is_missing.any():
+            if (is_missing := np.isnan(values)).any():
                 gaps.append(np.packbits(is_missing, axis=0))
                 values[is_missing] = 0
             squares += np.vdot(values, values)
@@ -45,39 +65,61 @@ class Observations:
             self.pattern, return_index=True, return_counts=True
         )
         self._is_complete = len(self._examples) == 1 and not gaps
-        totals = ranks.sum(len(Y), self.row_counts.sum(), squares)
-        self.total_rows, self.count, self.squares = map(float, totals)  # over all ranks
         self._key = self._present_key()
         self._kept: tuple[Array, Array | None] | None = None
         if Y.size <= _MOST_KEPT and not is_borrowed(Y):
             self._keep()
-
-    @property
-    def mean_square(self) -> float:
-        """The scale of the signal, or 1 if there is none."""
-        return self.squares / self.count or 1.0
+        rows, all_squares, *totals = ranks.sum(len(Y), squares, *self.own_totals())
+        self.total_rows, self.totals = float(rows), Totals(*totals)  # over all ranks
+        self.count = float(self.totals.counts.sum())
+        # The scale of the signal, or 1 if there is none.
+        self.mean_square = float(all_squares / self.count) if all_squares else 1.0
 
     @property
     def values(self) -> Any:
-        """(N, D): Y less the offset, with 0 in the gaps. It may be a `ByBlock`."""
+        """(N, D): Y less the offset, over the noise scale, with 0 in the gaps. Or a `ByBlock`."""
         return self._kept[0] if self._kept else ByBlock(self._read_values, self.Y.shape)
 
     @property
     def weights(self) -> Any:
-        """(N, K): 1 where a row has a pattern's columns, or None if all do. As `values`."""
-        if self._kept or self._is_complete:
+        """(N, K): 1 / noise scale where a row has a pattern's columns. None if all are 1."""
+        if self._kept or self._is_unweighted:
             return self._kept[1] if self._kept else None
         return ByBlock(self._read_weights, (len(self.Y), len(self._examples)))
 
     @property
     def entries_read(self) -> int:
         """For each row, when a block of `values` and `weights` is made."""
-        return 0 if self._kept else 2 * (self.Y.shape[1] + len(self._examples))
+        return 0 if self._kept else 2 * (self.Y.shape[1] + 2 * len(self._examples))
+
+    def own_totals(self) -> Totals:
+        """Of these rows alone."""
+        squares, by_pattern = np.zeros(len(self.pattern)), np.zeros((2, len(self._examples)))
+        for block in row_blocks(self.Y):
+            values = self.values[block]
+            scale = self.known.cut(block).noise_scale
+            unscaled = values if scale is None else values * scale[:, None]
+            squares += np.einsum("nd,nd->d", values, unscaled)
+            seen = np.ones((len(values), 1)) if self._is_complete else self.weights[block] > 0
+            by_pattern[0] += seen.sum(axis=0)
+            by_pattern[1] += 0 if scale is None else np.log(scale) @ seen
+        counts, log_scales = by_pattern[:, self.pattern]
+        return Totals(counts, squares, log_scales)
+
+    def groups(self, most: int) -> Iterator[tuple[slice, Indices]]:
+        """At ``most`` so many patterns of one size at a time, and their columns (k, size)."""
+        columns, sizes = np.argsort(self.pattern, kind="stable"), self.pattern_sizes
+        before = np.cumsum(sizes) - sizes
+        runs = np.unique(sizes, return_index=True, return_counts=True)
+        for size, first, count in zip(*(each.tolist() for each in runs), strict=True):
+            of_size = columns[before[first] :][: count * size].reshape(count, size)
+            for some in blocks(count, most):
+                yield slice(first + some.start, first + some.stop), of_size[some]
 
     def batch(self, rows: Any) -> "Observations":
         """Some of the rows, in memory. The patterns and the totals are still those of all."""
         some = copy.copy(self)
-        some.Y, some.row_counts, some._key = self.Y[rows], self.row_counts[rows], None
+        some.Y, some.known, some._key = self.Y[rows], self.known.cut(rows), None
         some._keep()
         return some
 
@@ -88,18 +130,28 @@ class Observations:
                 "copied: put its values back, or build the model from a copy"
             )
 
+    @property
+    def _is_unweighted(self) -> bool:
+        return self._is_complete and self.known.noise_scale is None
+
     def _keep(self) -> None:
-        weights = None if self._is_complete else self._read_weights(slice(None))
+        weights = None if self._is_unweighted else self._read_weights(slice(None))
         self._kept = self._read_values(slice(None)), weights
 
     def _read_values(self, rows: Any) -> Array:
         values = less(self.offset, self.Y, rows)
         if not self._is_complete:
             values[np.isnan(values)] = 0
-        return values
+        return self._over_noise_scale(values, rows)
 
     def _read_weights(self, rows: Any) -> Array:
-        return np.array(~np.isnan(self.Y[rows][:, self._examples]), np.float64, order="C")
+        seen = np.array(~np.isnan(self.Y[rows][:, self._examples]), np.float64, order="C")
+        return self._over_noise_scale(seen, rows)
+
+    def _over_noise_scale(self, array: Array, rows: Any) -> Array:
+        if self.known.noise_scale is not None:
+            array /= self.known.noise_scale[rows, None]
+        return array
 
     def _present_key(self) -> Hashable:
         parts = (np.ascontiguousarray(self.Y[block]) for block in row_blocks(self.Y))
@@ -127,10 +179,11 @@ def column_means(Y: Array, ranks: Ranks) -> Array:
 
 
 def _patterns(gaps: list[Any], columns: int, ranks: Ranks) -> Indices:
-    """From blocks of bits that are set where a value is missing."""
+    """From blocks of bits that are set where a value is missing. Small patterns come first."""
     bits = np.concatenate([np.empty((0, columns), np.uint8), *gaps])
     local = _number([column.tobytes() for column in bits.T])
-    return np.array(_number(list(zip(*ranks.collect(local), strict=True))))
+    numbers = np.array(_number(list(zip(*ranks.collect(local), strict=True))))
+    return np.argsort(np.argsort(np.bincount(numbers), kind="stable"))[numbers]
 
 
 def _number(keys: list[Any]) -> list[int]:

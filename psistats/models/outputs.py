@@ -45,11 +45,8 @@ def read_outputs(
         and (columns > 1 or labels.names_of(value) == names)
     ):
         outputs, given = outputs[None], labels.names_of(value)
-    elif outputs.ndim == 1:
-        is_named = labels.is_series(value) and value.name is not None
-        outputs, given = outputs[:, None], [str(value.name)] if is_named else None
     else:
-        given = labels.names_of(value)
+        outputs, given = labels.as_columns(outputs, value)
     if outputs.ndim != 2 or outputs.shape[1] == 0:
         raise ValueError(f"{name} has shape {outputs.shape}; expected (N, D) with D >= 1")
     for block in row_blocks(outputs):

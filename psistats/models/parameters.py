@@ -11,6 +11,7 @@ from paramz.transformations import Logexp, Logistic
 
 from psistats import labels
 from psistats.arrays import Array, Indices, as_array
+from psistats.inputs import Gaussian, SpikeAndSlab
 from psistats.models.changes import Branch, Part
 from psistats.models.natural import LEAST_PROBABILITY
 from psistats.rows import Rows
@@ -45,7 +46,10 @@ class Parameter(Part, paramz.Param):
     """An array that tells its model when it changes."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        names = getattr(self._highest_parent_, "_input_names", None)
+        model = self._highest_parent_
+        names = getattr(model, "_input_names", None)
+        if self.name == "Z" and names:
+            names = model._column_names()
         if names and self.ndim == 2 and (given := labels.names_of(value)):
             # A series may also be meant for a column, with labels that name rows.
             is_row = not labels.is_series(value) or set(given) == set(names)
@@ -126,6 +130,12 @@ class LatentSpace(Group):
 def arrays_of(rows: Rows) -> list[Array]:
     """The two or three (N, Q) arrays that some rows have."""
     return [array for array in rows if array is not None]
+
+
+def as_inputs(rows: Rows) -> Gaussian | SpikeAndSlab:
+    """The public form of some rows, on the same arrays."""
+    mean, variance, on = rows
+    return Gaussian(mean, variance) if on is None else SpikeAndSlab(mean, variance, on)
 
 
 def centres(rows: Rows) -> Array:

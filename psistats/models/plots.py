@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array
+from psistats.labels import Names
 
 _MOST_CLASSES = 20  # numeric labels with more values than this get a colour bar
 _MARKERS = "o^sDv"
@@ -42,12 +43,14 @@ def plot_latent(points: Array, dims: Sequence[int], labels: ArrayLike | None, ax
     return ax
 
 
-def plot_relevance(relevance: Array, ax: Any) -> Any:
+def plot_relevance(relevance: Array, names: Names, ax: Any) -> Any:
     """One bar for each of ``relevance`` (Q,)."""
     ax = _axes(ax)
-    dims = np.arange(len(relevance))
+    dims, shown = np.arange(len(relevance)), slice(None, None, 1 + len(relevance) // 25)
     ax.bar(dims, relevance)
-    ax.set(xlabel="input dimension", ylabel="relevance", xticks=dims[:: 1 + len(dims) // 25])
+    ax.set(xlabel="input dimension", ylabel="relevance", xticks=dims[shown])
+    if names:
+        ax.set_xticklabels(names[shown], rotation=90)
     return ax
 
 

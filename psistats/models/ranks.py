@@ -58,6 +58,16 @@ class Ranks:
         pieces = np.split(total, np.cumsum([array.size for array in arrays])[:-1])
         return [piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 
+    def moments(self, X: Array) -> tuple[Array, Array]:
+        """The mean (Q,) and standard deviation (Q,) of all ranks' rows, with 0 for a constant."""
+        count, total = self.sum(len(X), X.sum(axis=0))
+        # A long sum's rounding would otherwise pass for spread.
+        residual = X - total / count
+        drift, squares = self.sum(residual.sum(axis=0), np.einsum("nq,nq->q", residual, residual))
+        mean = (total + drift) / count
+        spread = np.sqrt(np.maximum(squares / count - (drift / count) ** 2, 0))
+        return mean, np.where(spread <= 1e-14 * np.abs(mean), 0.0, spread)
+
     def collect(self, value: _Value) -> list[_Value]:
         """Every rank's value, in order."""
         if self._comm is None:

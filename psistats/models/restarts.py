@@ -9,6 +9,7 @@ from psistats.arrays import Array
 from psistats.covariances.base import Combination, Kernel, Sum
 from psistats.covariances.kernels import Linear, Scaled, Stationary, White
 from psistats.models import flat, start
+from psistats.models.covariates import with_covariates
 from psistats.models.objective import Point
 
 _KERNEL_SCATTER = 0.5  # the standard deviation of the logarithm of each parameter
@@ -61,16 +62,18 @@ def fresh_point(model: Any, draw: int) -> Point:
     shared = model._generator(ranks.size, draw)
     rows, lengths = model._fresh_rows(shared, model._generator(ranks.size + 1 + ranks.rank, draw))
     rows = limits.applied_to_rows(old.rows, rows)
-    Z = limits.applied("Z", old.Z, start.inducing_points(rows.mean, len(old.Z), shared, ranks))
-    noise = np.array([old.noise]), np.array([start.NOISE_SHARE * model._data.mean_square])
+    inputs = with_covariates(rows, model._data.known.covariates).mean
+    Z = limits.applied("Z", old.Z, start.inducing_points(inputs, len(old.Z), shared, ranks))
+    noise = start.noise_variance(model._data, len(old.noise) > 1, ranks)
 
-    columns, (centre, spread) = Z.shape[1], start.moments(rows.mean, ranks)
+    columns, (centre, spread) = Z.shape[1], start.moments(inputs, ranks)
+    lengths = np.append(lengths, spread[len(lengths) :])
     theta = old.kernel.flatten(columns)[1]
     kernel = old.kernel.with_theta(theta)
     _rescale(kernel, model._data.mean_square, lengths, centre**2 + spread**2)
     scattered = kernel.flatten(columns)[1] * shared.lognormal(0, _KERNEL_SCATTER, len(theta))
     kernel = kernel.with_theta(limits.applied("theta", theta, scattered))
-    return Point(kernel, Z, limits.applied("noise", *noise).item(), rows)
+    return Point(kernel, Z, limits.applied("noise", old.noise, noise), rows)
 
 
 def _rescale(kernel: Kernel, power: float, lengths: Array, squares: Array) -> None:

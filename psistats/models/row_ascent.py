@@ -20,13 +20,19 @@ _LEAST_GAIN = 1e-10  # that a step must promise, in nats
 
 def entries_for_a_row(columns: int) -> int:
     """The numbers that `climb` holds for it."""
-    return 3 * columns * (4 * _HISTORY + 16)
+    return 3 * columns * (4 * _HISTORY + 18)
 
 
 def climb(
-    first: Rows, evaluate: Callable[[Indices, Rows], tuple[Array, Rows]], max_iters: int
+    first: Rows,
+    evaluate: Callable[[Indices, Rows], tuple[Array, Rows]],
+    longest: Array,
+    max_iters: int,
 ) -> Rows:
-    """``evaluate`` gives the values (n,) and gradients of the n rows with the given numbers."""
+    """``evaluate`` gives the values (n,) and gradients of the n rows with the given numbers.
+
+    No step is longer than ``longest``, which is laid out as the steps are.
+    """
     active = np.arange(len(first.mean))
     best, lengths = first.cut(active), np.ones((len(active), 1))
     values, drows = evaluate(active, best)
@@ -34,7 +40,7 @@ def climb(
     for _ in range(max_iters):
         rows = best.cut(active)
         step = two_loops(-slopes, history, natural.metric(rows), _dot)
-        excess = (np.abs(step) / natural.REACH[: len(step)]).max(axis=(0, 2))
+        excess = (np.abs(step) / np.maximum(longest[:, active], 5e-324)).max(axis=(0, 2))
         step *= lengths / np.maximum(excess, 1)[:, None]
         if not (goes_on := _dot(step, slopes)[:, 0] > _LEAST_GAIN).all():
             active, values, lengths = active[goes_on], values[goes_on], lengths[goes_on]

@@ -16,6 +16,11 @@ def write(model: Any, path: str | os.PathLike[str]) -> None:
     own = {"Y": model._data.Y, "X": rows.mean, "X_variance": rows.variance}
     if rows.probability is not None:
         own["binary_prob"] = rows.probability
+    if model._prior and model._prior.is_by_row:
+        own.update(prior_mean=model._prior.mean, prior_variance=model._prior.variance)
+    own.update(
+        (name, each) for name, each in model._data.known._asdict().items() if each is not None
+    )
     shared = {"Z": model.Z.values}
     masks = encoding.encode_constraints(model)
     constraints = list(dict.fromkeys(itertools.chain(*model._ranks.collect(list(masks)))))
@@ -31,6 +36,7 @@ def write(model: Any, path: str | os.PathLike[str]) -> None:
         "rule": encoding.encode_rule(model._psicomp),
         "input_names": model._input_names,
         "output_names": model._data.names,
+        "covariate_names": model._data.covariate_names,
         "constraints": constraints,
         "seed": model._seed,
     }

@@ -14,13 +14,14 @@ from psistats.arrays import Array, as_count, as_shaped, require
 from psistats.cache import make_key
 from psistats.covariances.base import Kernel
 from psistats.errors import JitterWarning, warn
-from psistats.inputs import Gaussian, Inputs, SpikeAndSlab, read_inputs
-from psistats.labels import Names, require_columns_in_step
+from psistats.inputs import Inputs
+from psistats.labels import Names
 from psistats.machine import one_blas_thread
 from psistats.models import flat, saving
-from psistats.models.arguments import read_number, read_points
+from psistats.models.arguments import read_new_covariates, read_new_inputs, read_number
 from psistats.models.bound import Bound
 from psistats.models.changes import Branch, one_change
+from psistats.models.covariates import with_covariates
 from psistats.models.diagnosis import diagnose
 from psistats.models.fitting import Fit
 from psistats.models.kernel_parameters import KernelParameters, own_kernel, relevance
@@ -31,6 +32,7 @@ from psistats.models.parameters import (
     Group,
     LatentSpace,
     Parameter,
+    as_inputs,
     set_constraints,
 )
 from psistats.models.plots import plot_relevance
@@ -38,7 +40,6 @@ from psistats.models.priors import Prior
 from psistats.models.progress import Progress
 from psistats.models.ranks import Ranks
 from psistats.models.restarts import fit_repeatedly
-from psistats.models.start import NOISE_SHARE
 from psistats.models.whole import check_gradient
 from psistats.prediction.moments import moments
 from psistats.prediction.process import Ensemble, Process, prepare
@@ -62,6 +63,7 @@ class SparseGP(Branch, paramz.Model):
     _accepted: Accepted | None = None  # None until the first evaluation
     _input_names: Names = None
     _prior: Prior | None = None  # None if the inputs are data
+    _deviations: Array  # (Q,): of the inputs, or of the priors on them
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class SparseGP(Branch, paramz.Model):
         latent: LatentSpace | None,
         Z: Array,
         kernel: Kernel,
-        noise_variance: float | None,
+        noise: Array,
         jitter: float | None,
         backend: str | PSICOMP,
         generator: np.random.Generator,
@@ -80,16 +82,13 @@ class SparseGP(Branch, paramz.Model):
         self._data, self._ranks = data, ranks
         self._seed = int(generator.integers(2**53))
         self._psicomp = backend if isinstance(backend, PSICOMP) else PSICOMP(backend, cache=False)
-        if noise_variance is None:
-            noise_variance = NOISE_SHARE * data.mean_square
         if jitter is not None:
             jitter = read_number("jitter", jitter, "finite and non-negative")
         self._jitter = jitter
 
         kernel = own_kernel(kernel, Z.shape[1])
         self.Z, self.kern = Parameter("Z", Z), KernelParameters(kernel, Z.shape[1])
-        noise = read_number("noise_variance", noise_variance, "finite and positive")
-        self.likelihood = Group("likelihood", variance=[noise])
+        self.likelihood = Group("likelihood", variance=noise)
         own = [] if latent is None else [latent]
         self.link_parameters(*own, self.Z, self.kern, self.likelihood)
         self._own_size = sum(group.size for group in own)  # these come first in the flat array
@@ -225,34 +224,43 @@ class SparseGP(Branch, paramz.Model):
         return self.optimization_runs
 
     def predict(
-        self, X: ArrayLike | Inputs | LatentSpace, *, include_noise: bool = True
+        self,
+        X: ArrayLike | Inputs | LatentSpace,
+        covariates: ArrayLike | None = None,
+        *,
+        include_noise: bool = True,
     ) -> tuple[Array, Array]:
         """The mean (N, D) and variance (N, D) of the outputs at N new inputs.
 
         ``X`` is an array (N, Q) of certain inputs, or uncertain ones: a `psistats.Gaussian`,
         `SpikeAndSlab` or `FullGaussian`, or a model's own ``X``. The columns of a frame are matched
-        by name.
+        by name. A model with ``covariates`` needs those of the rows, (N, C), unless ``X`` is its
+        own. The noise is that of a row whose ``noise_scale`` is 1.
         """
         if isinstance(X, LatentSpace):
-            X = as_inputs(X._rows())
-        columns = self.Z.shape[1]
-        if isinstance(X, Inputs):
-            rows = read_inputs(X)
-            if (given := rows.mean.shape[1]) != columns:
-                raise ValueError(f"X has Q = {given} columns; the model takes Q = {columns}")
-            require_columns_in_step("X", X._names, "the model", self._input_names)
-        else:
-            points = read_points("X", X, "N", columns, self._input_names)
-            rows = Rows(points, np.broadcast_to(0.0, points.shape))
+            is_own = covariates is None and X._parent_ is self
+            X, covariates = (
+                as_inputs(X._rows()),
+                self._data.known.covariates if is_own else covariates,
+            )
+        rows = read_new_inputs(X, self._rows().mean.shape[1], self._input_names)
+        rows = with_covariates(rows, read_new_covariates(covariates, len(rows.mean), self._data))
         return moments(Ensemble([self._process()]), rows, self._psicomp, include_noise)[:2]
 
-    def relevance(self) -> Array:
-        """(Q,): how much each input dimension matters. For an RBF, √variance / lengthscale."""
-        return relevance(self.kern.to_kernel(), self.Z.shape[1])
+    def relevance(self, *, standardized: bool = False) -> Array:
+        """(Q,): how much each column of ``X`` matters. For an RBF, √variance / lengthscale.
+
+        With ``standardized`` each column is measured in its standard deviations, so that the result
+        does not depend on the units.
+        """
+        units = np.ones(self.Z.shape[1])
+        if standardized:
+            units[: len(self._deviations)] = self._deviations
+        return relevance(self.kern.to_kernel(), units)[: len(self._deviations)]
 
     def plot_relevance(self, ax: Any = None) -> Any:
-        """Draw `relevance` as bars, and return matplotlib's axes."""
-        return plot_relevance(self.relevance(), ax)
+        """Draw the standardized `relevance` as bars, and return matplotlib's axes."""
+        return plot_relevance(self.relevance(standardized=True), self._input_names, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the data, parameters and constraints to one file, for `psistats.models.load`.
@@ -322,17 +330,24 @@ class SparseGP(Branch, paramz.Model):
     def _process(self) -> Process:
         """The fitted GP, as `psistats.predict` reads it."""
         bound, Z, data = self._evaluated(), self.Z.values.copy(), self._data
-        noise = np.array(self.likelihood.variance.values.item())
+        noise, names = self.likelihood.variance.values.squeeze().copy(), self._column_names()
 
         def build(kernel: Kernel) -> Process:
             trend = np.zeros((Z.shape[1] + 1, len(data.pattern)))
             trend[-1] = data.offset
             weights, factor = map(np.ascontiguousarray, (bound.woodbury_vector, bound.factor))
-            given = kernel, Z, weights, factor, bound.cores, noise, data.pattern, trend
-            return Process(*given, names=self._input_names)
+            cores, which = bound.covariances.cores(data.pattern)
+            return Process(kernel, Z, weights, factor, cores, noise, which, trend, names=names)
 
-        state = id(bound.cores), make_key([Z, noise])
+        state = bound.identity, make_key([Z, noise])
         return prepare(self, state, bound.kernel, Z.shape[1], build)
+
+    def _column_names(self) -> Names:
+        """Of all that the kernel sees."""
+        if self._data.known.covariates is None:
+            return self._input_names
+        own, others = self._input_names, self._data.covariate_names
+        return own + others if own and others else None
 
     def _rows(self) -> Rows:
         """This rank's inputs."""
@@ -349,7 +364,7 @@ class SparseGP(Branch, paramz.Model):
         return Objective(*given, self._has_certain_inputs)
 
     def _point(self) -> Point:
-        noise = self.likelihood.variance.values.item()
+        noise = self.likelihood.variance.values.copy()
         return Point(self.kern.to_kernel(), self.Z.values, noise, self._rows())
 
     def _move_to(self, point: Point) -> None:
@@ -414,6 +429,8 @@ class SparseGP(Branch, paramz.Model):
     def _check_parameters(self) -> None:
         require("Z", self.Z.values, "finite")
         require("likelihood.variance", self.likelihood.variance.values, "finite and positive")
+        if self._prior:
+            self._prior.require_allowed(self._rows())
         if self._ranks.size > 1:
             shared = self.param_array[self._own_size :]
             # Unlike processors may round a transformation differently.
@@ -429,14 +446,15 @@ class SparseGP(Branch, paramz.Model):
 
     def _saved_arguments(self) -> dict[str, Any]:
         """The constructor's arguments that are neither arrays nor the kernel."""
+        noise = self.likelihood.variance.values
         return {
-            "noise_variance": self.likelihood.variance.values.item(),
+            "noise_variance": noise.squeeze().tolist(),
+            "per_column_noise": noise.size > 1,
             "center": bool(self._data.offset.any()),
             "jitter": self._jitter,
         }
 
-
-def as_inputs(rows: Rows) -> Gaussian | SpikeAndSlab:
-    """The public form of some rows, on the same arrays."""
-    mean, variance, on = rows
-    return Gaussian(mean, variance) if on is None else SpikeAndSlab(mean, variance, on)
+    @classmethod
+    def _from_saved(cls, prior: Any, **arguments: Any) -> "SparseGP":
+        """``prior`` is a `psistats.Gaussian`, or None. `load` calls it on every rank."""
+        raise NotImplementedError

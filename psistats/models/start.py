@@ -1,15 +1,13 @@
 """Starting values. For a given seed they do not depend on how the rows are shared among ranks."""
 
-from collections.abc import Callable, Iterator
-
 import numpy as np
 
 from psistats.arrays import Array, Indices
-from psistats.models.observations import column_means
-from psistats.models.outputs import less, row_blocks
+from psistats.models.observations import Observations
 from psistats.models.ranks import Ranks
+from psistats.models.residuals import Residuals
 
-NOISE_SHARE = 0.1  # of the data's mean square
+_NOISE_SHARE = 0.1  # of the signal
 _SPARE_DIRECTIONS, _POWER_STEPS = 30, 10  # of the subspace iteration for wide data
 _NEGLIGIBLE = 1e-10  # a component's variance, relative to the largest
 
@@ -36,34 +34,39 @@ def pick_rows(array: Array, chosen: Indices, ranks: Ranks) -> Array:
 
 def moments(X: Array, ranks: Ranks) -> tuple[Array, Array]:
     """The mean (Q,) and standard deviation (Q,) of all rows; the latter is 1 where it is 0."""
-    count, total = ranks.sum(len(X), X.sum(axis=0))
-    residual = X - total / count
-    spread = np.sqrt(ranks.sum(np.einsum("nq,nq->q", residual, residual))[0] / count)
-    is_constant = spread <= 1e-14 * np.abs(total / count)
-    return total / count, np.where(is_constant, 1.0, spread)
+    centre, spread = ranks.moments(X)
+    return centre, np.where(spread > 0, spread, 1.0)
+
+
+def signal(data: Observations, ranks: Ranks) -> Array:
+    """(D,): the mean squares that the latent points and the noise have to explain."""
+    squares = Residuals(data, data.known.covariates, ranks).mean_squares()
+    return np.where(squares > _NEGLIGIBLE * squares.max(), squares, data.mean_square)
+
+
+def noise_variance(data: Observations, per_column: bool, ranks: Ranks) -> Array:
+    """(D,) or (1,). A row of typical noise scale gets a share of the signal."""
+    if per_column:
+        sizes = signal(data, ranks)
+    else:
+        sizes = data.mean_square if data.known.covariates is None else signal(data, ranks).mean()
+    typical_scale = np.exp(data.totals.log_scales.sum() / data.count)
+    return np.atleast_1d(_NOISE_SHARE * sizes / typical_scale)
 
 
 def principal_components(
-    Y: Array, columns: int, generator: np.random.Generator, ranks: Ranks
+    residuals: Residuals, columns: int, generator: np.random.Generator, ranks: Ranks
 ) -> tuple[Array, Array]:
     """Scores (N, Q) of unit variance, and each one's variance in the data (Q,), largest first.
 
     Columns beyond the data's rank are random, and have no variance in the data.
     """
-    first_row, count = row_range(len(Y), ranks)
-    means = column_means(Y, ranks)
-
-    def centred() -> Iterator[Array]:
-        for block in row_blocks(Y):
-            values = less(means, Y, block)
-            values[np.isnan(values)] = 0
-            yield values
-
-    variances, axes = _leading_axes(centred, len(means), columns, generator, ranks)
+    first_row, count = row_range(residuals.shape[0], ranks)
+    variances, axes = _leading_axes(residuals, columns, generator, ranks)
     found = int(np.sum(variances > _NEGLIGIBLE * variances[0]))
-    scores, shares = np.empty((len(Y), columns)), np.zeros(columns)
+    scores, shares = np.empty((residuals.shape[0], columns)), np.zeros(columns)
     shares[:found] = variances[:found] / count
-    for block, values in zip(row_blocks(Y), centred(), strict=True):
+    for block, values in residuals:
         scores[block, :found] = values @ (axes[:, :found] / np.sqrt(shares[:found]))
     # A uniform number takes one step of the generator, so a rank can skip to its own rows.
     bits = np.random.PCG64(generator.integers(2**63)).advance(first_row * (columns - found))
@@ -73,19 +76,15 @@ def principal_components(
 
 
 def _leading_axes(
-    centred: Callable[[], Iterator[Array]],
-    outputs: int,
-    columns: int,
-    generator: np.random.Generator,
-    ranks: Ranks,
+    residuals: Residuals, columns: int, generator: np.random.Generator, ranks: Ranks
 ) -> tuple[Array, Array]:
     def scatter_times(basis: Array) -> Array:
-        parts = (values.T @ (values @ basis) for values in centred())
+        parts = (values.T @ (values @ basis) for _, values in residuals)
         return ranks.sum(sum(parts, np.zeros(basis.shape)))[0]
 
-    width = columns + _SPARE_DIRECTIONS
+    outputs, width = residuals.shape[1], columns + _SPARE_DIRECTIONS
     if outputs <= width * _POWER_STEPS:
-        scatter = sum((values.T @ values for values in centred()), np.zeros((outputs, outputs)))
+        scatter = sum((values.T @ values for _, values in residuals), np.zeros((outputs, outputs)))
         variances, axes = np.linalg.eigh(ranks.sum(scatter)[0])
     else:
         basis = generator.standard_normal((outputs, width))

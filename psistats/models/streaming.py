@@ -9,6 +9,7 @@ from psistats.arrays import Array
 from psistats.covariances.base import Kernel
 from psistats.expectations.graph import Memory
 from psistats.models import residence
+from psistats.models.covariates import with_covariates
 from psistats.models.observations import Observations
 from psistats.program.arguments import (
     ROW_GRADIENTS,
@@ -22,7 +23,7 @@ from psistats.program.arguments import (
 )
 from psistats.program.loop import Consumer, Saved
 from psistats.psicomp import PSICOMP
-from psistats.rows import Rows
+from psistats.rows import Rows, blocks
 
 _SMALL_OBJECTS = 2**15  # numbers allowed for Python's own objects and NumPy's buffers
 _GRADIENTS = len(Gradients._fields)  # in a single pass, the statistics follow them
@@ -32,9 +33,9 @@ _BY_ROW = ROW_GRADIENTS | {"psi1_weights", "psi2_weights"}
 class Sums(NamedTuple):
     """Over the observed entries of Y; or the gradients with respect to those sums."""
 
-    psi0: Array  # (), with each row counted once for each output that it has
+    psi0: Array  # (K,), over the rows of each pattern
     psi1: Array  # (D, M): Yᵀ psi1
-    psi2: Array  # (K, M, M), over the rows of each pattern
+    psi2: Array  # (K, M, M), likewise
 
 
 class Stream:
@@ -53,7 +54,8 @@ class Stream:
         by_row: bool = False,
     ) -> None:
         weights = np.ones((len(rows.mean), 1)) if by_row and data.weights is None else data.weights
-        self._data, self._arguments = data, Arguments.of(kernel, Z, rows, data.values, weights)
+        inputs = with_covariates(rows, data.known.covariates)
+        self._data, self._arguments = data, Arguments.of(kernel, Z, inputs, data.values, weights)
         self._program = psicomp._program(self._arguments, Outputs(psi1=SUMS, certain=certain))
         mixture = self._program.formulas.mixture
         # Kuu must come from the kernel whose statistics these are, or a fit could climb the gap.
@@ -158,11 +160,12 @@ class Stream:
 
     def _sums_taker(self) -> tuple[Sums, Callable[[slice, list[Any]], None]]:
         points, data = len(self._arguments.Z), self._data
-        shapes = (), (len(data.pattern), points), (len(data.pattern_sizes), points, points)
+        patterns, weights = len(data.pattern_sizes), data.weights
+        shapes = patterns, (len(data.pattern), points), (patterns, points, points)
         totals = Sums(*map(np.zeros, shapes))
 
         def take(block: slice, part: list[Any]) -> None:
-            totals.psi0[...] += data.row_counts[block] @ part[0]
+            totals.psi0[...] += part[0].sum() if weights is None else part[0] @ weights[block]
             totals.psi1[...] += part[1][:, 0]
             totals.psi2[...] += part[2]
 
@@ -172,9 +175,11 @@ class Stream:
         self.blocks.append(block)
         for target, gradient in zip(drows or (), part[3:], strict=False):
             if target is not None:
-                target[block] = 0.0 if gradient is None else gradient
+                target[block] = 0.0 if gradient is None else gradient[:, : target.shape[1]]
 
     def _by_statistic(self, upstream: Sums) -> Statistics:
-        return Statistics(
-            upstream.psi0 * self._data.row_counts, upstream.psi1[:, None], upstream.psi2
-        )
+        weights, dpsi0 = self._data.weights, np.full(len(self._data.Y), upstream.psi0[0])
+        if weights is not None:
+            for block in blocks(len(dpsi0), 1 + _SMALL_OBJECTS // 4 // len(self._data.pattern)):
+                dpsi0[block] = weights[block] @ upstream.psi0
+        return Statistics(dpsi0, upstream.psi1[:, None], upstream.psi2)

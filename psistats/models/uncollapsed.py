@@ -6,11 +6,12 @@ With Kuu = L Lᵀ they are held whitened, as L⁻¹ u, so that they stay apt whi
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from psistats.arrays import Array
-from psistats.models.bound import usual_jitter
-from psistats.models.observations import Observations
+from psistats.models import inducing
+from psistats.models.bound import log_likelihood, usual_jitter
+from psistats.models.inducing import Optimum, inverse_roots
+from psistats.models.observations import Observations, Totals
 from psistats.models.streaming import Sums
 
 
@@ -31,7 +32,7 @@ class Whitened(NamedTuple):
 
 def entries(points: int, data: Observations) -> int:
     """The numbers that a step holds beside a stream's, at the most."""
-    return points**2 * (10 + 7 * len(data.pattern_sizes)) + 7 * points * len(data.pattern)
+    return points**2 * (10 + 8 * len(data.pattern_sizes)) + 12 * points * len(data.pattern)
 
 
 def whitener(Kuu: Array, jitter: float | None, data: Observations) -> tuple[Array, float]:
@@ -42,49 +43,46 @@ def whitener(Kuu: Array, jitter: float | None, data: Observations) -> tuple[Arra
     share = usual_jitter(data)
     usual = share * Kuu.diagonal().mean()
     amount = max(usual, jitter or 0.0)
-    return _inverse_root(Kuu + amount * np.eye(len(Kuu))), share if amount == usual else 0.0
+    (root,) = inverse_roots(Kuu + amount * np.eye(len(Kuu))[None])
+    return root, share if amount == usual else 0.0
 
 
 class Inducing:
     """The Gaussian distribution that is best for some `Whitened` sums."""
 
     def __init__(
-        self, sums: Whitened, Kuu: Array, noise: float, jitter: float | None, data: Observations
+        self, sums: Whitened, Kuu: Array, noise: Array, jitter: float | None, data: Observations
     ) -> None:
         self.whitener, self._jitter_share = whitener(Kuu, jitter, data)
-        self._beta, identity = 1 / noise, np.eye(len(Kuu))
-        self._means = np.empty(sums.c.shape)  # (D, M)
-        self._cores = np.empty(sums.A.shape)  # I less the second moment, over a pattern's columns
-        log_det = 0.0
-        for pattern, (A, size) in enumerate(zip(sums.A, data.pattern_sizes, strict=True)):
-            root, columns = _inverse_root(identity + self._beta * A), data.pattern == pattern
-            covariance = root.T @ root
-            self._means[columns] = means = self._beta * sums.c[columns] @ covariance
-            self._cores[pattern] = size * (identity - covariance) - means.T @ means
-            log_det -= 2 * size * np.log(root.diagonal()).sum()
-        self._divergence = (log_det - np.einsum("kmm", self._cores).sum()) / 2
+        self._beta, self._pattern = np.broadcast_to(1 / noise, data.pattern.shape), data.pattern
+        self._solved, self._divergence = [], 0.0
+        self._means, self._cores = np.empty(sums.c.shape), np.empty(sums.A.shape)
+        for patterns, columns in inducing.groups(len(Kuu), data):
+            optimum = Optimum(sums.A[patterns], sums.c[columns], self._beta[columns])
+            self._solved.append((patterns, columns, optimum))
+            self._means[columns], self._cores[patterns] = optimum.means, optimum.cores()[1]
+            self._divergence += np.sum(optimum.log_dets - optimum.traces()) / 2
+        self._scaled_means = self._beta[:, None] * self._means
 
     def upstream(self) -> Sums:
         """The gradients for the sums, which do not depend on the rows."""
-        scaled = self._beta * self.whitener
-        dpsi2 = self.whitener.T @ self._cores @ (scaled / 2)
-        return Sums(np.array(-self._beta / 2), self._means @ scaled, dpsi2)
+        dpsi0 = -np.bincount(self._pattern, self._beta) / 2
+        dpsi2 = self.whitener.T @ self._cores @ (self.whitener / 2)
+        return Sums(dpsi0, self._scaled_means @ self.whitener, dpsi2)
 
     def dKuu(self, sums: Whitened) -> Array:
         """The gradient through L, for rows with these sums."""
         by_pattern = np.tensordot(self._cores, sums.A, ([0, 1], [0, 1]))
-        lower = np.tril(by_pattern + self._means.T @ sums.c)
+        lower = np.tril(by_pattern + self._scaled_means.T @ sums.c)
         mirrored = lower + np.tril(lower, -1).T
-        dKuu = self.whitener.T @ mirrored @ (-self._beta / 2 * self.whitener)
+        dKuu = self.whitener.T @ mirrored @ (self.whitener / -2)
         return dKuu + self._jitter_share * dKuu.diagonal().mean() * np.eye(len(dKuu))
 
-    def bound(self, sums: Whitened, squares: float, count: float) -> tuple[float, float]:
-        """Without the inputs' KL term, and its slope for the noise. ``squares`` includes psi0."""
-        residual = squares - 2 * np.vdot(self._means, sums.c) - np.vdot(self._cores, sums.A)
-        likelihood = -(count * np.log(2 * np.pi / self._beta) + self._beta * residual) / 2
-        return likelihood - self._divergence, self._beta * (self._beta * residual - count) / 2
-
-
-def _inverse_root(matrix: Array) -> Array:
-    """The inverse of the lower Cholesky factor."""
-    return lapack.dtrtri(np.linalg.cholesky(matrix), lower=True)[0]
+    def bound(self, sums: Whitened, psi0: Array, totals: Totals) -> tuple[float, Array]:
+        """Without the inputs' KL term, and its slope (D,) for the noise."""
+        beta, residuals = self._beta, totals.squares + psi0[self._pattern]
+        residuals -= 2 * np.einsum("dm,dm->d", self._means, sums.c)
+        for patterns, columns, optimum in self._solved:
+            residuals[columns] -= optimum.traces(sums.A[patterns])
+        value = log_likelihood(totals, beta, residuals) - self._divergence
+        return value, beta * (beta * residuals - totals.counts) / 2
