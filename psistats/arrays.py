@@ -56,7 +56,7 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
         raise TypeError(f"{name} is a masked array; {_FILL}")
     if array.dtype.kind == "O":
         for item in array.flat:
-            if not isinstance(item, numbers.Real):
+            if not isinstance(item, numbers.Real | np.bool_):
                 came = "text" if isinstance(item, str | bytes) else type(item).__name__
                 raise TypeError(f"{name} holds {came} ({item!r}); expected real numbers")
     elif array.dtype.kind not in "biuf":

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import psistats as ps
-from psistats.backends import Settings, native
+from psistats.backends import Sensitivities, Settings, native
 from psistats.backends.cpu import CpuBackend, _as_batch
 from psistats.backends.reference import NumpyBackend
 from psistats.models import SparseGPRegression
 from psistats.rows import Form
 from tests.cases import evaluate, random_case
-from tests.conformance import as_batch, random_expectations, random_problem, run
+from tests.conformance import as_batch, random_expectations, random_problem, run, upstream_for
 from tests.oracles import assert_all_close, assert_close, integrate
 
 pytestmark = pytest.mark.skipif("cpu" not in ps.available_backends(), reason="it was not built")
@@ -202,6 +202,35 @@ def test_sums_of_rbfs_in_two_passes_or_one_whichever_gradients_are_wanted(
             found = compute(batch, arrays, upstreams, into, settings)
             assert_all_close(into[wanted], gradients[wanted], 1e-12)
         assert_all_close(found, values, 1e-13)
+
+
+@each_pair
+@pytest.mark.parametrize("form", list(Form))
+@pytest.mark.parametrize(("count", "points"), [(64, 3), (203, 7), (2100, 6)])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_many_masks_cost_their_gaps_and_lose_no_accuracy(
+    backend, form, pair, count, points, scaled
+):
+    rng, problem = np.random.default_rng(0), random_problem(form, pair, "sum", (count, points, 5))
+    weights = 1.0 * (rng.random((count, 37)) < np.r_[0, 1, [0.05] * 5, 0.5, [0.9] * 29])
+    weights[5] = 0
+    weights *= rng.uniform(0.1, 10, (count, 1)) ** scaled
+    problem = problem._replace(weights=weights)
+
+    def results(backend, settings):
+        into = Sensitivities(problem.rows.zeros(), np.zeros(problem.Z.shape), None)
+        parameters = backend.backward(problem, upstream_for(problem), into, settings)
+        dleft, dright = parameters[:-1].reshape(2, -1)
+        by_side = [dleft + dright] if pair == "symmetric" else [dleft, dright]
+        drows = [each for each in into.rows if each is not None]
+        return [backend.forward(problem, settings), into.Z, *by_side, parameters[-1], *drows]
+
+    found, plain = results(backend, Settings()), results(backend, Settings(method=PAIR_LOOP))
+    assert_all_close(found, results(NumpyBackend(), Settings()), 1e-12)
+    assert not found[0][0].any()
+    for ours, other in zip(found[:2], plain, strict=False):  # so the other order of sums was used
+        assert not np.array_equal(ours, other)
+    assert_all_close(results(backend, Settings(threads=3)), found, 0)
 
 
 @each_pair

@@ -16,7 +16,8 @@ class RowLists {
         scales_(workspace.table(1, vectors)),
         lists_(reinterpret_cast<List*>(workspace.numbers(problem.sums))),
         capacity_(vectors * kLanes / 2 + 1),
-        rows_(reinterpret_cast<int32_t*>(workspace.numbers(divide_up(problem.sums * capacity_, 2)))) {}
+        rows_(reinterpret_cast<int32_t*>(
+            workspace.numbers(divide_up(problem.sums * capacity_, 2)))) {}
 
   // Whether each row's weights are 0 or one positive number, and the lists would be short.
   static bool suits(const Problem& problem) {
@@ -201,7 +202,8 @@ class MaskedPairLoop {
         Vec part[kWidth];
         PSI_UNROLL for (Index i = 0; i < kWidth; ++i) part[i] = sign * given[k][i];
         if (lists_.lacks(k)) add(whole, given[k]);
-        lists_.for_each_row(k, [&](Index row) PSI_INLINED { add(lines.data + row * kWidth, part); });
+        lists_.for_each_row(k,
+                            [&](Index row) PSI_INLINED { add(lines.data + row * kWidth, part); });
       }
       for (Index row = 0; row < local_.rows; ++row) add(lines[row], whole);
       local_.gather_columns(lanes(lines[0]), Strip::kCapacity, upstream_);

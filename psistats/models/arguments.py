@@ -47,8 +47,8 @@ def read_data(
 
 def read_covariates(value: Any, count: int) -> tuple[Array, Names]:
     """A new array (N, C), and its columns' names. A vector is one column."""
-    kinds = [value.dtype] if labels.is_series(value) else getattr(value, "dtypes", [])
-    if any(getattr(kind, "name", "") in ("category", "str", "string") for kind in kinds):
+    kinds = [value.dtype] if hasattr(value, "dtype") else getattr(value, "dtypes", [])
+    if any(str(kind).startswith(("category", "str", "<U")) for kind in kinds):
         raise TypeError(
             "covariates holds categories; give each level a column of its own, as "
             "pandas.get_dummies(covariates) does"

@@ -91,10 +91,8 @@ class Ascent:
         share = min(_SUMS_RATE, total / self.batches / (_ROWS_A_POINT * len(here.Z))) * cooling
         self._sums = self._sums.toward(found.sums, max(share, 1 / self.batches))
         if batch.prior and found.slopes.rows:
-            rate, reach = (
-                _ROW_RATE * self._caution**0.5,
-                natural.reach(here.rows, batch.prior.variance),
-            )
+            rate = _ROW_RATE * self._caution**0.5
+            reach = natural.reach(here.rows, batch.prior.variance)
             moved = natural.stepped(here.rows, found.slopes.rows, rate, reach)
             moved = self._limits.applied_to_rows(here.rows, moved, rows)
             for every, some in zip(arrays_of(self.point.rows), arrays_of(moved), strict=True):

@@ -62,24 +62,12 @@ class Gplvm(SparseGP):
             are_absent = [each is None for each in (X, kernel, X_prior)]
             ranks.require_same("whether X, kernel and X_prior are given", are_absent)
             center = kernel is None if center is None else center
-            data = arguments.read_data(Y, center, covariates, noise_scale, ranks)
+            self._data = data = arguments.read_data(Y, center, covariates, noise_scale, ranks)
             generator = start.shared_generator(seed, ranks)
-            if X is not None:
-                mean, self._input_names = arguments.read_means(X, columns, data, ranks)
-            if X_prior is not None:
-                shape = len(data.Y), columns
-                self._prior = arguments.read_prior(X_prior, shape, self._input_names)
-            self._pooled = self._prior.pooled(ranks)
-            self._deviations = np.sqrt(self._pooled.variance) * np.ones(columns)
-            if X is None:
-                given = data, self._prior, columns, generator, ranks
-                mean, variance, lengths = latent_start.from_data(*given)
-            else:
-                variance = np.full(mean.shape, latent_start.VARIANCE_SHARE) * self._prior.variance
-                lengths = start.moments(mean, ranks)[1]
-            if X_variance is not None:
-                variance = self._read_variance(X_variance, mean.shape)
-            self._data, rows = data, self._first_rows(mean, variance, ranks)
+            mean, variance, lengths = self._first_inputs(
+                X, X_variance, X_prior, columns, generator, ranks
+            )
+            rows = self._first_rows(mean, variance, ranks)
             inputs, names = with_covariates(rows, data.known.covariates), self._column_names()
             points = arguments.read_inducing(Z, num_inducing, inputs.mean, names, generator, ranks)
             kernel = latent_start.default_kernel(data, lengths, ranks) if kernel is None else kernel
@@ -88,7 +76,7 @@ class Gplvm(SparseGP):
                 Y=Y,
                 X=X,
                 X_variance=unless_series(X_variance),
-                binary_prob=unless_series(vars(self).pop("_switches", self._switches)[1]),
+                binary_prob=unless_series(self._switches[1]),
                 covariates=covariates,
                 noise_scale=noise_scale,
             )
@@ -145,6 +133,33 @@ class Gplvm(SparseGP):
         """
         strongest = np.argsort(-self.relevance(standardized=True), kind="stable")[:2].tolist()
         return plot_latent(centres(self._rows()), strongest if dims is None else dims, labels, ax)
+
+    def _first_inputs(
+        self,
+        X: Any,
+        X_variance: Any,
+        X_prior: Any,
+        columns: int,
+        generator: np.random.Generator,
+        ranks: Ranks,
+    ) -> tuple[Array, Array, Array]:
+        """Means and variances (N, Q), and lengthscales (Q,). It also takes in the prior."""
+        data, shape = self._data, (len(self._data.Y), columns)
+        if X is not None:
+            mean, self._input_names = arguments.read_means(X, columns, data, ranks)
+        if X_prior is not None:
+            self._prior = arguments.read_prior(X_prior, shape, self._input_names)
+        self._pooled = self._prior.pooled(ranks)
+        self._deviations = np.sqrt(self._pooled.variance) * np.ones(columns)
+        if X is None:
+            given = data, self._prior, columns, generator, ranks
+            mean, variance, lengths = latent_start.from_data(*given)
+        else:
+            variance = np.full(shape, latent_start.VARIANCE_SHARE) * self._prior.variance
+            lengths = start.moments(mean, ranks)[1]
+        if X_variance is not None:
+            variance = self._read_variance(X_variance, shape)
+        return mean, variance, lengths
 
     def _first_rows(self, mean: Array, variance: Array, ranks: Ranks) -> Rows:
         return Rows(mean, variance)
@@ -278,6 +293,7 @@ class SSGPLVM(Gplvm):
     ) -> None:
         self._switches = pi, binary_prob
         super().__init__(Y, input_dim, *args, **kwargs)
+        del self._switches
 
     def _first_rows(self, mean: Array, variance: Array, ranks: Ranks) -> Rows:
         pi, first = self._switches

@@ -20,6 +20,7 @@ from psistats.prediction.process import Process
 from psistats.rows import Rows, blocks
 
 _ROOM = 2**26  # bytes, in the place of a limit that is higher or not set
+_SAMPLE_SEED = 2**61 - 1  # a common one would tie the sample to data simulated with it
 
 
 class NewRows(NamedTuple):
@@ -67,11 +68,10 @@ class Fitted(NamedTuple):
         """
         points, columns = centres(self.landmarks), self.columns
         latent, covariates = points[:, :columns], points[:, columns:]
-        luck = is_sample * np.random.default_rng(0).gumbel(size=len(points))
+        luck = is_sample * np.random.default_rng(_SAMPLE_SEED).gumbel(size=len(points))
         # Even a known entry need not be met more closely than the landmarks are spaced.
-        blur = (
-            self.landmarks.variance[:, :columns].mean(axis=0) + 1e-4 * latent.var(axis=0) + 1e-150
-        )
+        blur = self.landmarks.variance[:, :columns].mean(axis=0)
+        blur += 1e-4 * latent.var(axis=0) + 1e-150
 
         def features(outputs: Array, X: Array, covariates: Array | None) -> Array:
             """Small, as their squares are expanded, and free of the covariates' additive effect."""
@@ -115,9 +115,8 @@ class Fitted(NamedTuple):
 
     def require_room(self, entries: int) -> None:
         """Raise unless one such row fits in a quarter of the memory limit."""
-        if (
-            limit := self.objective.psicomp._options.settings.memory_limit
-        ) and limit < 32 * entries:
+        limit = self.objective.psicomp._options.settings.memory_limit
+        if limit and limit < 32 * entries:
             raise MemoryLimitError(limit, 32 * entries)
 
     @property

@@ -33,7 +33,7 @@ class Known(NamedTuple):
     noise_scale: Array | None = None  # (N,)
 
     def cut(self, rows: Any) -> "Known":
-        return self._make(None if array is None else array[rows] for array in self)
+        return Known(*(None if array is None else array[rows] for array in self))
 
 
 class Totals(NamedTuple):

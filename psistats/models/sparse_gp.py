@@ -238,11 +238,9 @@ class SparseGP(Branch, paramz.Model):
         own. The noise is that of a row whose ``noise_scale`` is 1.
         """
         if isinstance(X, LatentSpace):
-            is_own = covariates is None and X._parent_ is self
-            X, covariates = (
-                as_inputs(X._rows()),
-                self._data.known.covariates if is_own else covariates,
-            )
+            if covariates is None and X._parent_ is self:
+                covariates = self._data.known.covariates
+            X = as_inputs(X._rows())
         rows = read_new_inputs(X, self._rows().mean.shape[1], self._input_names)
         rows = with_covariates(rows, read_new_covariates(covariates, len(rows.mean), self._data))
         return moments(Ensemble([self._process()]), rows, self._psicomp, include_noise)[:2]

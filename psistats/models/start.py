@@ -46,12 +46,10 @@ def signal(data: Observations, ranks: Ranks) -> Array:
 
 def noise_variance(data: Observations, per_column: bool, ranks: Ranks) -> Array:
     """(D,) or (1,). A row of typical noise scale gets a share of the signal."""
-    if per_column:
-        sizes = signal(data, ranks)
-    else:
-        sizes = data.mean_square if data.known.covariates is None else signal(data, ranks).mean()
+    is_plain = not per_column and data.known.covariates is None
+    sizes = np.array([data.mean_square]) if is_plain else signal(data, ranks)
     typical_scale = np.exp(data.totals.log_scales.sum() / data.count)
-    return np.atleast_1d(_NOISE_SHARE * sizes / typical_scale)
+    return _NOISE_SHARE * (sizes if per_column else sizes.mean(keepdims=True)) / typical_scale
 
 
 def principal_components(

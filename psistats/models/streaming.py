@@ -161,8 +161,8 @@ class Stream:
     def _sums_taker(self) -> tuple[Sums, Callable[[slice, list[Any]], None]]:
         points, data = len(self._arguments.Z), self._data
         patterns, weights = len(data.pattern_sizes), data.weights
-        shapes = patterns, (len(data.pattern), points), (patterns, points, points)
-        totals = Sums(*map(np.zeros, shapes))
+        shapes = (patterns,), (len(data.pattern), points), (patterns, points, points)
+        totals = Sums(*(np.zeros(shape) for shape in shapes))
 
         def take(block: slice, part: list[Any]) -> None:
             totals.psi0[...] += part[0].sum() if weights is None else part[0] @ weights[block]

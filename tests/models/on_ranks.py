@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from mpi4py import MPI
 
+import psistats as ps
 from psistats.models import BayesianGPLVM, load, streaming
-from tests.models.problems import KINDS, arrays, build
+from tests.models.problems import KINDS, arrays, build, informed
 from tests.models.shards import DATA, shard
 
 COMM = MPI.COMM_WORLD
@@ -24,7 +25,7 @@ def mine(count):
 
 def state(model):
     own = model.X.parameters if hasattr(model.X, "parameters") else []
-    shared = [model.Z, *model.kern.parameters, model.likelihood.variance]
+    shared = [model.Z, *model.kern.flattened_parameters, model.likelihood.variance]
     return {
         "bound": model.log_likelihood(),
         "own": [(parameter.values.copy(), parameter.gradient.copy()) for parameter in own],
@@ -38,6 +39,7 @@ def agreement(folder):
         rows = mine(len(given[0]))
         for kind in KINDS:
             results[name, kind] = state(build(kind, given, rows, comm=COMM))
+            results[name, kind, "informed"] = state(informed(kind, given, rows, comm=COMM))
         results[name, "defaults"] = state(BayesianGPLVM(given[0][rows], 6, 3, comm=COMM, seed=3))
 
     model = build("gplvm", DATA["gaps"], mine(len(DATA["gaps"][0])), comm=COMM)
@@ -65,6 +67,15 @@ def agreement(folder):
     )
     extras["named"] = state(named)
     extras["named rows"] = named.infer_newX(frame.iloc[:2, ::-1], max_iters=2).mean
+
+    Y, X, variance = (each[mine(41)] for each in DATA["gaps"][:3])
+    known = {"covariates": X[:, :1], "X_prior": ps.Gaussian(X * [0, 1], variance)}
+    model = BayesianGPLVM(Y, 2, comm=COMM, seed=0, per_column_noise=True, **known)
+    model.optimize(max_iters=3, checkpoint=folder / "informed.npz")
+    model = load(folder / "informed.npz", comm=COMM)
+    extras["informed"], extras["imputed"] = state(model), model.impute(DATA["gaps"][0][:9], [1] * 9)
+    model.optimize("minibatch", max_iters=20, batch_size=20)
+    extras["gain"] = model.log_likelihood() - extras["informed"]["bound"]
     return results, extras
 
 

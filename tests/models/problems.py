@@ -30,6 +30,26 @@ def build(kind, given=None, rows=slice(None), **options):
     return SSGPLVM(input_dim=2, **{"binary_prob": probability[rows], **common})
 
 
+def side_information(kind, given, rows=slice(None)):
+    """What `plain_bound` must be told, and the arguments with which `build` uses all of it."""
+    (Y, X, variance, Z, _), rng = given, np.random.default_rng(1)
+    told = {"noise_scale": rng.uniform(0.3, 3, len(Y))[rows]}
+    options = {"per_column_noise": True, "noise_variance": rng.uniform(0.1, 0.4, Y.shape[1])}
+    if kind == "regression":
+        options.update(told, infer_X=True)
+        return {**told, "X_prior": ps.Gaussian(X[rows], variance[rows])}, options
+    prior = (X + rng.normal(size=X.shape) / 2)[rows], rng.uniform(0.5, 2, X.shape)[rows]
+    told.update(X_prior=ps.Gaussian(*prior), covariates=rng.normal(size=(len(Y), 1))[rows])
+    options["kernel"] = ps.RBF(1.3, [0.9, 1.4, 2.0]) + ps.Linear(0.4, active_dims=[2])
+    return told, {**told, **options, "Z": np.c_[Z, rng.normal(size=len(Z))]}
+
+
+def informed(kind, given=None, rows=slice(None), **options):
+    """A model with a prior, a noise for each column and each row, and covariates if it can."""
+    given = arrays() if given is None else given
+    return build(kind, given, rows, **{**side_information(kind, given, rows)[1], **options})
+
+
 def assert_close(actual, expected, tolerance):
     """Relative to the largest entry."""
     actual, expected = np.asarray(actual), np.asarray(expected)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import psistats as ps
-from tests.models.problems import arrays, assert_close, build
+from tests.models.problems import arrays, assert_close, build, side_information
 
 pytestmark = pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
 WIDE = arrays(rows=40, points=16, outputs=200, gaps=0.1)
@@ -16,6 +16,7 @@ CASES = {
     "many patterns": ("gplvm", WIDE, {}),
     "a sum": ("spike_and_slab", WIDE, {"kernel": ps.RBF() + ps.Linear() + ps.White()}),
     "many rows": ("gplvm", TALL, {}),
+    "side information": ("gplvm", WIDE, side_information("gplvm", WIDE)[1]),
     "certain inputs": (
         "regression",
         arrays(rows=1500, points=30),
@@ -76,18 +77,23 @@ def test_a_prediction_holds_the_limit(is_uncertain):
     assert_close(moments, limited("many patterns", None).predict(inputs), 1e-9)
 
 
-def test_new_rows_are_placed_within_the_limit_or_refused():
+@pytest.mark.parametrize(
+    "infer",
+    [lambda model, Y: model.infer_newX(Y, max_iters=1).mean, lambda model, Y: model.impute(Y)],
+    ids=["infer_newX", "impute"],
+)
+def test_new_rows_stay_within_the_limit_or_are_refused(infer):
     model = build("gplvm", arrays(rows=600, points=16, outputs=200))
     rows = WIDE[0][:8]  # with more patterns than the model has
 
     def place(limit):
         model._psicomp = ps.PSICOMP(memory_limit=limit)
-        return traced(lambda: model.infer_newX(rows, max_iters=1))
+        return traced(lambda: infer(model, rows))
 
     expected, error = place(None)[0], place(1000)[0]
-    for limit in (least_of(error), 1_000_000):
+    for limit in (least_of(error), 3 * least_of(error)):
         place(limit)  # which compiles what this blocking needs
         placed, peak = place(limit)
         assert peak < limit
-        assert_close(placed.mean, expected.mean, 1e-8)
+        assert_close(placed, expected, 1e-8)
     assert isinstance(place(least_of(error) - 1)[0], MemoryError)

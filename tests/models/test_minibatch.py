@@ -13,7 +13,7 @@ from psistats.models import (
     objective,
     optimizers,
 )
-from tests.models.problems import KINDS, arrays, assert_close, build
+from tests.models.problems import KINDS, arrays, assert_close, build, informed
 
 DATA = arrays(rows=400, points=8)
 GAPPY = arrays(rows=400, points=8, gaps=0.1)
@@ -44,8 +44,9 @@ def sabotage(monkeypatch, error, steps):
 
 @pytest.mark.parametrize("given", [DATA, GAPPY], ids=["complete", "gaps"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_batches_of_a_pass_average_to_the_collapsed_bound(kind, given):
-    model = build(kind, given, kernel=ps.RBF(1.3, [0.9, 1.4]) + ps.Linear())
+@pytest.mark.parametrize("make", [build, informed])
+def test_the_batches_of_a_pass_average_to_the_collapsed_bound(make, kind, given):
+    model = make(kind, given, kernel=ps.RBF(1.3, [0.9, 1.4], [0, 1]) + ps.Linear())
     problem, point = model._problem(), model._point()
     bound, slopes = problem.evaluate(point)
     sums, parts = problem.whitened_sums(point, 1.0), []
@@ -57,7 +58,7 @@ def test_the_batches_of_a_pass_average_to_the_collapsed_bound(kind, given):
     for name in ("theta", "Z", "noise"):
         found = np.mean([getattr(part.slopes, name) for part in parts], axis=0)
         assert_close(found, getattr(slopes, name), 1e-7)
-    if kind != "regression":
+    if kind != "regression" or make is informed:
         found = np.concatenate([part.slopes.rows.variance for part in parts])
         assert_close(found, slopes.rows.variance, 1e-7)
 

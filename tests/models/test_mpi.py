@@ -72,7 +72,7 @@ def assert_same_state(states, expected, tolerance=1e-10):
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_agree_with_one_process(runs, size):
     (alone,), evaluations = runs[1][1], runs[size][1]
-    assert len(alone) == 12
+    assert len(alone) == 21
     assert alone["complete", "gplvm"]["own"][0][0].shape == (41, 2)
     for case, expected in alone.items():
         assert_same_state([rank[case] for rank in evaluations], expected)
@@ -84,7 +84,10 @@ def test_a_distributed_fit_follows_the_path_of_one_process(runs, size):
     assert_same_state([rank["early"] for rank in extras], alone["early"], 1e-8)
     assert_same_state([rank["tiny"] for rank in extras], alone["tiny"], 1e-8)
     assert_same_state([rank["named"] for rank in extras], alone["named"])
+    assert_same_state([rank["informed"] for rank in extras], alone["informed"], 1e-8)
     for rank in extras:
+        assert_close(rank["imputed"], alone["imputed"], 1e-6)
+        assert rank["gain"] > 0
         assert_close(rank["named rows"], alone["named rows"], 1e-6)
         assert rank["checkgrad"]
         assert "kern.lengthscale" in rank["text"]

@@ -17,7 +17,7 @@ from paramz.transformations import Logexp
 import psistats as ps
 from psistats.models import SSGPLVM, archive, load
 from tests.models.dense import plain_bound
-from tests.models.problems import KINDS, arrays, assert_close, build
+from tests.models.problems import KINDS, arrays, assert_close, build, informed
 
 # `elaborate("spike_and_slab")`, saved by two ranks in format 1. Never write it again.
 VERSION_1 = Path(__file__).parent / "data" / "version1.npz"
@@ -45,12 +45,17 @@ def elaborate(kind, **options):
 
 def labelled():
     """A model that uses what format 2 added."""
-    Y, X, variance, Z, _ = arrays(rows=6, points=3, outputs=3, gaps=0.2)
-    frames = pd.DataFrame(Y, columns=["a", "größe", 7]), pd.DataFrame(X, columns=["u", "v"])
-    options = {"X": frames[1], "Y": frames[0], "kernel": ps.Matern32(1.2, [0.7, 1.1])}
-    model = build("gplvm", (Y, X, variance, Z, None), backend=ps.PSICOMP_GH(3), **options)
+    given = arrays(rows=6, points=3, outputs=3, gaps=0.2)
+    Y, X = (
+        pd.DataFrame(given[0], columns=["a", "größe", 7]),
+        pd.DataFrame(given[1], columns=[*"uv"]),
+    )
+    known = pd.DataFrame(np.arange(12).reshape(6, 2) % 5, columns=["dose", "age"])
+    options = {"X": X, "Y": Y, "covariates": known, "Z": np.c_[given[3], given[3]], "seed": 0}
+    kernel = ps.Matern32(1.2, [0.7, 1.1], [0, 1]) + ps.Linear([0.1, 0.2], [2, 3])
+    model = informed("gplvm", given, kernel=kernel, backend=ps.PSICOMP_GH(3), **options)
     model.Z[1].fix()
-    return model, *frames
+    return model, Y, X, known
 
 
 def constraints_of(model):
@@ -107,12 +112,25 @@ def test_the_quadrature_rule_is_saved(backend, tmp_path):
 
 @APPROXIMATE
 def test_a_file_of_version_2_opens_whole():
-    loaded, (expected, Y, X) = load(VERSION_2), labelled()
+    loaded, (expected, *frames) = load(VERSION_2), labelled()
     assert constraints_of(loaded) == constraints_of(expected)
     assert_close(loaded.log_likelihood(), expected.log_likelihood(), 1e-10)
-    assert_close(loaded.predict(X.iloc[:, ::-1]), expected.predict(X.to_numpy()), 1e-9)
-    placed = loaded.infer_newX(Y.iloc[:, ::-1], max_iters=2)
-    assert_close(placed.mean, expected.infer_newX(Y.to_numpy(), max_iters=2).mean, 1e-7)
+    Y, X, known = (frame.iloc[:, ::-1] for frame in frames)
+    assert_close(loaded.predict(X, known), expected.predict(*map(np.array, frames[1:])), 1e-9)
+    placed = expected.infer_newX(*map(np.array, frames[::2]), max_iters=2)
+    assert_close(loaded.infer_newX(Y, known, max_iters=2).mean, placed.mean, 1e-7)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_side_information_is_saved_and_copied(kind, tmp_path):
+    model = informed(kind, arrays(gaps=0.1))
+    model.optimize(max_iters=2, checkpoint=tmp_path / "model")
+    twins = [load(tmp_path / "model"), model.copy(), pickle.loads(pickle.dumps(model))]
+    for each in (model, *twins):
+        each.optimize(max_iters=2)
+        np.testing.assert_array_equal(each.param_array, model.param_array)
+        assert_close(each.predict(each.X), model.predict(model.X), 1e-12)
+        assert_close(each.relevance(standardized=True), model.relevance(standardized=True), 0)
 
 
 def test_a_file_of_version_1_opens_whole():
