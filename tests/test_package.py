@@ -105,6 +105,7 @@ def test_api_reference_lists_every_public_name():
     ("command", "needs", "says"),
     [
         ("forecast.py", "matplotlib", r"fed back, the 95% band holds [89]\d%"),
+        ("pseudotime.py --iterations 30", "matplotlib", r"day 0\.8\d+, pseudotime 0\.99"),
         ("digits.py --iterations 1", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy"),
         ("gplvm_torch.py --steps 5", "torch", r"step +5 +bound \d+"),
         ("gplvm_jax.py --steps 5", "jax", r"step +5 +bound \d+"),

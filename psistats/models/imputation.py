@@ -19,7 +19,7 @@ from psistats.rows import blocks
 
 _COMPONENTS = 16
 _LEAST_NEIGHBOURS, _WIDENING = 10, 2.0  # of a cloud, and of its scatter
-_TEMPERATURE = 3.0  # of the components' weights, since no fit is as exact as it takes itself to be
+_TEMPERATURE = 3.0  # of the evidence, since no fit is as exact as it takes itself to be
 
 
 def impute(fitted: Fitted, new: NewRows, has_prior: bool) -> tuple[Array, Array]:
@@ -39,7 +39,7 @@ def impute(fitted: Fitted, new: NewRows, has_prior: bool) -> tuple[Array, Array]
         if has_prior:
             centres, covariances, log_weights = _times(repeated.prior, centres, covariances)
         evidence, *parts = Laplace(fitted, repeated, centres, covariances).moments()
-        weights = softmax((log_weights + evidence).reshape(-1, 1, count) / _TEMPERATURE, axis=2)
+        weights = softmax((log_weights + evidence / _TEMPERATURE).reshape(-1, 1, count), axis=2)
         means, variances = (each.reshape(-1, count, outputs) for each in parts)
         mixed, is_gap = weights @ means, np.isnan(some.Y)
         mean[gappy[block]] = np.where(is_gap, mixed[:, 0], some.Y)

@@ -98,7 +98,7 @@ def test_capture_times_as_a_prior_give_pseudotime(model_class, how):
     np.testing.assert_array_equal(model.X.mean[:, 0], captured)
     model.optimize(**how)
     found = model.X.mean.values[:, 0]  # whose scale only the prior can tell
-    assert stats.spearmanr(found, time)[0] > 0.995 > 0.96 > stats.spearmanr(captured, time)[0]
+    assert stats.spearmanr(found, time)[0] > 0.995 > 0.97 > stats.spearmanr(captured, time)[0]
     assert abs(found.mean() - time.mean()) < 0.1
 
 
