@@ -1,7 +1,8 @@
 """Fast, accurate psi-statistics of Gaussian processes, and their gradients.
 
-The names in ``__all__`` are the public interface, with `psistats.models`, `psistats.torch`,
-`psistats.jax` and the names that `psistats.backends` exports. Other modules are internal.
+The names in ``__all__`` are the public interface, with those that `psistats.models`,
+`psistats.sklearn`, `psistats.torch`, `psistats.jax` and `psistats.backends` export. Other modules
+are internal.
 """
 
 from psistats.backends import available_backends
@@ -33,7 +34,7 @@ from psistats.tools.profiler import profile
 from psistats.tools.suite import make_suite
 from psistats.tools.tuner import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "PSICOMP",

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parent.parent
 # A module may import from its own line and those below.
 LAYERS = [
     "__main__ __init__",
-    "tools torch jax",
+    "tools torch jax sklearn",
     "gpy models bridge",
     "prediction",
     "psicomp",

@@ -3,7 +3,7 @@
 try:
     import paramz  # noqa: F401
 except ImportError as error:
-    raise ImportError("psistats.models needs paramz: pip install 'psistats[models]'") from error
+    raise ImportError("psistats.models needs paramz: pip install paramz") from error
 
 from psistats.errors import FitWarning, JitterWarning
 from psistats.models.gplvm import SSGPLVM, BayesianGPLVM

@@ -9,8 +9,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from psistats.files import replacing
+from psistats.models.outputs import SparseRows
 from psistats.models.ranks import Ranks
 
 FORMAT, VERSION = "psistats.models", 2
@@ -64,7 +66,10 @@ def read(path: str | os.PathLike[str], ranks: Ranks) -> tuple[dict[str, Any], di
             pieces = _own_pieces(header["shards"], ranks)
             for name in header["row_arrays"]:
                 parts = [_get(archive, f"shard{shard}/{name}")[cut] for shard, cut in pieces]
-                arrays[name] = np.concatenate(parts)
+                if any(map(sparse.issparse, parts)):
+                    arrays[name] = sparse.vstack(list(map(sparse.csr_array, parts)))
+                else:
+                    arrays[name] = np.concatenate(parts)
     return header, arrays
 
 
@@ -95,10 +100,16 @@ def _own_pieces(shards: list[int], ranks: Ranks) -> list[tuple[int, slice]]:
 
 
 def _add(archive: zipfile.ZipFile, name: str, array: Any) -> None:
-    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-        np.save(member, array, allow_pickle=False)
+    is_sparse = isinstance(array, SparseRows)
+    with archive.open(name + (".npz" if is_sparse else ".npy"), "w", force_zip64=True) as member:
+        if is_sparse:
+            sparse.save_npz(member, array.matrix, compressed=False)
+        else:
+            np.save(member, array, allow_pickle=False)
 
 
 def _get(archive: zipfile.ZipFile, name: str) -> Any:
     # Reading the member whole verifies its checksum before anything is parsed.
+    if f"{name}.npz" in archive.namelist():
+        return SparseRows(name, sparse.load_npz(io.BytesIO(archive.read(f"{name}.npz")))).matrix
     return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)

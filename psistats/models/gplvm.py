@@ -190,7 +190,7 @@ class Gplvm(SparseGP):
         return np.where(is_known, 0.0, given)
 
     def _read_new(self, Y_new: Any, covariates: Any, X_prior: Any, noise_scale: Any) -> NewRows:
-        columns, names = self.Y.shape[1], self._data.names
+        columns, names = len(self._data.pattern), self._data.names
         outputs, given = read_outputs("Y_new", Y_new, columns, names)
         if outputs.shape[1] == columns or not is_series(Y_new):
             outputs = match("Y_new", outputs, given, names)
@@ -231,7 +231,7 @@ class BayesianGPLVM(Gplvm):
     Parameters
     ----------
     Y
-        (N, D) outputs. NaN means missing. With ``comm``, this rank's rows.
+        (N, D) outputs, dense or sparse. NaN means missing. With ``comm``, this rank's rows.
     input_dim
         Q, the number of latent dimensions.
     num_inducing

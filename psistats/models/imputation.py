@@ -24,7 +24,7 @@ _TEMPERATURE = 3.0  # of the evidence, since no fit is as exact as it takes itse
 
 def impute(fitted: Fitted, new: NewRows, has_prior: bool) -> tuple[Array, Array]:
     """The rows' own prior, if they have one, counts as further evidence."""
-    mean, variance, clouds = np.array(new.Y, np.float64), np.zeros(new.Y.shape), _Clouds(fitted)
+    mean, variance, clouds = np.array(new.Y[:], float), np.zeros(new.Y.shape), _Clouds(fitted)
     count, outputs = min(_COMPONENTS, len(fitted.landmarks.mean)), new.Y.shape[1]
     columns, points = fitted.columns, len(fitted.point.Z)
     entries = count * (outputs * (3 * columns + 14) + 8 * columns * (columns + 10) + 4 * points)

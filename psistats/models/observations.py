@@ -67,7 +67,7 @@ class Observations:
         self._is_complete = len(self._examples) == 1 and not gaps
         self._key = self._present_key()
         self._kept: tuple[Array, Array | None] | None = None
-        if Y.size <= _MOST_KEPT and not is_borrowed(Y):
+        if isinstance(Y, np.ndarray) and Y.size <= _MOST_KEPT and not is_borrowed(Y):
             self._keep()
         rows, all_squares, *totals = ranks.sum(len(Y), squares, *self.own_totals())
         self.total_rows, self.totals = float(rows), Totals(*totals)  # over all ranks

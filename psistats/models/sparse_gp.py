@@ -28,6 +28,7 @@ from psistats.models.kernel_parameters import KernelParameters, own_kernel, rele
 from psistats.models.objective import Objective, Point
 from psistats.models.observations import Observations
 from psistats.models.optimizers import AUTO, choose_stages
+from psistats.models.outputs import SparseRows
 from psistats.models.parameters import (
     Group,
     LatentSpace,
@@ -99,7 +100,9 @@ class SparseGP(Branch, paramz.Model):
 
     @property
     def Y(self) -> Array:
-        """(N, D): this rank's outputs as they were given, read-only."""
+        """(N, D): this rank's outputs as they were given: read-only, or a copy if sparse."""
+        if isinstance(self._data.Y, SparseRows):
+            return self._data.Y.matrix.copy()
         view = self._data.Y.view()
         view.flags.writeable = False
         return view

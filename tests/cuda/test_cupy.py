@@ -35,7 +35,7 @@ def test_the_extra_advised_for_an_old_driver_brings_the_headers(monkeypatch):
     with pytest.raises(BackendError, match="pip install") as caught:
         CupyBackend()
     (setup := configparser.ConfigParser()).read(double.ROOT / "setup.cfg", "utf-8")
-    extra = re.search(r"psistats\[(.+)\]", str(caught.value))[1]
+    extra = re.search(r"'\.\[(.+)\]", str(caught.value))[1]
     assert setup["options.extras_require"][extra].startswith("cupy-cuda12x[ctk]")
 
 

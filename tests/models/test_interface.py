@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from scipy import sparse
 
 import psistats as ps
 from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression, flat
@@ -116,7 +115,7 @@ class Table:
 
 
 @pytest.mark.parametrize(
-    "given", [Table(), {"a": [1.0]}, sparse.csr_matrix(Y), (row for row in Y)], ids=type
+    "given", [Table(), {"a": [1.0]}, (row for row in Y)], ids=type
 )
 def test_what_is_no_array_is_refused_by_its_type(given):
     model = build("gplvm")
@@ -266,4 +265,4 @@ model.optimize(max_iters=2)
 model.plot_latent()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stderr.splitlines()[-1].endswith("pip install 'psistats[plot]'")
+    assert result.stderr.splitlines()[-1].endswith("pip install matplotlib")

@@ -46,7 +46,7 @@ class StartsGpus(Backend):
             if error.name == self.name:
                 raise NoGpuError(
                     f"backend {self.name!r} needs a library that is not installed. "
-                    f"Install it with: pip install 'psistats[{self.name}]'"
+                    f"In a clone of psistats, run: pip install '.[{self.name}]'"
                 ) from error
             if "libcuda.so" in str(error):
                 raise self._no_gpu(error) from error

@@ -1,0 +1,95 @@
+"""Chooses the first latent points, by short fits from several starts.
+
+These pilot fits see only a sample of the rows, on the leading principal components, so their cost
+does not grow with the data. The best of them then places every row.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.manifold import TSNE, Isomap
+from threadpoolctl import threadpool_limits
+
+from psistats.arrays import Array
+from psistats.models import BayesianGPLVM, FitWarning, start
+from psistats.models.arguments import read_data
+from psistats.models.observations import Observations
+from psistats.models.ranks import Ranks
+from psistats.models.residuals import Residuals
+
+VARIANCE = 0.01  # of a first latent point; more would blur the neighbourhoods that a start found
+_MOST_ROWS, _COMPONENTS, _ITERATIONS = 2000, 50, 30  # of a pilot fit
+_NEIGHBOURS, _PERPLEXITY, _TSNE_ITERATIONS = 10, 30, 300
+
+
+def _pca(scores: Array, columns: int, generator: np.random.Generator) -> Array:
+    return scores[:, :columns]
+
+
+def _isomap(scores: Array, columns: int, generator: np.random.Generator) -> Array:
+    columns, neighbours = min(columns, scores.shape[1]), min(_NEIGHBOURS, len(scores) - 1)
+    isomap = Isomap(n_neighbors=neighbours, n_components=columns, eigen_solver="dense")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it joins up clusters which are apart
+        return np.asarray(isomap.fit(scores).embedding_)
+
+
+def _tsne(scores: Array, columns: int, generator: np.random.Generator) -> Array:
+    first = scores[:, : min(columns, 2)]
+    tsne = TSNE(
+        first.shape[1],
+        perplexity=min(_PERPLEXITY, len(scores) / 3),
+        max_iter=_TSNE_ITERATIONS,
+        init=1e-4 * first / first[:, 0].std(),
+        random_state=generator.integers(2**31),
+    )
+    with threadpool_limits(1, "openmp"):  # or the order of its sums would vary
+        return np.asarray(tsne.fit(scores).embedding_, np.float64)
+
+
+STARTS = {"pca": _pca, "isomap": _isomap, "tsne": _tsne}
+
+
+def principal_scores(Y: Any, columns: int, generator: np.random.Generator) -> Array:
+    """(N, R), with the mean square of the centred ``Y``, so that one kernel suits both."""
+    data = _centred(Y)
+    scores, variances = _components(data, None, max(columns, _COMPONENTS), generator)
+    if not (found := variances > 0).any():
+        raise ValueError("every feature of X is constant, so there is nothing to embed")
+    return scores[:, found] * np.sqrt(data.mean_square * variances[found] / variances[found].mean())
+
+
+def race(
+    scores: Array,
+    names: Sequence[str],
+    columns: int,
+    build: Callable[[Array, Array], BayesianGPLVM],
+    generator: np.random.Generator,
+) -> dict[str, BayesianGPLVM]:
+    """A pilot fit from each of the named starts. ``build`` takes outputs and latent means."""
+    if len(scores) > _MOST_ROWS:
+        scores = scores[np.sort(generator.choice(len(scores), _MOST_ROWS, replace=False))]
+    pilots = {}
+    for name in names:
+        X = STARTS[name](scores, columns, generator)
+        X = X[:, X.std(axis=0) > 1e-8 * X.std(axis=0).max()]
+        if lacking := columns - X.shape[1]:
+            X = np.hstack([X, _components(_centred(scores), X, lacking, generator)[0]])
+        pilots[name] = build(scores, (X - X.mean(axis=0)) / X.std(axis=0))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FitWarning)  # the fit itself will tell
+            pilots[name].optimize("lbfgsb", max_iters=_ITERATIONS)
+    return pilots
+
+
+def _centred(Y: Any) -> Observations:
+    return read_data(Y, True, None, None, Ranks())
+
+
+def _components(
+    data: Observations, explained: Array | None, columns: int, generator: np.random.Generator
+) -> tuple[Array, Array]:
+    residuals = Residuals(data, explained, Ranks())
+    return start.principal_components(residuals, columns, generator, Ranks())
