@@ -106,7 +106,7 @@ def test_api_reference_lists_every_public_name():
     [
         ("forecast.py", "matplotlib", r"fed back, the 95% band holds [89]\d%"),
         ("pseudotime.py --iterations 30", "matplotlib", r"day 0\.8\d+, pseudotime 0\.99"),
-        ("digits.py --iterations 1", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy"),
+        ("digits.py --rows 100", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy [1-9]"),
         ("gplvm_torch.py --steps 5", "torch", r"step +5 +bound \d+"),
         ("gplvm_jax.py --steps 5", "jax", r"step +5 +bound \d+"),
         ("pilco.py --rounds 1 --evaluations 3", "torch", r"Round 1: expected cost 0\.\d+"),

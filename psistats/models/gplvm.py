@@ -13,7 +13,8 @@ from psistats.labels import is_series, match, require_rows_in_step, unless_serie
 from psistats.machine import one_blas_thread
 from psistats.models import arguments, imputation, latent_start, start
 from psistats.models.covariates import with_covariates
-from psistats.models.new_rows import Fitted, NewRows
+from psistats.models.landmarks import Landmarks
+from psistats.models.new_rows import Fitted, NewRows, room_of
 from psistats.models.observations import Known
 from psistats.models.outputs import read_outputs
 from psistats.models.parameters import LatentSpace, arrays_of, as_inputs, centres
@@ -214,8 +215,10 @@ class Gplvm(SparseGP):
         total = int(self._data.total_rows)
         chosen = np.arange(min(total, _LANDMARKS)) * total // min(total, _LANDMARKS)
         arrays = arrays_of(with_covariates(self._rows(), self._data.known.covariates))
-        landmarks = Rows(*(start.pick_rows(array, chosen, self._ranks) for array in arrays))
-        return Fitted(self._problem(), self._point(), self._process(), landmarks)
+        rows = Rows(*(start.pick_rows(array, chosen, self._ranks) for array in arrays))
+        process, room = self._process(), room_of(self._psicomp)
+        landmarks = Landmarks(rows, self.X.shape[1], process, self._data.offset, room)
+        return Fitted(self._problem(), self._point(), process, landmarks)
 
     def _saved_arguments(self) -> dict[str, Any]:
         return {"input_dim": self.X.shape[1], **super()._saved_arguments()}

@@ -25,14 +25,15 @@ _TEMPERATURE = 3.0  # of the evidence, since no fit is as exact as it takes itse
 def impute(fitted: Fitted, new: NewRows, has_prior: bool) -> tuple[Array, Array]:
     """The rows' own prior, if they have one, counts as further evidence."""
     mean, variance, clouds = np.array(new.Y[:], float), np.zeros(new.Y.shape), _Clouds(fitted)
-    count, outputs = min(_COMPONENTS, len(fitted.landmarks.mean)), new.Y.shape[1]
+    count, outputs = min(_COMPONENTS, len(fitted.landmarks.rows.mean)), new.Y.shape[1]
     columns, points = fitted.columns, len(fitted.point.Z)
     entries = count * (outputs * (3 * columns + 14) + 8 * columns * (columns + 10) + 4 * points)
     fitted.require_room(entries)
     gappy = np.flatnonzero(np.isnan(mean).any(axis=1))
     for block in blocks(len(gappy), fitted.rows_at_once(entries)):
         some = new.cut(gappy[block])
-        chosen = fitted.likeliest(some, count, has_prior, is_sample=True).ravel()
+        given = some.Y, some.known, some.prior if has_prior else None
+        chosen = fitted.landmarks.likeliest(*given, count, is_sample=True).ravel()
         repeated = some.cut(np.repeat(np.arange(len(some.Y)), count))
         centres, covariances = clouds.at(chosen)
         log_weights = np.zeros(len(chosen))
@@ -52,7 +53,7 @@ class _Clouds:
 
     def __init__(self, fitted: Fitted) -> None:
         columns, point = fitted.columns, fitted.point
-        landmarks = fitted.landmarks.cut(np.s_[:, :columns])
+        landmarks = fitted.landmarks.rows.cut(np.s_[:, :columns])
         self._centres, self._variances = mean_of(landmarks), covariance_of(landmarks)
         importance = relevance(point.kernel, np.ones(point.Z.shape[1]))[:columns]
         self._tree = KDTree(self._centres * importance)

@@ -1,6 +1,5 @@
 """Finds the latent points of new rows, while the fitted Gaussian process stays as it is."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,18 +8,24 @@ import numpy as np
 from psistats.arrays import Array, Indices
 from psistats.errors import MemoryLimitError
 from psistats.models import natural
+from psistats.models.landmarks import Landmarks
 from psistats.models.objective import Objective, Point
 from psistats.models.observations import Known, Observations
-from psistats.models.parameters import arrays_of, centres
+from psistats.models.parameters import arrays_of
 from psistats.models.priors import Prior
 from psistats.models.ranks import Ranks
 from psistats.models.row_ascent import climb, entries_for_a_row
 from psistats.models.streaming import Sums
 from psistats.prediction.process import Process
+from psistats.psicomp import PSICOMP
 from psistats.rows import Rows, blocks
 
 _ROOM = 2**26  # bytes, in the place of a limit that is higher or not set
-_SAMPLE_SEED = 2**61 - 1  # a common one would tie the sample to data simulated with it
+
+
+def room_of(psicomp: PSICOMP) -> int:
+    """How many numbers the work on new rows may hold."""
+    return min(psicomp._options.settings.memory_limit or _ROOM, _ROOM) // 8
 
 
 class NewRows(NamedTuple):
@@ -40,7 +45,7 @@ class Fitted(NamedTuple):
     objective: Objective
     point: Point
     process: Process
-    landmarks: Rows  # with their covariates
+    landmarks: Landmarks
 
     def place(self, new: NewRows, max_iters: int) -> Rows:
         """Each row climbs from the landmark that suits it best."""
@@ -59,47 +64,6 @@ class Fitted(NamedTuple):
                 target[block] = array
         return placed
 
-    def likeliest(
-        self, new: NewRows, count: int, has_prior: bool = True, is_sample: bool = False
-    ) -> Indices:
-        """(N, count): the landmarks that suit each row best, or a sample by how well they do.
-
-        The sample matters where a row suits many. It is the same at every call.
-        """
-        points, columns = centres(self.landmarks), self.columns
-        latent, covariates = points[:, :columns], points[:, columns:]
-        luck = is_sample * np.random.default_rng(_SAMPLE_SEED).gumbel(size=len(points))
-        # Even a known entry need not be met more closely than the landmarks are spaced.
-        blur = self.landmarks.variance[:, :columns].mean(axis=0)
-        blur += 1e-4 * latent.var(axis=0) + 1e-150
-
-        def features(outputs: Array, X: Array, covariates: Array | None) -> Array:
-            """Small, as their squares are expanded, and free of the covariates' additive effect."""
-            origin = points[:1]
-            if covariates is not None and covariates.size:
-                origin = np.c_[np.tile(latent[0], (len(X), 1)), covariates]
-            return np.c_[outputs - self.means(origin), X - latent[0]]
-
-        # A few arrays of a block by D and of a block by a block, in a quarter of the room.
-        widest = new.Y.shape[1] + columns + 2 * len(self.point.Z)
-        size = max(1, min(self._room // 48 // widest, math.isqrt(self._room // 64)))
-        found, least = np.zeros((len(new.Y), count), np.intp), np.full((len(new.Y), count), np.inf)
-        for some in blocks(len(points), size):
-            theirs = features(self.means(points[some]), latent[some], covariates[some]).T
-            for block in blocks(len(new.Y), size):
-                Y, known, prior = new.cut(block)
-                ours = np.nan_to_num(features(Y, prior.mean, known.covariates))
-                weights = np.c_[
-                    ~np.isnan(Y) / self.noise(known), has_prior / (prior.variance + blur)
-                ]
-                costs = weights @ theirs**2 / 2 - (weights * ours) @ theirs - luck[some]
-                costs = np.hstack([least[block], costs])
-                best = np.argpartition(costs, count - 1, axis=1)[:, :count]
-                earlier = np.take_along_axis(found[block], np.minimum(best, count - 1), axis=1)
-                found[block] = np.where(best < count, earlier, best - count + some.start)
-                least[block] = np.take_along_axis(costs, best, axis=1)
-        return found
-
     def means(self, X: Array) -> Array:
         """(N, D): the predictions at certain inputs (N, Q + C), without their variances' cost."""
         process, offset = self.process, self.objective.data.offset
@@ -111,7 +75,7 @@ class Fitted(NamedTuple):
 
     def rows_at_once(self, entries: int) -> int:
         """How many rows of so many ``entries`` fit in a quarter of the room, or else 1."""
-        return max(1, self._room // 4 // entries)
+        return max(1, room_of(self.objective.psicomp) // 4 // entries)
 
     def require_room(self, entries: int) -> None:
         """Raise unless one such row fits in a quarter of the memory limit."""
@@ -125,15 +89,11 @@ class Fitted(NamedTuple):
         return self.point.rows.mean.shape[1]
 
     @property
-    def _room(self) -> int:
-        return min(self.objective.psicomp._options.settings.memory_limit or _ROOM, _ROOM) // 8
-
-    @property
     def _entries_for_a_row(self) -> int:
         return entries_for_a_row(self.point.Z.shape[1]) + 4 * self.process.outputs
 
     def _starts(self, chosen: Indices, prior: Prior) -> Rows:
-        mean, variance, on = self.landmarks.cut(np.s_[chosen, : self.columns])
+        mean, variance, on = self.landmarks.rows.cut(np.s_[chosen, : self.columns])
         # Either the landmark or the new row may have entries that are known.
         variance = np.where(variance > 0, np.minimum(variance, prior.variance), prior.variance)
         return Rows(np.where(prior.is_known, prior.mean, mean), variance, on)
@@ -145,7 +105,7 @@ class Fitted(NamedTuple):
         objective = self.objective._replace(data=data, prior=new.prior, ranks=Ranks())
         any_rows = self._starts(np.zeros(len(new.Y), dtype=np.intp), new.prior)
         objective.stream(self.point._replace(rows=any_rows), reserved, by_row=True)  # may refuse
-        first = self._starts(self.likeliest(new, 1)[:, 0], new.prior)
+        first = self._starts(self.landmarks.likeliest(*new, 1)[:, 0], new.prior)
         longest = natural.reach(first, new.prior.variance)
         return climb(first, self._evaluator(objective, reserved), longest, max_iters)
 

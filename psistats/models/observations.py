@@ -9,7 +9,7 @@ import numpy as np
 from psistats import labels
 from psistats.arrays import Array, Indices
 from psistats.cache import make_key
-from psistats.models.outputs import is_borrowed, less, row_blocks
+from psistats.models.outputs import SparseRows, is_borrowed, less, row_blocks
 from psistats.models.ranks import Ranks
 from psistats.rows import blocks
 
@@ -50,7 +50,7 @@ class Observations:
     covariate_names: labels.Names = None
 
     def __init__(
-        self, Y: Array, offset: Array, known: Known, ranks: Ranks, names: labels.Names = None
+        self, Y: Any, offset: Array, known: Known, ranks: Ranks, names: labels.Names = None
     ) -> None:
         self.Y, self.offset, self.known, self.names = Y, offset, known, names
         squares, gaps = 0.0, []
@@ -119,8 +119,12 @@ class Observations:
     def batch(self, rows: Any) -> "Observations":
         """Some of the rows, in memory. The patterns and the totals are still those of all."""
         some = copy.copy(self)
-        some.Y, some.known, some._key = self.Y[rows], self.known.cut(rows), None
-        some._keep()
+        some.known, some._key = self.known.cut(rows), None
+        if isinstance(self.Y, SparseRows):  # which may be too wide for even a batch to be dense
+            some.Y = SparseRows("Y", self.Y.matrix[rows])
+        else:
+            some.Y = self.Y[rows]
+            some._keep()
         return some
 
     def require_unchanged(self) -> None:

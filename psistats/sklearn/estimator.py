@@ -25,6 +25,7 @@ from psistats.sklearn import starts
 _ROWS_FOR_BATCHES, _BATCH_SIZE = 5000, 1000
 _ITERATIONS, _STEPS, _LEAST_PASSES = 500, 3000, 10
 _ROWS_A_POINT, _LEAST_POINTS, _MOST_POINTS = 8, 20, 100
+_PLACING_STEPS = 8  # for a row's first latent point, which need not be exact
 _LEAST_ROWS_TO_RACE = 30  # fewer have no neighbourhoods to go by
 
 
@@ -112,7 +113,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             kernel=self.kernel,
             X_variance=starts.VARIANCE,
             backend=self.backend,
-            seed=generator.integers(2**63),
+            seed=int(generator.integers(2**63)),
             center=True,
         )
         with one_blas_thread():
@@ -197,7 +198,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             print(f"Trying the starts {', '.join(names)}", flush=True)
         pilots = starts.race(scores, names, columns, lambda Y, X: build(Y, X=X), generator)
         name, pilot = max(pilots.items(), key=lambda item: item[1].log_likelihood())
-        placed = pilot.infer_newX(scores)
+        placed = pilot.infer_newX(scores, max_iters=_PLACING_STEPS)
         shared = {"kernel": pilot.kern.to_kernel(), "Z": pilot.Z.values}
         return name, {"X": placed.mean, "X_variance": placed.variance, **shared}
 

@@ -21,6 +21,7 @@ from psistats.models.residuals import Residuals
 
 VARIANCE = 0.01  # of a first latent point; more would blur the neighbourhoods that a start found
 _MOST_ROWS, _COMPONENTS, _ITERATIONS = 2000, 50, 30  # of a pilot fit
+_MOST_UNFOLDED = 2  # dimensions of a start; any others are principal components of what is left
 _NEIGHBOURS, _PERPLEXITY, _TSNE_ITERATIONS = 10, 30, 300
 
 
@@ -29,7 +30,7 @@ def _pca(scores: Array, columns: int, generator: np.random.Generator) -> Array:
 
 
 def _isomap(scores: Array, columns: int, generator: np.random.Generator) -> Array:
-    columns, neighbours = min(columns, scores.shape[1]), min(_NEIGHBOURS, len(scores) - 1)
+    neighbours = min(_NEIGHBOURS, len(scores) - 1)
     isomap = Isomap(n_neighbors=neighbours, n_components=columns, eigen_solver="dense")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it joins up clusters which are apart
@@ -37,9 +38,9 @@ def _isomap(scores: Array, columns: int, generator: np.random.Generator) -> Arra
 
 
 def _tsne(scores: Array, columns: int, generator: np.random.Generator) -> Array:
-    first = scores[:, : min(columns, 2)]
+    first = scores[:, :columns]
     tsne = TSNE(
-        first.shape[1],
+        columns,
         perplexity=min(_PERPLEXITY, len(scores) / 3),
         max_iter=_TSNE_ITERATIONS,
         init=1e-4 * first / first[:, 0].std(),
@@ -73,7 +74,7 @@ def race(
         scores = scores[np.sort(generator.choice(len(scores), _MOST_ROWS, replace=False))]
     pilots = {}
     for name in names:
-        X = STARTS[name](scores, columns, generator)
+        X = STARTS[name](scores, min(columns, scores.shape[1], _MOST_UNFOLDED), generator)
         X = X[:, X.std(axis=0) > 1e-8 * X.std(axis=0).max()]
         if lacking := columns - X.shape[1]:
             X = np.hstack([X, _components(_centred(scores), X, lacking, generator)[0]])

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from mpi4py import MPI
+from scipy import sparse
 
 import psistats as ps
 from psistats.models import BayesianGPLVM, load, streaming
@@ -70,6 +71,7 @@ def agreement(folder):
 
     Y, X, variance = (each[mine(41)] for each in DATA["gaps"][:3])
     known = {"covariates": X[:, :1], "X_prior": ps.Gaussian(X * [0, 1], variance)}
+    Y = sparse.csr_array(Y) if IS_LAST else Y
     model = BayesianGPLVM(Y, 2, comm=COMM, seed=0, per_column_noise=True, **known)
     model.optimize(max_iters=3, checkpoint=folder / "informed.npz")
     model = load(folder / "informed.npz", comm=COMM)

@@ -114,9 +114,7 @@ class Table:
         return range(3)[row] * 0 or Table()
 
 
-@pytest.mark.parametrize(
-    "given", [Table(), {"a": [1.0]}, (row for row in Y)], ids=type
-)
+@pytest.mark.parametrize("given", [Table(), {"a": [1.0]}, (row for row in Y)], ids=type)
 def test_what_is_no_array_is_refused_by_its_type(given):
     model = build("gplvm")
     for attempt in (

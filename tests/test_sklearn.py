@@ -1,0 +1,207 @@
+"""The scikit-learn estimator."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse, stats
+from sklearn.base import clone
+from sklearn.datasets import load_digits, make_swiss_roll
+from sklearn.decomposition import PCA
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import NearestNeighbors
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_checks
+
+import psistats as ps
+from psistats.sklearn import GPLVM, estimator, starts
+from tests.models.problems import arrays, assert_close
+
+Y = arrays(rows=60, outputs=6)[0]
+# `quick().fit(Y[:12])`, pickled by version 0.2.0. Never write it again.
+PICKLE = Path(__file__).parent / "fixtures" / "estimator_v1.pickle"
+
+
+def quick(n_components=2, **options):
+    usual = {"num_inducing": 8, "init": "pca", "max_iter": 10, "random_state": 0}
+    return GPLVM(n_components, **{**usual, **options})
+
+
+@pytest.fixture
+def short_pilots(monkeypatch):
+    monkeypatch.setattr(starts, "_ITERATIONS", 3)
+
+
+@estimator_checks.parametrize_with_checks([quick(max_iter=3)])
+def test_scikit_learns_checks(estimator, check, short_pilots):
+    check(estimator)
+
+
+@pytest.mark.filterwarnings("ignore:X .* feature names")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dataframe_column_names_consistency",
+        "get_feature_names_out_error",
+        "transformer_get_feature_names_out_pandas",
+        "set_output_transform_pandas",
+    ],
+)
+def test_scikit_learns_checks_of_frames(name, short_pilots):
+    getattr(estimator_checks, f"check_{name}")("GPLVM", quick(max_iter=3))
+
+
+def neighbour_errors(points, labels):
+    return np.mean(
+        labels[NearestNeighbors(n_neighbors=1).fit(points).kneighbors()[1][:, 0]] != labels
+    )
+
+
+def test_digits_are_far_better_apart_than_by_pca():
+    X, labels = (each[:400] for each in load_digits(return_X_y=True))
+    fitted = GPLVM(max_iter=50, random_state=0).fit(X)
+    assert fitted.init_ != "pca"
+    assert neighbour_errors(fitted.embedding_, labels) < 0.06
+    assert neighbour_errors(PCA(2).fit_transform(X), labels) > 0.3
+
+
+def test_the_start_with_the_highest_bound_is_taken(monkeypatch):
+    race, bounds = starts.race, {}
+
+    def watching(*arguments):
+        pilots = race(*arguments)
+        bounds.update((name, pilot.log_likelihood()) for name, pilot in pilots.items())
+        return pilots
+
+    monkeypatch.setattr(starts, "race", watching)
+    X, along = make_swiss_roll(300, noise=0.05, random_state=0)
+    fitted = GPLVM(1, max_iter=20, random_state=0).fit(X[:, ::2])
+    assert list(bounds) == ["pca", "isomap", "tsne"]
+    assert fitted.init_ == max(bounds, key=bounds.get) != "pca"
+    assert abs(stats.spearmanr(fitted.embedding_[:, 0], along)[0]) > 0.99
+
+
+def test_components_come_in_order_of_relevance_as_plain_arrays():
+    rng = np.random.default_rng(0)
+    weak, strong = rng.normal(size=(2, 80))
+    X = np.c_[0.3 * weak, 3 * strong] @ rng.normal(size=(2, 8)) + rng.normal(0, 0.03, (80, 8))
+    fitted = quick(3, init=np.c_[rng.normal(size=80), weak, strong], max_iter=100).fit(X)
+    assert fitted.order_.tolist() == [2, 1, 0]
+    assert np.all(np.diff(fitted.relevance_) < 0)
+    assert np.all(np.diff(fitted.embedding_variance_.mean(axis=0)) > 0)
+    assert abs(np.corrcoef(fitted.embedding_[:, 0], strong)[0, 1]) > 0.99
+    results = fitted.transform(X), fitted.inverse_transform(fitted.embedding_)
+    np.testing.assert_array_equal(results[0], fitted.embedding_)
+    assert np.std(results[1] - X) < 0.04
+    for array in *results, fitted.embedding_, fitted.embedding_variance_, fitted.relevance_:
+        assert type(array) is np.ndarray
+
+
+def test_the_score_is_a_close_lower_bound_on_an_integral():
+    rng = np.random.default_rng(0)
+    t = rng.normal(size=(110, 1))
+    X = np.c_[t, np.tanh(t), np.sin(t / 2)] + rng.normal(0, 0.1, (110, 3))
+    fitted, new, grid = quick(1, max_iter=50).fit(X[:100]), X[100:], np.linspace(-5, 5, 2001)
+    new[0, 1] = np.nan
+    mean, variance = fitted.model_.predict(grid[:, None])
+    densities = np.exp(np.nansum(stats.norm.logpdf(new[:, None], mean, variance**0.5), axis=2))
+    exact = np.log(densities @ stats.norm.pdf(grid) * (grid[1] - grid[0])).mean()
+    assert exact - 0.15 < fitted.score(new) < exact
+
+
+def test_a_search_over_a_pipeline_finds_the_dimension():
+    pipeline = make_pipeline(StandardScaler(), quick(max_iter=40, num_inducing=12))
+    search = GridSearchCV(pipeline, {"gplvm__n_components": [1, 2]}, cv=2)
+    frame = pd.DataFrame(Y, index=np.arange(60)[::-1], columns=[*"abcdef"])
+    result = search.fit(frame).best_estimator_.set_output(transform="pandas").transform(frame)
+    assert list(result.columns) == ["gplvm0", "gplvm1"]
+    assert result.index.equals(frame.index)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda X: X.astype(np.float32),
+        np.asfortranarray,
+        np.ma.masked_invalid,
+        lambda X: list(np.ma.masked_equal(np.nan_to_num(X, nan=99), 99)),
+        lambda X: pd.DataFrame(X).convert_dtypes(),
+        sparse.coo_array,
+    ],
+    ids=["float32", "fortran", "masked", "masked rows", "nullable", "sparse"],
+)
+def test_data_as_users_hold_it(convert, short_pilots):
+    X = arrays(rows=40, gaps=0.1)[0].clip(0).astype(np.float32).astype(float)
+    plain, fitted = (quick(init="auto", max_iter=3).fit(each) for each in (X, convert(X)))
+    assert_close(fitted.embedding_, plain.embedding_, 1e-4)
+    assert fitted.score(convert(X)) == pytest.approx(plain.score(X), rel=1e-6)
+
+
+def test_the_data_may_change_after_a_fit():
+    X = Y.astype(np.float32)
+    fitted = quick().fit(X)
+    X[:] = 0
+    assert_close(pickle.loads(pickle.dumps(fitted)).transform(Y), fitted.embedding_, 1e-4)
+
+
+@pytest.mark.parametrize("init", ["auto", "isomap", "tsne"])
+@pytest.mark.parametrize(
+    "X", [Y[:2], Y[:, :1], np.tile(Y[:3], (12, 1)), np.r_[Y[:20], Y[20:] + 1e3], 1e-12 * Y]
+)
+def test_awkward_data_gives_a_finite_embedding(X, init, short_pilots):
+    embedding = GPLVM(3, init=init, max_iter=3, random_state=0).fit_transform(X)
+    assert embedding.shape == (len(X), 3)
+    assert np.isfinite(embedding).all()
+
+
+def test_many_rows_take_a_sample_and_minibatches(monkeypatch):
+    monkeypatch.setattr(estimator, "_ROWS_FOR_BATCHES", 60)
+    monkeypatch.setattr(starts, "_MOST_ROWS", 40)
+    kernel = ps.RBF() + ps.Linear()
+    fitted = clone(quick(kernel=kernel, num_inducing=20, per_column_noise=True, max_iter=100)).fit(
+        Y
+    )
+    assert (fitted.model_.optimization_runs[0].opt_name, fitted.n_iter_) == ("Minibatches", 100)
+    assert fitted.model_.likelihood.variance.shape == (6,)
+    assert np.std(fitted.inverse_transform(fitted.embedding_) - Y) < 0.4 * Y.std()
+
+
+@pytest.mark.parametrize(
+    ("options", "X", "message"),
+    [
+        ({"n_components": 0}, Y, "n_components"),
+        ({"num_inducing": "many"}, Y, "num_inducing"),
+        ({"max_iter": -1}, Y, "max_iter"),
+        ({"init": "umap"}, Y, "init is 'umap'; expected 'auto', 'pca'"),
+        ({"init": Y}, Y, "init has shape"),
+        ({}, 0 * Y, "every feature of X is constant"),
+        ({}, np.c_[Y, np.nan * Y[:, 0]], "column 6 .* is all NaN"),
+    ],
+)
+def test_bad_input_is_named(options, X, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        GPLVM(**options).fit(X)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_pickle_of_version_1_opens_whole():
+    stored = pickle.loads(PICKLE.read_bytes())
+    assert stored.get_params() == quick().get_params()
+    assert_close(stored.transform(Y[:12]), stored.embedding_, 1e-4)
+
+
+def test_the_result_goes_into_an_h5ad_file(tmp_path):
+    anndata = pytest.importorskip("anndata", reason=".ci/run installs it")
+    cells, fitted = anndata.AnnData(sparse.csr_matrix(Y.clip(0), dtype=np.float32)), quick()
+    with pytest.raises(TypeError, match=r"Pass its \.X"):
+        fitted.fit(cells)
+    cells.obsm["X_gplvm"] = fitted.fit_transform(cells.X)
+    cells.obsm["gplvm_variance"] = fitted.embedding_variance_
+    cells.uns["gplvm_relevance"] = fitted.relevance_
+    cells.write_h5ad(tmp_path / "cells.h5ad")
+    stored = anndata.read_h5ad(tmp_path / "cells.h5ad")
+    np.testing.assert_array_equal(stored.obsm["X_gplvm"], fitted.embedding_)
+    np.testing.assert_array_equal(stored.obsm["gplvm_variance"], fitted.embedding_variance_)
