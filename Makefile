@@ -1,11 +1,12 @@
 # Each target makes its own virtual environment, named after the extras that it installs.
 PYTHON ?= python3
+DOCS_VENV ?= .venv-docs
 BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard kernels/cpu/*)
 
 # Nothing is compiled at installation, so without Python's cache each import of GPy takes seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo bench clean
+.PHONY: test demo docs bench clean
 .PRECIOUS: .venv-%/installed
 
 test: .venv-test/installed
@@ -14,6 +15,10 @@ test: .venv-test/installed
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py $(ARGS)
+
+docs: $(DOCS_VENV)/installed
+	$(DOCS_VENV)/bin/python -m sphinx --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "The manual starts at build/docs/index.html"
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -4,10 +4,28 @@ import argparse
 import importlib.metadata
 import json
 import platform
+import subprocess
+import sys
+import tempfile
+import time
 from pathlib import Path
 
-from benchmarks import fit, kernels, moments, peers, rollouts, scaling, small, structured
+from benchmarks import (
+    analyses,
+    embeddings,
+    fit,
+    kernels,
+    large_fits,
+    moments,
+    peers,
+    rollouts,
+    scaling,
+    small,
+    structured,
+)
 from psistats import backends
+
+_LIBRARIES = "numpy", "GPy", "jax", "torch", "gpytorch", "scikit-learn", "umap-learn"
 
 
 def show(results: dict, indent: str = "") -> None:
@@ -23,6 +41,14 @@ def show(results: dict, indent: str = "") -> None:
             show(entry, indent + "  ")
 
 
+def in_own_process(module: str, *flags: object) -> dict:
+    """These start processes of their own, and report their peak memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", module, *flags, "--output", Path(folder, "results")]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return json.loads(Path(folder, "results").read_text())
+
+
 def main() -> None:
     sections = {
         "peers": peers.against_peers,
@@ -36,24 +62,42 @@ def main() -> None:
         "sums": peers.sums,
         "memory": peers.memory,
         "scaling": scaling.scaling,
-        "fit": lambda: fit.oil_flow(arguments.oil),
+        "fit": lambda: fit.oil_flow(oil),
+        "models": lambda: in_own_process("benchmarks.models", "--oil", oil),
+        "large_fits": lambda: in_own_process("benchmarks.large_fits"),
+        "gaps": analyses.gaps,
+        "noisy_inputs": analyses.noisy_inputs,
+        "guo": lambda: analyses.guo(arguments.data),
+        "imputation": lambda: analyses.imputation(arguments.data),
+        "embeddings": lambda: embeddings.embeddings(arguments.data),
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
-    parser.add_argument("--oil", type=Path, help="the oil flow training set, which 'fit' needs")
+    parser.add_argument("--data", type=Path, help="a folder with the oil flow and Guo data")
+    parser.add_argument("--oil", type=Path, help="the oil flow training set; default: in --data")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="a folder")
     arguments = parser.parse_args()
-    chosen = arguments.sections or [name for name in sections if name != "fit" or arguments.oil]
-    if not set(chosen) <= set(sections) or ("fit" in chosen and not arguments.oil):
-        parser.error(f"the sections are {', '.join(sections)}, and 'fit' needs --oil")
+    oil = arguments.oil or (arguments.data and arguments.data / "oil_flow_train.csv")
+    lacking = dict.fromkeys([] if oil else ["fit", "models"], "--data or --oil")
+    lacking |= dict.fromkeys([] if arguments.data else ["guo", "imputation"], "--data")
+    if not large_fits.IMAGES.exists():
+        lacking |= dict.fromkeys(["large_fits", "embeddings"], "Debian's dataset-fashion-mnist")
+    if not set(arguments.sections) <= set(sections):
+        parser.error(f"the sections are {', '.join(sections)}")
+    for name, need in lacking.items():
+        if name in arguments.sections:
+            parser.error(f"{name!r} needs {need}")
+        if not arguments.sections:
+            print(f"Leaving out {name!r}, which needs {need}")
+    chosen = arguments.sections or [name for name in sections if name not in lacking]
 
     machine = {"platform": platform.machine(), "backend": backends.load("cpu").describe()}
-    machine |= {name: importlib.metadata.version(name) for name in ("numpy", "GPy", "jax", "torch")}
+    machine |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
     show({"machine": machine})
     arguments.output.mkdir(parents=True, exist_ok=True)
     for name in chosen:
-        results = sections[name]()
-        show({name: results})
+        began, results = time.monotonic(), sections[name]()
+        show({f"{name}, in {time.monotonic() - began:.0f} s": results})
         record = json.dumps({"machine": machine, name: results}, indent=1)
         (arguments.output / f"{name}.json").write_text(record + "\n")
         if name == "scaling":

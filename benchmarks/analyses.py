@@ -1,8 +1,6 @@
 """What the models' side information is worth: pseudotime, noise, noisy inputs and imputation.
 
-    python -m benchmarks.analyses --data folder --output analyses.json
-
-The folder holds oil_flow_train.csv, oil_flow_test.csv and guo_qpcr.csv. Each has a header, and
+A ``folder`` holds oil_flow_train.csv, oil_flow_test.csv and guo_qpcr.csv. Each has a header, and
 then rows of a label and the readings.
 """
 

@@ -17,6 +17,8 @@ from tests.cases import random_case
 from tests.oracles import assert_close
 
 ROOT = Path(__file__).parent.parent
+# The two that are left out need Sphinx, and `make docs` checks them.
+PAGES = [page for page in sorted(ROOT.glob("docs/*.rst")) if page.stem not in ("api", "index")]
 # A module may import from its own line and those below.
 LAYERS = [
     "__main__ __init__",
@@ -61,9 +63,7 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
 
 
 @pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", [ROOT / "README.rst", *PAGES], ids=lambda page: page.name)
 def test_page_parses_links_resolve_and_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)
@@ -96,9 +96,10 @@ def run_page(page):
     return namespace
 
 
-def test_api_reference_lists_every_public_name():
-    reference = (ROOT / "docs/api.rst").read_text(encoding="utf-8")
-    assert [name for name in ps.__all__ if f"``{name}" not in reference] == []
+@pytest.mark.parametrize("name", ["", ".backends", ".models", ".sklearn"])
+def test_every_public_name_has_a_docstring_for_the_reference(name):
+    module = importlib.import_module(f"psistats{name}")
+    assert [each for each in module.__all__ if not getattr(module, each).__doc__] == []
 
 
 @pytest.mark.parametrize(

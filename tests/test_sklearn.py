@@ -160,12 +160,12 @@ def test_awkward_data_gives_a_finite_embedding(X, init, short_pilots):
 def test_many_rows_take_a_sample_and_minibatches(monkeypatch):
     monkeypatch.setattr(estimator, "_ROWS_FOR_BATCHES", 60)
     monkeypatch.setattr(starts, "_MOST_ROWS", 40)
-    kernel = ps.RBF() + ps.Linear()
+    kernel = ps.RBF() + ps.Bias()
     fitted = clone(quick(kernel=kernel, num_inducing=20, per_column_noise=True, max_iter=100)).fit(
         Y
     )
     assert (fitted.model_.optimization_runs[0].opt_name, fitted.n_iter_) == ("Minibatches", 100)
-    assert fitted.model_.likelihood.variance.shape == (6,)
+    assert (fitted.model_.likelihood.variance.size, len(fitted.model_.kern.parameters)) == (6, 2)
     assert np.std(fitted.inverse_transform(fitted.embedding_) - Y) < 0.4 * Y.std()
 
 
