@@ -1,11 +1,13 @@
 """Sphinx's settings. The pages link to one another by file name, so that they also work unbuilt."""
 
+import inspect
 from pathlib import Path
 
 from docutils import nodes
 from sphinx import addnodes
 
 import psistats
+import psistats.models
 
 project, release = "psistats", psistats.__version__
 extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon"]
@@ -13,7 +15,6 @@ default_role = "py:obj"
 autodoc_member_order = "bysource"
 autodoc_mock_imports = ["jax", "torch"]
 autodoc_typehints = "none"  # the docstrings give shapes, which say more
-napoleon_use_ivar = True
 html_show_copyright = False
 html_theme_options = {"page_width": "1100px", "body_max_width": "auto"}
 
@@ -37,6 +38,15 @@ def resolve_links(app, tree):
         link.replace_self(new)
 
 
+def show_constructor(app, what, name, thing, *_):
+    """paramz's metaclass hides the models' signatures."""
+    if what == "class" and type(thing) is type(psistats.models.BayesianGPLVM):
+        _, *given = inspect.signature(thing.__init__).parameters.values()
+        return str(inspect.Signature([each.replace(annotation=each.empty) for each in given])), None
+    return None
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", show_constructor)
     app.connect("include-read", move_readme)
     app.connect("doctree-read", resolve_links, priority=1)

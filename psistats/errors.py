@@ -12,11 +12,11 @@ class BackendError(RuntimeError):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A slower backend is standing in for the one that was wanted."""
+    """Something slower is standing in for what was wanted."""
 
 
 class ApproximationWarning(RuntimeWarning):
-    """The statistics have no closed form here, and come from quadrature."""
+    """Quadrature is used, a mixture misses its tolerance, or a predicted variance is inaccurate."""
 
 
 class JitterWarning(RuntimeWarning):

@@ -152,7 +152,7 @@ class _Values(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
         wanted = tuple(index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
         saved, found = ctx.saved_tensors, {}
         upstream = upstream[: len(upstream) - len(saved[_COUNT:])]

@@ -45,7 +45,8 @@ class Posterior:
 
     @functools.cached_property
     def woodbury_inv(self) -> Array:
-        """Made on demand from the factors: once it is handed out, each call must look for edits."""
+        """(M, M) or (M, M, D). If you edit it, predictions no longer use the Cholesky factor."""
+        # It is made on demand, for once it is handed out each call must look for edits.
         return _unstacked(self._factors[2]).copy()
 
     @classmethod

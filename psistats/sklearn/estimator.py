@@ -59,9 +59,10 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     Attributes
     ----------
-    embedding_, embedding_variance_
-        (N, n_components): the training rows' latent means, as `transform` gives them, and their
-        variances.
+    embedding_
+        (N, n_components): the training rows' latent means, as `transform` gives them.
+    embedding_variance_
+        (N, n_components): their variances.
     relevance_
         (n_components,): how much each component matters, from the most to the least.
     model_
@@ -72,8 +73,10 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         The name of the start that was used, or "given".
     n_iter_
         The number of iterations or passes that were made.
-    n_features_in_, feature_names_in_
-        As everywhere in scikit-learn.
+    n_features_in_
+        D.
+    feature_names_in_
+        (D,): the columns' names, if the data was a frame with names that are text.
     """
 
     def __init__(
