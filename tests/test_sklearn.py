@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import sparse, stats
 from sklearn.base import clone
-from sklearn.datasets import load_digits, make_swiss_roll
+from sklearn.datasets import load_digits, load_iris, make_swiss_roll
 from sklearn.decomposition import PCA
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import NearestNeighbors
@@ -98,6 +98,13 @@ def test_components_come_in_order_of_relevance_as_plain_arrays():
     assert np.std(results[1] - X) < 0.04
     for array in *results, fitted.embedding_, fitted.embedding_variance_, fitted.relevance_:
         assert type(array) is np.ndarray
+
+
+def test_more_components_than_the_data_has_are_switched_off():
+    X = load_iris().data
+    fitted = GPLVM(12, max_iter=50, random_state=0).fit(X)
+    assert np.sum(fitted.relevance_ > 0.01 * fitted.relevance_[0]) <= 4
+    assert np.std(fitted.inverse_transform(fitted.embedding_) - X) < 0.2
 
 
 def test_the_score_is_a_close_lower_bound_on_an_integral():

@@ -36,9 +36,14 @@ def from_data(
             mean[:, column] += np.sqrt(variance[:, column]) * score
             variance[:, column] *= VARIANCE_SHARE
         if sizes[0]:
-            lengths[is_free] = np.maximum(sizes / sizes[0], _LONGEST**-2) ** -0.5
+            lengths[is_free] = lengthscales(sizes / sizes[0])
     width = np.sqrt(prior.pooled(ranks).variance)
     return mean, variance, lengths * np.where(width > 0, width, 1.0)
+
+
+def lengthscales(shares: Array) -> Array:
+    """For components with these shares of the strongest one's variance, which gets 1."""
+    return np.maximum(shares, _LONGEST**-2) ** -0.5
 
 
 def default_kernel(data: Observations, lengths: Array, ranks: Ranks) -> Kernel:

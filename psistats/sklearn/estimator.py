@@ -199,7 +199,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         scores = starts.principal_scores(Y, columns, generator)
         if self.verbose:
             print(f"Trying the starts {', '.join(names)}", flush=True)
-        pilots = starts.race(scores, names, columns, lambda Y, X: build(Y, X=X), generator)
+        pilots = starts.race(scores, names, columns, self.kernel, build, generator)
         name, pilot = max(pilots.items(), key=lambda item: item[1].log_likelihood())
         placed = pilot.infer_newX(scores, max_iters=_PLACING_STEPS)
         shared = {"kernel": pilot.kern.to_kernel(), "Z": pilot.Z.values}

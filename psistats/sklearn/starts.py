@@ -13,8 +13,11 @@ from sklearn.manifold import TSNE, Isomap
 from threadpoolctl import threadpool_limits
 
 from psistats.arrays import Array
+from psistats.covariances.base import Kernel
+from psistats.covariances.kernels import RBF
 from psistats.models import BayesianGPLVM, FitWarning, start
 from psistats.models.arguments import read_data
+from psistats.models.latent_start import lengthscales
 from psistats.models.observations import Observations
 from psistats.models.ranks import Ranks
 from psistats.models.residuals import Residuals
@@ -66,19 +69,25 @@ def race(
     scores: Array,
     names: Sequence[str],
     columns: int,
-    build: Callable[[Array, Array], BayesianGPLVM],
+    kernel: Kernel | None,
+    build: Callable[..., BayesianGPLVM],
     generator: np.random.Generator,
 ) -> dict[str, BayesianGPLVM]:
-    """A pilot fit from each of the named starts. ``build`` takes outputs and latent means."""
+    """A pilot fit from each of the named starts. ``build`` takes ``Y``, ``X`` and ``kernel``."""
     if len(scores) > _MOST_ROWS:
         scores = scores[np.sort(generator.choice(len(scores), _MOST_ROWS, replace=False))]
-    pilots = {}
+    pilots, data = {}, _centred(scores)
     for name in names:
         X = STARTS[name](scores, min(columns, scores.shape[1], _MOST_UNFOLDED), generator)
         X = X[:, X.std(axis=0) > 1e-8 * X.std(axis=0).max()]
+        shares = np.ones(X.shape[1])
         if lacking := columns - X.shape[1]:
-            X = np.hstack([X, _components(_centred(scores), X, lacking, generator)[0]])
-        pilots[name] = build(scores, (X - X.mean(axis=0)) / X.std(axis=0))
+            more, variances = _components(data, X, lacking, generator)
+            X, shares = np.hstack([X, more]), np.append(shares, variances / scores[:, 0].var())
+        # At equal lengthscales the weak dimensions would hide the strong, and all become noise.
+        usual = RBF(data.mean_square, lengthscales(shares))
+        X = (X - X.mean(axis=0)) / X.std(axis=0)
+        pilots[name] = build(scores, X=X, kernel=usual if kernel is None else kernel)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FitWarning)  # the fit itself will tell
             pilots[name].optimize("lbfgsb", max_iters=_ITERATIONS)
