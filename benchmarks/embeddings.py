@@ -38,7 +38,9 @@ def compare(Y, labels, columns, seeds):
     methods = {
         "psistats": [each.fit_transform for each in fitted],
         "PCA": [PCA(2).fit_transform] * seeds,
-        "UMAP": [UMAP().fit_transform] * seeds,  # a seed would hold it to one thread
+        # A seed would hold UMAP to one thread.
+        "UMAP": [UMAP(compatibility_layout=True).fit_transform] * seeds,
+        "UMAP, newer layout": [UMAP(compatibility_layout=False).fit_transform] * seeds,
     }
     if len(Y) <= _GPY_MOST_ROWS:
         methods["GPy"] = [lambda Y: in_gpy(Y, columns, len(fitted[0].model_.Z))]
@@ -59,7 +61,8 @@ def embeddings(folder: Path | None):
     images = pixels(IMAGES)
     kinds = np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=8)
     for rows in 500, 5000:  # UMAP compiles other code for many rows; neither is timed
-        UMAP(n_epochs=11).fit(images[:rows])
+        for is_older in True, False:
+            UMAP(compatibility_layout=is_older).fit(images[:rows])
     results = {"digits": compare(*load_digits(return_X_y=True), 2, 3)}
     if folder:
         results["Guo, Q=10"] = compare(*read_table(folder / "guo_qpcr.csv")[::-1], 10, 5)
