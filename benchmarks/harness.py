@@ -95,15 +95,15 @@ def race(
     return {name: {"best": min(t), "median": float(np.median(t))} for name, t in times.items()}
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def _measure_memory(side: Side, workload: Workload) -> dict[str, int]:
     run = side(workload.draw(0))
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     run()
-    return {"peak": _resident("VmHWM"), "growth": _resident("VmHWM") - before}
+    return {"peak": resident("VmHWM"), "growth": resident("VmHWM") - before}
 
 
 def peak_memory(side: Side, workload: Workload) -> dict[str, int]:

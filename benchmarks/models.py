@@ -9,7 +9,6 @@ The oil flow file has a header, then rows of a class label and twelve readings.
 import argparse
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -20,6 +19,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 import psistats as ps
+from benchmarks.harness import resident
 from psistats.machine import default_threads, one_blas_thread
 from psistats.models import SSGPLVM, BayesianGPLVM
 from psistats.models.channel import channel_of
@@ -131,8 +131,8 @@ def bare_seconds(model):
 
 
 def peak_gigabytes():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    """Not from `resource`, whose peak a new process inherits from its parent."""
+    return resident("VmHWM") / 1e9
 
 
 def million_worker(options):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import sparse, stats
 from sklearn.base import clone
-from sklearn.datasets import load_digits, load_iris, make_swiss_roll
+from sklearn.datasets import load_digits, load_iris, load_wine, make_swiss_roll
 from sklearn.decomposition import PCA
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import NearestNeighbors
@@ -100,11 +100,12 @@ def test_components_come_in_order_of_relevance_as_plain_arrays():
         assert type(array) is np.ndarray
 
 
-def test_more_components_than_the_data_has_are_switched_off():
-    X = load_iris().data
-    fitted = GPLVM(12, max_iter=50, random_state=0).fit(X)
-    assert np.sum(fitted.relevance_ > 0.01 * fitted.relevance_[0]) <= 4
-    assert np.std(fitted.inverse_transform(fitted.embedding_) - X) < 0.2
+@pytest.mark.parametrize("dataset", [load_iris, load_wine])
+def test_more_components_than_the_data_has_are_switched_off(dataset):
+    X = StandardScaler().fit_transform(dataset().data)
+    fitted = GPLVM(12, max_iter=60, random_state=0).fit(X)
+    assert np.sum(fitted.relevance_ > 0.01 * fitted.relevance_[0]) <= 6
+    assert np.std(fitted.inverse_transform(fitted.embedding_) - X) < 0.6  # a collapsed fit gives 1
 
 
 def test_the_score_is_a_close_lower_bound_on_an_integral():

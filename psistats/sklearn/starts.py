@@ -25,6 +25,8 @@ from psistats.models.residuals import Residuals
 VARIANCE = 0.01  # of a first latent point; more would blur the neighbourhoods that a start found
 _MOST_ROWS, _COMPONENTS, _ITERATIONS = 2000, 50, 30  # of a pilot fit
 _MOST_UNFOLDED = 2  # dimensions of a start; any others are principal components of what is left
+_WEAK = 1 / 30  # of the first component's variance; a weaker one starts at a longer lengthscale
+_MOST_IN_USE = 4  # the sum of those other dimensions' first 1 / lengthscale²
 _NEIGHBOURS, _PERPLEXITY, _TSNE_ITERATIONS = 10, 30, 300
 
 
@@ -83,8 +85,10 @@ def race(
         shares = np.ones(X.shape[1])
         if lacking := columns - X.shape[1]:
             more, variances = _components(data, X, lacking, generator)
-            X, shares = np.hstack([X, more]), np.append(shares, variances / scores[:, 0].var())
-        # At equal lengthscales the weak dimensions would hide the strong, and all become noise.
+            # With many dimensions in full use, all points would be far apart and the fit all noise.
+            weights = np.minimum(1, variances / scores[:, 0].var() / _WEAK)
+            weights /= max(1, weights.sum() / _MOST_IN_USE)
+            X, shares = np.hstack([X, more]), np.append(shares, weights)
         usual = RBF(data.mean_square, lengthscales(shares))
         X = (X - X.mean(axis=0)) / X.std(axis=0)
         pilots[name] = build(scores, X=X, kernel=usual if kernel is None else kernel)
