@@ -104,20 +104,12 @@ class MaskedPairLoop {
            double(Form::cost(geometry_.dims) + problem_.sums / 2);
   }
 
-  Index partial_size() const { return gradients_size() + StripValues::partial_size(geometry_); }
+  Index partial_size() const { return StripPartial{geometry_}.size(); }
 
   template <class Sweep>
   void run(Sweep&& sweep) const {
     if (problem_.backward) fold_upstream();
-    sweep(
-        problem_.rows,
-        [&](Worker& worker, const Block& block, double* partial) {
-          worker.run(block, partial, partial + gradients_size());
-        },
-        [&](double* partial) {
-          if (problem_.backward) StoredGradients{geometry_, partial}.add_to_results();
-          if (problem_.forward) StripValues::add_partial(geometry_, partial + gradients_size());
-        });
+    StripPartial{geometry_}.run<Worker>(sweep);
   }
 
   class Worker {
@@ -226,7 +218,6 @@ class MaskedPairLoop {
 
  private:
   Index strips() const { return divide_up(geometry_.pairs, Strip::kCapacity); }
-  Index gradients_size() const { return problem_.backward ? StoredGradients::size(geometry_) : 0; }
 
   // The upstream gradients of the strip that holds a pair, with a line for each sum.
   Table of_strip(Index pair) const {

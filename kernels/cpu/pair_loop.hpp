@@ -22,19 +22,11 @@ class PairLoop {
            double(Form::cost(geometry_.dims) + 2 * problem_.sums);
   }
 
-  Index partial_size() const { return gradients_size() + StripValues::partial_size(geometry_); }
+  Index partial_size() const { return StripPartial{geometry_}.size(); }
 
   template <class Sweep>
   void run(Sweep&& sweep) const {
-    sweep(
-        problem_.rows,
-        [&](Worker& worker, const Block& block, double* partial) {
-          worker.run(block, partial, partial + gradients_size());
-        },
-        [&](double* partial) {
-          if (problem_.backward) StoredGradients{geometry_, partial}.add_to_results();
-          if (problem_.forward) StripValues::add_partial(geometry_, partial + gradients_size());
-        });
+    StripPartial{geometry_}.run<Worker>(sweep);
   }
 
   class Worker {
@@ -114,8 +106,6 @@ class PairLoop {
   };
 
  private:
-  Index gradients_size() const { return problem_.backward ? StoredGradients::size(geometry_) : 0; }
-
   const Geometry& geometry_;
   const Problem& problem_;
 };

@@ -78,4 +78,28 @@ class StripValues {
   Table weights_;
 };
 
+// What a block of a pair loop leaves to be added up: its gradients, and then its values.
+struct StripPartial {
+  const Geometry& geometry;
+
+  Index size() const { return gradients_size() + StripValues::partial_size(geometry); }
+  Index gradients_size() const {
+    return geometry.problem.backward ? StoredGradients::size(geometry) : 0;
+  }
+
+  template <class Worker, class Sweep>
+  void run(Sweep&& sweep) const {
+    const Problem& problem = geometry.problem;
+    sweep(
+        problem.rows,
+        [&](Worker& worker, const Block& block, double* partial) {
+          worker.run(block, partial, partial + gradients_size());
+        },
+        [&](double* partial) {
+          if (problem.backward) StoredGradients{geometry, partial}.add_to_results();
+          if (problem.forward) StripValues::add_partial(geometry, partial + gradients_size());
+        });
+  }
+};
+
 }  // namespace psi

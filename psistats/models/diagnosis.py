@@ -24,7 +24,7 @@ def _explains_nothing(model: Any) -> str | None:
     counts, variances = data.totals.counts, Residuals(data, None, model._ranks).mean_squares()
     if len(noises) == 1:
         variances = np.full(len(counts), np.average(variances, weights=counts))
-    noises = noises * np.exp(data.totals.log_scales.sum() / data.count)  # of a typical row
+    noises = noises * data.typical_noise_scale
     if not variances.all() or np.any(noises < _ALL_NOISE * variances):
         return None
     # A weak signal in many rows is real, and shows as a bound above that of noise alone.

@@ -61,10 +61,11 @@ class Observations:
                 values[is_missing] = 0
             squares += np.vdot(values, values)
         self.pattern = _patterns(gaps, Y.shape[1], ranks)  # (D,) out of range(K)
-        _, self._examples, self.pattern_sizes = np.unique(
+        # `examples` (K,) holds one column of each pattern.
+        _, self.examples, self.pattern_sizes = np.unique(
             self.pattern, return_index=True, return_counts=True
         )
-        self._is_complete = len(self._examples) == 1 and not gaps
+        self._is_complete = len(self.examples) == 1 and not gaps
         self._key = self._present_key()
         self._kept: tuple[Array, Array | None] | None = None
         if isinstance(Y, np.ndarray) and Y.size <= _MOST_KEPT and not is_borrowed(Y):
@@ -85,16 +86,21 @@ class Observations:
         """(N, K): 1 / noise scale where a row has a pattern's columns. None if all are 1."""
         if self._kept or self._is_unweighted:
             return self._kept[1] if self._kept else None
-        return ByBlock(self._read_weights, (len(self.Y), len(self._examples)))
+        return ByBlock(self._read_weights, (len(self.Y), len(self.examples)))
 
     @property
     def entries_read(self) -> int:
         """For each row, when a block of `values` and `weights` is made."""
-        return 0 if self._kept else 2 * (self.Y.shape[1] + 2 * len(self._examples))
+        return 0 if self._kept else 2 * (self.Y.shape[1] + 2 * len(self.examples))
+
+    @property
+    def typical_noise_scale(self) -> float:
+        """The geometric mean over the observed values on all ranks."""
+        return np.exp(self.totals.log_scales.sum() / self.count)
 
     def own_totals(self) -> Totals:
         """Of these rows alone."""
-        squares, by_pattern = np.zeros(len(self.pattern)), np.zeros((2, len(self._examples)))
+        squares, by_pattern = np.zeros(len(self.pattern)), np.zeros((2, len(self.examples)))
         for block in row_blocks(self.Y):
             values = self.values[block]
             scale = self.known.cut(block).noise_scale
@@ -149,7 +155,7 @@ class Observations:
         return self._over_noise_scale(values, rows)
 
     def _read_weights(self, rows: Any) -> Array:
-        seen = np.array(~np.isnan(self.Y[rows][:, self._examples]), np.float64, order="C")
+        seen = np.array(~np.isnan(self.Y[rows][:, self.examples]), np.float64, order="C")
         return self._over_noise_scale(seen, rows)
 
     def _over_noise_scale(self, array: Array, rows: Any) -> Array:

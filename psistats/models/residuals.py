@@ -38,7 +38,7 @@ class Residuals:
 
     def _fit(self, design: Array) -> Array:
         data, width = self._data, design.shape[1]
-        examples = np.unique(data.pattern, return_index=True)[1]
+        examples = data.examples
         grams, products = np.zeros((len(examples), width, width)), np.zeros((width, self.shape[1]))
         for block in row_blocks(data.Y):
             values = less(self._means, data.Y, block)

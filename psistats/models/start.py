@@ -48,8 +48,8 @@ def noise_variance(data: Observations, per_column: bool, ranks: Ranks) -> Array:
     """(D,) or (1,). A row of typical noise scale gets a share of the signal."""
     is_plain = not per_column and data.known.covariates is None
     sizes = np.array([data.mean_square]) if is_plain else signal(data, ranks)
-    typical_scale = np.exp(data.totals.log_scales.sum() / data.count)
-    return _NOISE_SHARE * (sizes if per_column else sizes.mean(keepdims=True)) / typical_scale
+    sizes = sizes if per_column else sizes.mean(keepdims=True)
+    return _NOISE_SHARE * sizes / data.typical_noise_scale
 
 
 def principal_components(
