@@ -21,6 +21,7 @@ from psistats.psicomp import PSICOMP
 from psistats.rows import Rows, blocks
 
 _ROOM = 2**26  # bytes, in the place of a limit that is higher or not set
+_ROUNDING = 4e-15  # of an entry of psi2, as a share of the largest that it can be
 
 
 def room_of(psicomp: PSICOMP) -> int:
@@ -107,13 +108,20 @@ class Fitted(NamedTuple):
         objective.stream(self.point._replace(rows=any_rows), reserved, by_row=True)  # may refuse
         first = self._starts(self.landmarks.likeliest(*new, 1)[:, 0], new.prior)
         longest = natural.reach(first, new.prior.variance)
-        return climb(first, self._evaluator(objective, reserved), longest, max_iters)
+        upstream = self._upstream(data)
+        evaluate = self._evaluator(objective, upstream, reserved)
+        return climb(first, evaluate, longest, self._rounding(data, upstream), max_iters)
+
+    def _rounding(self, data: Observations, upstream: Sums) -> Array:
+        """(N,): the likely error of each row's value, which is mostly that of its psi2."""
+        size = self.process.kernel.diagonal(self.process.Z).max() ** 2
+        by_pattern = _ROUNDING * size * np.array([np.linalg.norm(each) for each in upstream.psi2])
+        weights = np.ones((len(data.Y), 1)) if data.weights is None else data.weights[:]
+        return weights @ by_pattern
 
     def _evaluator(
-        self, objective: Objective, reserved: int
+        self, objective: Objective, upstream: Sums, reserved: int
     ) -> Callable[[Indices, Rows], tuple[Array, Rows]]:
-        upstream = self._upstream(objective.data)
-
         def evaluate(which: Indices, rows: Rows) -> tuple[Array, Rows]:
             batch, drows = objective.batch(which), rows.zeros()
             assert batch.prior is not None

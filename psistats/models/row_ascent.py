@@ -2,6 +2,9 @@
 
 A row starts with natural steps, which its own L-BFGS history then corrects: alone they crawl where
 dimensions are correlated. A step that loses is shortened, and a row that has arrived is dropped.
+
+At low noise, rounding can hide a step's gain, and it differs with the other rows in the call. The
+gradients are far more accurate, so such a step is judged by those at its two ends.
 """
 
 from collections.abc import Callable
@@ -16,6 +19,7 @@ from psistats.rows import Rows
 
 _HISTORY = 8
 _LEAST_GAIN = 1e-10  # that a step must promise, in nats
+_MOST_HIDDEN_STEPS = 300  # for each row, since gradients that are all rounding would never stop it
 
 
 def entries_for_a_row(columns: int) -> int:
@@ -27,15 +31,18 @@ def climb(
     first: Rows,
     evaluate: Callable[[Indices, Rows], tuple[Array, Rows]],
     longest: Array,
+    rounding: Array,
     max_iters: int,
 ) -> Rows:
     """``evaluate`` gives the values (n,) and gradients of the n rows with the given numbers.
 
-    No step is longer than ``longest``, which is laid out as the steps are.
+    No step is longer than ``longest``, which is laid out as the steps are. ``rounding`` (N,) is the
+    likely error of each row's value.
     """
     active = np.arange(len(first.mean))
     best, lengths = first.cut(active), np.ones((len(active), 1))
     values, drows = evaluate(active, best)
+    hidden_steps = np.zeros(len(active), int)
     slopes, history = natural.slopes(best, drows), list[tuple[Array, ...]]()
     for _ in range(max_iters):
         rows = best.cut(active)
@@ -50,7 +57,11 @@ def climb(
             break
         trial = natural.moved(rows, step)
         new_values, drows = evaluate(active, trial)
-        new_slopes, gains = natural.slopes(trial, drows), new_values > values
+        new_slopes = natural.slopes(trial, drows)
+        is_hidden = np.abs(new_values - values) <= rounding[active]
+        hidden_steps[active] += is_hidden
+        is_hidden &= hidden_steps[active] <= _MOST_HIDDEN_STEPS
+        gains = np.where(is_hidden, _dot(step, slopes + new_slopes)[:, 0], new_values - values) > 0
         change = slopes - new_slopes
         curvature = _dot(step, change)
         # An infinite curvature makes the entry count for nothing.

@@ -120,6 +120,20 @@ def test_a_row_with_nothing_observed_gets_the_prior():
     assert_close(found, np.array([0, 1, 0.3])[:, None, None] * np.ones((1, 2)), 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore::psistats.models.JitterWarning")
+@pytest.mark.parametrize("is_curve", [True, False], ids=["a curve", "three distinct rows"])
+def test_at_very_low_noise_a_row_is_placed_alone_as_it_is_among_others(is_curve):
+    t = np.linspace(-2, 2, 60) if is_curve else np.tile([-2.0, 0.3, 1.0], 20)
+    Y, X = np.c_[t, np.sin(t), np.cos(t)], np.c_[t, np.cos(37 * np.arange(60)) / 10]
+    model = BayesianGPLVM(Y, 2, 20, ps.RBF(1.0, [1.5, 1e8]), X, 1e-7, noise_variance=1e-7, seed=0)
+    together = model.infer_newX(Y)
+    alone = np.concatenate([model.infer_newX(row).mean for row in Y[::7]])
+    np.testing.assert_allclose(alone, together.mean[::7], rtol=0, atol=1e-4)
+    # The kernel ignores the second dimension, so its posterior is the prior.
+    np.testing.assert_allclose(together.mean[:, 1], 0, atol=1e-3)
+    np.testing.assert_allclose(together.variance[:, 1], 1, atol=1e-2)
+
+
 def test_no_new_rows():
     model = build("gplvm")
     placed = model.infer_newX(np.empty((0, 4)))
