@@ -1,6 +1,7 @@
 """Turns what users pass into clean float64 arrays, or says what is wrong with it."""
 
 import contextlib
+import decimal
 import itertools
 import math
 import numbers
@@ -12,18 +13,21 @@ from numpy.typing import NDArray
 
 from psistats import tensors
 from psistats.device import DeviceArray
+from psistats.frames import data_columns
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
 FLOAT64 = np.dtype(np.float64)
-_KINDS = {"c": "complex numbers", "U": "text", "S": "text", "T": "text", "M": "dates"}
+_KINDS = {"c": "complex numbers", "M": "dates", "m": "durations", **dict.fromkeys("UST", "text")}
+_REAL = numbers.Real | np.bool_ | decimal.Decimal
 _SCALARS = (numbers.Number, np.generic, str, bytes, type(None))
 _MOST_AXES = 4
 _FILL = "expected real numbers. Fill or drop the gaps"
 # By an attribute that gives the kind of object away.
 _REMEDIES = {
     "obsm": ". Pass its .X, or one of its layers",
+    "to_memory": ". It is still on disk: pass its .to_memory()",
     "toarray": ". Pass its .toarray()",
     "__next__": ". Pass a list of its items",
 }
@@ -46,6 +50,7 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
         if not device_ok:
             raise TypeError(f"{name} is on a GPU, and is needed on the host here; copy it there")
         return view  # type: ignore[return-value]
+    value = data_columns(name, value)
     if any(map(_has_mask, _arrays_in(name, value))):
         raise TypeError(f"{name} is a masked array, or holds one; {_FILL}")
     try:
@@ -56,7 +61,7 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
         raise TypeError(f"{name} is a masked array; {_FILL}")
     if array.dtype.kind == "O":
         for item in array.flat:
-            if not isinstance(item, numbers.Real | np.bool_):
+            if not isinstance(item, _REAL) or isinstance(item, np.timedelta64):
                 came = "text" if isinstance(item, str | bytes) else type(item).__name__
                 raise TypeError(f"{name} holds {came} ({item!r}); expected real numbers")
     elif array.dtype.kind not in "biuf":
@@ -102,7 +107,7 @@ def _require_numbers_inside(name: str, container: Any) -> None:
     item = container
     with contextlib.suppress(TypeError, LookupError):
         for _ in range(_MOST_AXES + 1):
-            if isinstance(item, Mapping):
+            if isinstance(item, Mapping) or any(hasattr(item, mark) for mark in _REMEDIES):
                 break
             if isinstance(item, _SCALARS) or _is_array(type(item)) or len(item) == 0:
                 return

@@ -5,6 +5,7 @@ from typing import Any
 
 from psistats.arrays import Array
 from psistats.errors import warn
+from psistats.frames import column_labels, data_columns
 
 Names = list[str] | None  # of columns; None for a plain array
 _SHOWN = 5
@@ -22,8 +23,7 @@ def names_of(value: Any) -> Names:
         if any(names != found[0] for names in found):
             raise ValueError("the rows in the list differ in their labels; make one frame of them")
         return found[0] if found else None
-    labels = value.index if is_series(value) else getattr(value, "columns", None)
-    labels = getattr(value, "column_names", labels) if _index(value) is None else labels
+    labels = value.index if is_series(value) else column_labels(data_columns("the frame", value))
     return None if labels is None else [str(label) for label in labels]
 
 

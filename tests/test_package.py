@@ -31,7 +31,7 @@ LAYERS = [
     "covariances inputs backends cache plan",
     "rows labels",
     "arrays machine tracing",
-    "device tensors",
+    "device tensors frames",
     "errors files foreign locks",
 ]
 
