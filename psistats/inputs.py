@@ -90,7 +90,7 @@ class FullGaussian(Inputs):
             self.mean, self.covariance = given
         else:
             rows, self._rounding = _correlated(mean, covariance, _ROUNDING)
-            self.mean, self.covariance = given if devices_of(rows) else rows[:2]
+            self.mean, self.covariance = given if devices_of(rows) else (rows.mean, rows.variance)
             self._checked = self._contents()
         self._names = _names(mean, covariance=covariance)
 

@@ -36,16 +36,16 @@ _keys: weakref.WeakValueDictionary[str, _Key] = weakref.WeakValueDictionary()
 _compiled_keys: list[_Key] = []  # a compiled graph holds only their text
 
 
-def _new_key(*fields: Any) -> _Key:
-    operation = Moments(fields[4:], *fields[:4])
+def _new_key(*gps: Any, **options: Any) -> _Key:
+    operation = Moments(gps, **options)
     key = _Key(f"moments {id(operation)}")
     key.operation, _keys[str(key)] = operation, key
     return key
 
 
 @torch.compiler.assume_constant_result
-def _compiled_key(*fields: Any) -> str:
-    _compiled_keys.append(_new_key(*fields))
+def _compiled_key(*gps: Any, **options: Any) -> str:
+    _compiled_keys.append(_new_key(*gps, **options))
     return str(_compiled_keys[-1])
 
 
@@ -238,7 +238,13 @@ class _Reader(Reader):
     def apply(self, operation: Any, operands: Operands) -> list[Tensor]:
         if isinstance(operation, Moments):
             make_key = _compiled_key if torch.compiler.is_compiling() else _new_key
-            key = make_key(*operation[1:], *operation.gps)
+            key = make_key(
+                *operation.gps,
+                psicomp=operation.psicomp,
+                between=operation.between,
+                with_input=operation.with_input,
+                include_noise=operation.include_noise,
+            )
         else:
             key = repr(tuple(operation))
         dtype = functools.reduce(torch.promote_types, self.dtypes or [torch.float64])

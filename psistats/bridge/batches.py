@@ -76,7 +76,7 @@ def _split_shapes(operands: Operands, upstream: Sequence[Any] = ()) -> tuple[Sha
 
 
 def _differ_only_in_inputs(operands: Operands) -> bool:
-    axes, shared = operands.mean.ndim - 2, operands[: len(SHARED_BY_ROWS)]
+    axes, shared = operands.mean.ndim - 2, (getattr(operands, name) for name in SHARED_BY_ROWS)
     return all(array is None or math.prod(array.shape[:axes]) == 1 for array in shared)
 
 

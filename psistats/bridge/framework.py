@@ -82,7 +82,8 @@ class Reader:
 
     def inputs(self, q: Any) -> Operands:
         if not isinstance(q, Inputs):
-            mean, variance, on = read_inputs(q)
+            rows = read_inputs(q)
+            mean, variance, on = rows.mean, rows.variance, rows.probability
             q = Gaussian(mean, variance) if on is None else SpikeAndSlab(mean, variance, on)
         self._note_holder(q, ["mean", "variance", "covariance", "binary_prob"])
         mean = self.points("mean", q.mean)
@@ -142,8 +143,15 @@ class Reader:
         count, columns = rows.mean.shape
         points = [self.points(name, Z, columns) for name, Z in Zs.items()]
         by_row = None if weights is None else self.shaped("weights", weights, (count,))
-        other_Z = points[1] if len(points) == 2 else None
-        operands = Operands(self.xp.concatenate(self.theta), points[0], other_Z, *rows[3:6], by_row)
+        operands = Operands(
+            theta=self.xp.concatenate(self.theta),
+            Z=points[0],
+            other_Z=points[1] if len(points) == 2 else None,
+            mean=rows.mean,
+            variance=rows.variance,
+            probability=rows.probability,
+            psi2_weights=by_row,
+        )
         self.note_types(*Zs.values(), weights)
         return self.apply(operation, operands)
 

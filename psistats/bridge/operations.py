@@ -46,7 +46,7 @@ class Operands(NamedTuple):
     psi2_weights: Any = None  # (N,)
 
 
-SHARED_BY_ROWS = Operands._fields[:3]
+SHARED_BY_ROWS = "theta", "Z", "other_Z"
 
 
 class Place:
@@ -104,16 +104,20 @@ class Expectations(NamedTuple):
     def keeps(self) -> bool:
         return False
 
+    @property
+    def asked(self) -> Outputs:
+        return Outputs(*self.outputs)
+
     def result_shapes(self, shapes: Operands) -> list[Shape]:
         (count, columns), points = shapes.mean, shapes.Z[0]
         _template(self.outlines, int(columns))
         pair = points, (shapes.other_Z or shapes.Z)[0]
-        every = (count,), (count, points), (count, *pair) if self.outputs[2] == ROWS else pair
+        every = (count,), (count, points), (count, *pair) if self.asked.psi2 == ROWS else pair
         return [shape for shape, is_given in zip(every, self.outputs, strict=True) if is_given]
 
     def members_at_once(self, shapes: Operands) -> int:
         entries = shapes.mean[0] * shapes.Z[0] * (shapes.other_Z or shapes.Z)[0]
-        if self.outputs[2] != SUMS:
+        if self.asked.psi2 != SUMS:
             return 2**62
         return _MOST_CALL_ENTRIES // max(entries, 1) if entries <= _MOST_MEMBER_ENTRIES else 1
 
@@ -121,7 +125,7 @@ class Expectations(NamedTuple):
         arguments, outputs = self._arguments(place, operands, members), self._outputs(members)
         found = place.psicomp(self.backend)._program(arguments, outputs).forward(arguments)[0]
         results = [place.adopt(each) for each in found if each is not None]
-        if outputs.psi2 != self.outputs[2]:
+        if outputs.psi2 != self.asked.psi2:
             by_member = members, operands.mean.shape[1], *results[-1].shape[1:]
             results[-1] = results[-1].reshape(by_member).sum(1)
         return results
@@ -137,7 +141,7 @@ class Expectations(NamedTuple):
         if psi1 is not None:
             psi1 = _by_row(place, psi1, shape)[:, None]
         if psi2 is not None and outputs.psi2 == ROWS:
-            psi2 = _by_row(place, psi2 if self.outputs[2] == ROWS else psi2[:, None], shape)
+            psi2 = _by_row(place, psi2 if self.asked.psi2 == ROWS else psi2[:, None], shape)
         used = [
             None if each is None else as_array("upstream", each, True)
             for each in (psi0, psi1, psi2)
@@ -257,7 +261,8 @@ def _inputs(place: Place, operands: Operands, members: int) -> Inputs:
         return FullGaussian(mean, _by_row(place, _symmetric_where_close(place, variance), shape))
     if operands.probability is None:
         return Gaussian(mean, _by_row(place, variance, shape))
-    return SpikeAndSlab(mean, *(_by_row(place, each, shape) for each in operands[4:6]))
+    probability = _by_row(place, operands.probability, shape)
+    return SpikeAndSlab(mean, _by_row(place, variance, shape), probability)
 
 
 def _symmetric_where_close(place: Place, covariance: Any) -> Any:
