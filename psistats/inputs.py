@@ -22,6 +22,9 @@ CONDITIONS = {
 # cancelled to 0, as in a filter, has no scale of its own, and gets a share of the largest.
 _ROUNDING, _SINGLE_ROUNDING = 1e-10, 1e-5
 _RESIDUE = {_ROUNDING: 1e-13, _SINGLE_ROUNDING: 1e-6}
+# In inputs made from tensors, two correlations that should be equal may differ by this much,
+# because a gradient checker moves one entry at a time.
+_ASYMMETRY = 0.05
 
 
 class Inputs(tensors.Holder):
@@ -77,19 +80,27 @@ class FullGaussian(Inputs):
 
     ``mean`` is (N, Q). ``covariance`` is (Q, Q) or (N, Q, Q), and is kept as (N, Q, Q). It must
     be symmetric and positive semi-definite up to rounding; it may be singular. Arrays on a GPU are
-    treated as in `Gaussian`.
+    treated as in `Gaussian`. If either argument holds tensors of PyTorch or JAX, a covariance that
+    is nearly symmetric counts by its symmetric part.
     """
 
     covariance: Any
     _checked: Any = None
     _rounding = _ROUNDING
+    _is_from_tensors = False
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
         given: Any = mean, covariance
-        if tensors.must_hold(self, *given):
+        is_held = tensors.must_hold(self, *given)
+        if is_held or tensors.tensors_in(mean) or tensors.tensors_in(covariance):
+            # The rule is settled here, so that it is the same whether the tensors are held or not.
+            self._is_from_tensors = True
+            if tensors.has_float32(covariance):
+                self._rounding = _SINGLE_ROUNDING
+        if is_held:
             self.mean, self.covariance = given
         else:
-            rows, self._rounding = _correlated(mean, covariance, _ROUNDING)
+            rows, self._rounding = self._read(mean, covariance)
             self.mean, self.covariance = given if devices_of(rows) else (rows.mean, rows.variance)
             self._checked = self._contents()
         self._names = _names(mean, covariance=covariance)
@@ -97,7 +108,25 @@ class FullGaussian(Inputs):
     def _rows(self) -> Rows:
         if self._checked and self._checked == self._contents():
             return Rows(self.mean, self.covariance)
-        return _correlated(self.mean, self.covariance, self._rounding)[0]
+        return self._read(self.mean, self.covariance)[0]
+
+    def _read(self, mean: ArrayLike, covariance: ArrayLike) -> tuple[Rows, float]:
+        """The checked rows, and the rounding that they were forgiven."""
+        means, rounding = _mean(mean), self._rounding
+        count, columns = means.shape
+        shape = (count, columns, columns)
+        array = as_shaped("covariance", covariance, True, QQ=shape[1:], NQQ=shape)
+        if not isinstance(array, DeviceArray):
+            require("covariance", array, "finite")
+            if array is not covariance and np.asarray(covariance).dtype == np.float32:
+                rounding = _SINGLE_ROUNDING
+            if self._is_from_tensors:
+                array = np.ascontiguousarray(symmetric_where_close(array))
+            stack = array.reshape(-1, columns, columns)
+            for block in blocks(len(stack), 1 + 2**14 // columns**2):
+                first_row = block.start if array.ndim == 3 else None
+                require_covariances(stack[block], rounding, first_row)
+        return Rows(means, array if array.ndim == 3 else _repeated(array, shape, means)), rounding
 
     def _contents(self) -> Any:
         """Of a few clean rows, for which checking again would be much of a call's time."""
@@ -105,6 +134,17 @@ class FullGaussian(Inputs):
         if is_clean(mean) and is_clean(covariance) and covariance.size <= 4096:
             return mean.shape, covariance.shape, mean.tobytes(), covariance.tobytes()
         return None
+
+
+class SingleFullGaussian(FullGaussian):
+    """One whose covariance was float32 before it was widened, and is forgiven as much."""
+
+    _rounding = _SINGLE_ROUNDING
+
+
+def has_single_covariance(q: Any) -> bool:
+    """Whether ``q`` has a covariance that was given as float32, whatever its type is now."""
+    return isinstance(q, FullGaussian) and q._rounding == _SINGLE_ROUNDING
 
 
 def read_inputs(q: Any, device_ok: bool = False) -> Rows:
@@ -169,20 +209,19 @@ def _repeated(array: Array, shape: tuple[int, ...], mean: Array) -> Any:
     return repeated
 
 
-def _correlated(mean: ArrayLike, covariance: ArrayLike, rounding: float) -> tuple[Rows, float]:
-    """The checked rows, and the rounding that they were forgiven."""
-    means = _mean(mean)
-    count, columns = means.shape
-    shape = (count, columns, columns)
-    array = as_shaped("covariance", covariance, True, QQ=shape[1:], NQQ=shape)
-    if not isinstance(array, DeviceArray):
-        require("covariance", array, "finite")
-        if array is not covariance and np.asarray(covariance).dtype == np.float32:
-            rounding = _SINGLE_ROUNDING
-        stack = array.reshape(-1, columns, columns)
-        for block in blocks(len(stack), 1 + 2**14 // columns**2):
-            require_covariances(stack[block], rounding, block.start if array.ndim == 3 else None)
-    return Rows(means, array if array.ndim == 3 else _repeated(array, shape, means)), rounding
+def symmetric_where_close(covariance: Any, xp: Any = np) -> Any:
+    """The symmetric part of an array of ``xp``. Entries that are far apart stay, to be refused."""
+    mirrored = covariance.swapaxes(-1, -2)
+    if (covariance == mirrored).all():
+        return covariance
+    with np.errstate(all="ignore"):
+        deviations = abs(covariance.diagonal(0, -2, -1)) ** 0.5
+        room = _ASYMMETRY * deviations[..., None] * deviations[..., None, :]
+        middle = (covariance + mirrored) / 2
+        # Single precision values stay so in a wider type, so that widening them changes nothing.
+        is_single = (xp.asarray(covariance, dtype=xp.float32) == covariance).all((-2, -1))
+        middle = xp.where(is_single[..., None, None], xp.asarray(middle, dtype=xp.float32), middle)
+        return xp.where(abs(covariance - mirrored) <= room, middle, covariance)
 
 
 def allowances(dtype: np.dtype[Any]) -> tuple[float, float, float]:

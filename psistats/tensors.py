@@ -38,9 +38,21 @@ def must_hold(holder: Holder, *values: Any) -> bool:
         return False
     if any(_is_traced(each) or _is_parameter(each) or _is_on_a_gpu(each) for each in found):
         return True
-    names = (str(each.dtype).removeprefix("torch.") for each in found)
+    # JAX's weak types give way to the others, as they do when they are traced.
+    names = [_type_name(each) for each in found if not getattr(each, "weak_type", False)]
+    if "bfloat16" in names:  # NumPy has no such type.
+        return True
     holder._dtypes = tuple(name for name in names if "float" in name)
     return False
+
+
+def has_float32(value: Any) -> bool:
+    """Whether it is an array of that type, or nests such a tensor in lists. No value is read."""
+    torch = sys.modules.get("torch")
+    if torch and torch.compiler.is_compiling() and isinstance(value, np.ndarray):
+        value = torch.as_tensor(value)  # The compiler cannot ask an array of NumPy for its type.
+    arrays = [value] if isinstance(value, np.ndarray) else tensors_in(value)
+    return any(_type_name(each) == "float32" for each in arrays)
 
 
 def refuse_traced(name: str, value: Any) -> None:
@@ -56,6 +68,10 @@ def refuse_traced(name: str, value: Any) -> None:
 def as_lists(value: Any) -> Any:
     """To be shown or saved. A tensor that is being traced stays as it is."""
     return value if any(map(_is_traced, tensors_in(value))) else np.asarray(value).tolist()
+
+
+def _type_name(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.")
 
 
 def _is_torch(tensor: Any) -> bool:

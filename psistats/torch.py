@@ -244,6 +244,7 @@ class _Reader(Reader):
                 between=operation.between,
                 with_input=operation.with_input,
                 include_noise=operation.include_noise,
+                single_covariance=operation.single_covariance,
             )
         else:
             key = repr(tuple(operation))

@@ -10,7 +10,14 @@ from typing import Any
 from psistats import backends, tensors
 from psistats.bridge.operations import Expectations, Moments, Operands, Operation, Shape
 from psistats.covariances.base import Combination, Kernel, Leaf, read_dims
-from psistats.inputs import FullGaussian, Gaussian, Inputs, SpikeAndSlab, read_inputs
+from psistats.inputs import (
+    FullGaussian,
+    Gaussian,
+    Inputs,
+    SpikeAndSlab,
+    has_single_covariance,
+    read_inputs,
+)
 from psistats.labels import names_of, require_columns_in_step
 from psistats.prediction.moments import Prediction, read_ensemble
 from psistats.program.arguments import ROWS, SUMS, read_kernel
@@ -220,9 +227,15 @@ class Framework:
         They are differentiable in the mean and covariance of a Gaussian ``q``. ``gp`` is constant.
         """
         reader = self._reader(getattr(q, "mean", None))
-        rows, flags = reader.inputs(q), (output_covariance, input_output_covariance, include_noise)
-        gps = reader.snapshot(gp, rows.mean.shape[1], q, include_noise)
-        operation = Moments(gps, psicomp, *[bool(flag) for flag in flags])
+        rows = reader.inputs(q)
+        operation = Moments(
+            gps=reader.snapshot(gp, rows.mean.shape[1], q, include_noise),
+            psicomp=psicomp,
+            between=bool(output_covariance),
+            with_input=bool(input_output_covariance),
+            include_noise=bool(include_noise),
+            single_covariance=has_single_covariance(q),
+        )
         return operation.named(reader.apply(operation, rows))
 
     def rbf(
@@ -270,5 +283,5 @@ class Framework:
             require_columns_in_step(name, names_of(Z), "q", q._names)
         columns, are_cut = operator.index(rows.mean.shape[1]), len(kernels) == 1
         outlines = [reader.kernel(kern, columns, are_cut) for kern in kernels]
-        operation = Expectations(tuple(outlines), outputs, backend)
+        operation = Expectations(tuple(outlines), outputs, backend, has_single_covariance(q))
         return reader.expectations(operation, Zs, rows, weights)

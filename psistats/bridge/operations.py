@@ -10,9 +10,15 @@ import numpy as np
 
 from psistats.arrays import as_array
 from psistats.covariances.base import Kernel, Leaf, Pair
-from psistats.inputs import FullGaussian, Gaussian, Inputs, SpikeAndSlab
+from psistats.inputs import (
+    FullGaussian,
+    Gaussian,
+    Inputs,
+    SingleFullGaussian,
+    SpikeAndSlab,
+    symmetric_where_close,
+)
 from psistats.prediction.moments import Prediction, moments, moments_vjp, read_ensemble
-from psistats.prediction.process import symmetric
 from psistats.program.arguments import (
     ROWS,
     SUMS,
@@ -27,7 +33,6 @@ from psistats.rows import Rows
 
 Shape = tuple[int, ...]
 
-_ASYMMETRY = 0.05  # of a covariance, in correlation: room for a gradient checker's steps
 # Members share a call through each row's psi2. Past this many entries, storing those costs more
 # than a call for each member does.
 _MOST_MEMBER_ENTRIES = 2**18
@@ -99,6 +104,7 @@ class Expectations(NamedTuple):
     outlines: tuple[Any, ...]
     outputs: tuple[bool, str | None, str | None]  # as in `Outputs`
     backend: str
+    single_covariance: bool = False  # whether it was given as float32
 
     @property
     def keeps(self) -> bool:
@@ -162,7 +168,8 @@ class Expectations(NamedTuple):
         return Outputs(psi0, psi1, psi2 and (ROWS if members > 1 else psi2))
 
     def _arguments(self, place: Place, operands: Operands, members: int) -> Arguments:
-        q, (_, count, columns) = _inputs(place, operands, members), operands.mean.shape
+        q = _inputs(place, operands, members, self.single_covariance)
+        _, count, columns = operands.mean.shape
         kernel = _template(self.outlines, columns).with_theta(place.to_host(operands.theta)[0])
         Z, other_Z, weights = operands.Z[0], operands.other_Z, operands.psi2_weights
         Z = read_side("Z" if other_Z is None else "Z_a", kernel, Z, q, columns)[2]
@@ -181,6 +188,7 @@ class Moments(NamedTuple):
     between: bool
     with_input: bool
     include_noise: bool
+    single_covariance: bool  # whether it was given as float32
 
     @property
     def keeps(self) -> bool:
@@ -205,7 +213,7 @@ class Moments(NamedTuple):
         return 2**62
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
-        rows = _inputs(place, operands, members)._rows()
+        rows = _inputs(place, operands, members, self.single_covariance)._rows()
         ensemble = read_ensemble(self.gps, rows.mean.shape[1], None, self.include_noise)
         flags, expanded = (
             (self.include_noise, self.between, self.with_input),
@@ -222,7 +230,7 @@ class Moments(NamedTuple):
                 "predict has gradients for Gaussian inputs, not spike-and-slab"
             )
         shape, variance = (members, operands.mean.shape[1]), operands.variance
-        variance = symmetric(variance) if variance.ndim == 4 else variance
+        variance = symmetric_where_close(variance) if variance.ndim == 4 else variance
         # `values` has checked them.
         rows = Rows(
             *(as_array("q", _by_row(place, each, shape)) for each in (operands.mean, variance))
@@ -253,26 +261,17 @@ def _template(outlines: tuple[Any, ...], columns: int) -> Kernel:
     return kernel
 
 
-def _inputs(place: Place, operands: Operands, members: int) -> Inputs:
+def _inputs(place: Place, operands: Operands, members: int, single_covariance: bool) -> Inputs:
     """The members' rows, one after another."""
     shape, variance = (members, operands.mean.shape[1]), operands.variance
     mean = _by_row(place, operands.mean, shape)
     if variance.ndim == 4:
-        return FullGaussian(mean, _by_row(place, _symmetric_where_close(place, variance), shape))
+        covariance = _by_row(place, symmetric_where_close(variance, place.xp), shape)
+        return (SingleFullGaussian if single_covariance else FullGaussian)(mean, covariance)
     if operands.probability is None:
         return Gaussian(mean, _by_row(place, variance, shape))
     probability = _by_row(place, operands.probability, shape)
     return SpikeAndSlab(mean, _by_row(place, variance, shape), probability)
-
-
-def _symmetric_where_close(place: Place, covariance: Any) -> Any:
-    """What is further from symmetric is left to be refused."""
-    mirrored, deviations = covariance.swapaxes(2, 3), abs(covariance.diagonal(0, 2, 3)) ** 0.5
-    with np.errstate(all="ignore"):
-        room = _ASYMMETRY * deviations[..., None] * deviations[:, :, None]
-        return place.xp.where(
-            abs(covariance - mirrored) <= room, (covariance + mirrored) / 2, covariance
-        )
 
 
 def _by_row(place: Place, array: Any, shape: tuple[int, int]) -> Any:
