@@ -47,6 +47,9 @@ class Node:
 
     A function given by name is one of `psistats.backends.array_functions`, and so runs wherever its
     inputs are. Any other runs on the host. With no function the node is an input of the graph.
+
+    A function with no ``vjp`` may serve only where no gradient reaches it: `differentiate` raises
+    otherwise. To stop a gradient on purpose, a ``vjp`` returns None for that input.
     """
 
     def __init__(
@@ -85,8 +88,11 @@ class Node:
         )
 
     def __truediv__(self, other: "Node") -> "Node":
-        """It passes no gradient: see `with_vjp`."""
-        return self.with_each("divide", other)
+        def vjp(g: Node) -> tuple[Node, Node]:
+            share = g / other
+            return share.sum_to(self), (share * (self / other)).sum_to(other) * -1.0
+
+        return self.with_each("divide", other, vjp)
 
     def with_each(self, function: str, other: "Node", vjp: Vjp | None = None) -> "Node":
         """Entry by entry, with NumPy's broadcasting."""
@@ -119,6 +125,8 @@ class Node:
 
     def scatter(self, columns: Sequence[int], size: int) -> "Node":
         """The adjoint of `take`."""
+        if len(set(columns)) < len(columns):
+            raise NotImplementedError(f"columns {list(columns)} repeat, so some would be dropped")
         shape = (*self.shape[:-1], size)
         return self.apply(shape, "scatter", _key(columns), size, vjp=lambda g: [g.take(columns)])
 
@@ -140,7 +148,9 @@ class Node:
         axes = tuple(axis for axis, size in enumerate(padded) if size != self.shape[axis])
         if not axes:
             return self.reshape(*like.shape)
-        return self.apply(like.shape, "sum_to", axes, like.shape)
+        return self.apply(
+            like.shape, "sum_to", axes, like.shape, vjp=lambda g: [g.broadcast(*self.shape)]
+        )
 
     def packed(self) -> "Node":
         """In C order."""
@@ -215,9 +225,7 @@ class Graph:
         order: Any = [(0, 1)]
         if len(operands) > 2:
             self.contractions[subscripts] = tuple(operand.shape for operand in operands)
-            shapes = (with_rows(operand.shape, _TYPICAL_ROWS) for operand in operands)
-            stand_ins = (np.broadcast_to(0.0, shape) for shape in shapes)
-            cheapest = np.einsum_path(subscripts, *stand_ins, optimize=("optimal", 2**62))[0][1:]
+            cheapest = _cheapest_order(subscripts, self.contractions[subscripts])
             order = self._orders.get(subscripts, cheapest)
         for step in order:
             (axes, node), *taken = (waiting.pop(index) for index in sorted(step, reverse=True))
@@ -248,13 +256,24 @@ def differentiate(upstream: Mapping[Node, Node]) -> dict[Node, Any]:
     """The gradient of the sum of ``sum(upstream[result] * result)``, for each node with one."""
     gradients: dict[Node, Any] = dict(upstream)
     for node in reversed(in_order(upstream)):
-        if node in gradients and node.function == "item":
+        if node not in gradients or not node.inputs:
+            continue
+        if node.function == "item":
             gradients.setdefault(node.inputs[0], {})[node.settings[0]] = gradients[node]
-        elif node in gradients and node.vjp:
+        elif node.vjp is None:
+            raise NotImplementedError(f"a gradient reaches {node.function!r}, which has no vjp")
+        else:
             for each, gradient in zip(node.inputs, node.vjp(gradients[node]), strict=True):
                 if gradient:
                     gradients[each] = gradients[each] + gradient if each in gradients else gradient
     return gradients
+
+
+@functools.lru_cache(maxsize=256)
+def _cheapest_order(subscripts: str, shapes: tuple[Shape, ...]) -> Order:
+    """The search is slow, and the pairs of a long sum all ask for the same one."""
+    stand_ins = (np.broadcast_to(0.0, with_rows(shape, _TYPICAL_ROWS)) for shape in shapes)
+    return tuple(np.einsum_path(subscripts, *stand_ins, optimize=("optimal", 2**62))[0][1:])
 
 
 def _contract(left_axes: str, left: Node, right_axes: str, right: Node, axes: str) -> Node:
