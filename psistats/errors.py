@@ -41,6 +41,13 @@ class MemoryLimitError(MemoryError):
         )
 
 
+def type_name(value: object) -> str:
+    """Its type for a message, with the package, since many libraries have an ``RBF`` too."""
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
+
+
 def user_frame() -> tuple[FrameType, int]:
     """The innermost frame of the user's own code, and how many calls up it is."""
     frame, depth = sys._getframe(1), 1

@@ -280,6 +280,14 @@ def test_later_edits_are_checked_too():
         ps.psicomputations("rbf", Z, q)
 
 
+def test_another_librarys_kernel_is_named_with_its_package():
+    kern = type("RBF", (), {"__module__": "gpjax.kernels.stationary.rbf"})()
+    with pytest.raises(TypeError, match=r"kern is of type gpjax\.RBF; expected a psistats or GPy"):
+        ps.psicomputations(kern, *random_case()[:2])
+    with pytest.raises(TypeError, match=r"no GPy kernel in this gpjax\.RBF"):
+        ps.accelerate(kern)
+
+
 def test_result_too_large_is_refused_with_its_size():
     q = ps.Gaussian(np.zeros((10**6, 1)), 1)
     with pytest.raises(MemoryError, match=r"\(1000000, 5000, 5000\).* 200\.0 TB"):

@@ -22,6 +22,7 @@ from psistats.covariances.kernels import (
     StdPeriodic,
     White,
 )
+from psistats.errors import type_name
 from psistats.gpy.unknown_kernel import GpyKernel
 from psistats.results import Layout
 
@@ -151,7 +152,7 @@ class GpyLayout(Layout):
             self.psi0(dpsi0)
         if self.family is not Sum and len(kern.parameters) != len(self.family.parameter_table):  # type: ignore[attr-defined]
             raise TypeError(
-                f"{type(kern).__name__} has more parameters than the GPy class that it extends, "
+                f"{type_name(kern)} has more parameters than the GPy class that it extends, "
                 "which would drop their gradients. Wrap it in a sum: GPy.kern.Add([kernel])"
             )
         if theta is not None and any(fix for _, fix in self._leaves):

@@ -7,6 +7,7 @@ import numpy as np
 from psistats.arrays import Array, as_array, require
 from psistats.cache import make_key
 from psistats.covariances.base import Kernel
+from psistats.errors import type_name
 from psistats.gpy.kernels import gpy_kernels
 from psistats.prediction.process import Process, prepare, solve, stacked, symmetric
 from psistats.rows import blocks
@@ -126,8 +127,9 @@ def _affine(mapping: Any, model_name: str, columns: int) -> Array:
         with_one = np.column_stack([first, np.arange(columns + 1) == columns])
         return with_one @ _affine(mapping.mapping2, model_name, first.shape[1])
     raise ValueError(
-        f"cannot predict a {model_name} with the mean function {name} at uncertain inputs: only "
-        "constant and linear ones have exact moments; pass a model of Y less that function"
+        f"cannot predict a {model_name} with the mean function {type_name(mapping)} at uncertain "
+        "inputs: only GPy's constant and linear ones have exact moments; pass a model of Y less "
+        "that function"
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from psistats import foreign
 from psistats.arrays import Array, as_array, as_points, as_shaped, require
 from psistats.covariances.base import Kernel, Spec
+from psistats.errors import type_name
 from psistats.inputs import Inputs, read_inputs
 from psistats.labels import names_of, require_columns_in_step
 from psistats.results import Layout, layout_of
@@ -92,9 +93,7 @@ def read_kernel(
     if isinstance(kern, Kernel):
         return kern, layout_of(kern.family)
     if (found := foreign.read("kernel", kern, columns, are_cut)) is None:
-        raise TypeError(
-            f"{name} is of type {type(kern).__name__}; expected a psistats or GPy kernel"
-        )
+        raise TypeError(f"{name} is of type {type_name(kern)}; expected a psistats or GPy kernel")
     return found
 
 

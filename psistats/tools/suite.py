@@ -9,6 +9,7 @@ import numpy as np
 
 from psistats import backends as registry
 from psistats.arrays import Array, as_count, relative_error
+from psistats.errors import type_name
 from psistats.gpy.accelerate import install, kernels_of
 from psistats.machine import one_blas_thread
 from psistats.psicomp import PSICOMP
@@ -119,7 +120,7 @@ def make_suite(
     ``grads[space][backend]`` is ``(objective, gradient)`` and the gradient is (parameters,).
     """
     if not hasattr(model, "objective_function_gradients"):
-        raise TypeError(f"model is of type {type(model).__name__}; expected a GPy or paramz model")
+        raise TypeError(f"model is of type {type_name(model)}; expected a GPy or paramz model")
     if backends is None:
         backends = registry.available_backends()
     names = [backends] if isinstance(backends, str) else list(backends)
