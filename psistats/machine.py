@@ -1,4 +1,4 @@
-"""What the host offers: cores, memory, and a say over BLAS's threads."""
+"""What the host offers: cores, memory, and a say over BLAS's and OpenMP's threads."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from psistats.locks import LOCK
 
@@ -75,49 +75,92 @@ def format_bytes(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
-class _BlasLimit:
-    """Lists its holders, so that overlapping threads restore the setting exactly once."""
+class _Lowered(NamedTuple):
+    """A library that has been set to one thread."""
 
-    def __init__(self) -> None:
-        self._holders: list[int] = []
-        self._limiter: Any = None
-        self._controller: Any = None
+    library: Any  # threadpoolctl's controller for it
+    former_threads: int
+
+
+class _OneThread:
+    """A context in which the libraries of one of threadpoolctl's APIs have one thread.
+
+    It does not use threadpoolctl's own contexts, which undo whatever another thread has set in the
+    meantime, and from version 3.8 make OpenBLAS ignore every other thread until they end.
+    """
+
+    def __init__(self, user_api: str) -> None:
+        self._user_api = user_api
+        self._to_restore: dict[int, list[_Lowered]] = {}  # for each thread that is inside
+        self._libraries: list[Any] = []
         self._modules_seen = 0
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_other_threads)
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
-        holder = threading.get_ident()
-        with LOCK:
-            if not self._holders:
-                self._limiter = self._limit()
-            self._holders.append(holder)
+        thread = threading.get_ident()
+        if thread in self._to_restore:
+            yield
+            return
         try:
+            self._enter(thread)
             yield
         finally:
-            self._release(holder)
+            self._leave(thread)
 
-    def _release(self, holder: int) -> None:
+    def _enter(self, thread: int) -> None:
         with LOCK:
-            self._holders.remove(holder)
-            if not self._holders and self._limiter:
-                self._limiter.restore_original_limits()
+            is_first = not self._to_restore
+            lowered = self._to_restore[thread] = []
+            for library in self._loaded_libraries():
+                if (is_first or not _is_process_wide(library)) and (library.num_threads or 1) > 1:
+                    former = _Lowered(library, library.num_threads)
+                    _set_threads(library, 1)
+                    if library.num_threads == 1:  # unless a limit on another thread forbade it
+                        lowered.append(former)
+
+    def _leave(self, thread: int) -> None:
+        with LOCK:
+            for each in self._to_restore.pop(thread, ()):
+                is_shared = _is_process_wide(each.library)
+                if is_shared and self._to_restore:  # the last thread to leave restores it
+                    next(iter(self._to_restore.values())).append(each)
+                # Any other number than 1 was set by someone else since, and so it stays.
+                elif each.library.num_threads == 1 and (
+                    is_shared or thread == threading.get_ident()
+                ):
+                    _set_threads(each.library, each.former_threads)
 
     def _forget_other_threads(self) -> None:
-        for holder in [each for each in self._holders if each != threading.get_ident()]:
-            self._release(holder)
+        for thread in self._to_restore.keys() - {threading.get_ident()}:
+            self._leave(thread)
 
-    def _limit(self) -> Any:
-        try:
-            from threadpoolctl import ThreadpoolController
-        except ImportError:  # installed without its requirements; only speed is at stake
-            return None
-        if self._modules_seen != len(sys.modules):  # an import may have loaded another BLAS
-            self._controller = ThreadpoolController().select(user_api="blas")
+    def _loaded_libraries(self) -> list[Any]:
+        if self._modules_seen != len(sys.modules):  # an import may have loaded another library
+            try:
+                from threadpoolctl import ThreadpoolController
+            except ImportError:  # installed without its requirements; only speed is at stake
+                return []
+            self._libraries = ThreadpoolController().select(user_api=self._user_api).lib_controllers
             self._modules_seen = len(sys.modules)
-        return self._controller.limit(limits=1)
+        return self._libraries
+
+
+def _is_process_wide(library: Any) -> bool:
+    """Whether all threads are known to share its limit. Any other is each thread's to restore."""
+    if library.internal_api == "openblas":
+        return bool(library.threading_layer != "openmp")
+    # Later versions of threadpoolctl call MKL_Set_Num_Threads_Local instead.
+    return "MKL_Set_Num_Threads" in getattr(library, "check_symbols", ())
+
+
+def _set_threads(library: Any, count: int) -> None:
+    library.set_num_threads(count)
+    if hasattr(library, "clear_controlling_thread"):  # or no other thread could set it again
+        library.clear_controlling_thread()
 
 
 # After a matrix product BLAS's workers spin for up to 100 ms, on the cores that ours need.
-one_blas_thread = _BlasLimit()
+one_blas_thread = _OneThread("blas")
+one_openmp_thread = _OneThread("openmp")

@@ -1,16 +1,20 @@
 """Control groups, the limit on BLAS's threads, and forks while other threads compute."""
 
+import contextlib
+import itertools
 import multiprocessing
 import os
 import sys
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import threadpoolctl
 
 import psistats as ps
 from psistats import machine
+from psistats.gpy.accelerate import _one_library_thread
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -84,6 +88,106 @@ def test_blas_is_found_limited_and_restored():
         assert blas_threads() == {2}
 
 
+class Elsewhere:
+    """A thread that stays alive, and enters or leaves contexts when it is told to."""
+
+    def __init__(self, pool):
+        self._pool, self._contexts = pool, contextlib.ExitStack()
+
+    def call(self, function):
+        return self._pool.submit(function).result(60)
+
+    def enter(self, context, *arguments):
+        self.call(lambda: self._contexts.enter_context(context(*arguments)))
+
+    def leave(self):
+        self.call(self._contexts.close)
+
+
+@pytest.fixture
+def others():
+    """Three threads, while BLAS has three of its own and no thread has a limit on it."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(threadpoolctl.threadpool_limits(None))  # which restores it at the end
+        setter = threading.Thread(target=threadpoolctl.threadpool_limits, args=(3, "blas"))
+        setter.start()
+        setter.join()
+        threads = [Elsewhere(stack.enter_context(ThreadPoolExecutor(1))) for _ in range(3)]
+        yield threads
+        for thread in threads:
+            thread.leave()
+
+
+fits = pytest.mark.parametrize(
+    "fit", [machine.one_blas_thread, _one_library_thread], ids=["ours", "GPy's"]
+)
+
+
+@fits
+def test_overlapping_fits_restore_blas_when_the_last_ends(others, fit):
+    for order in itertools.permutations(others):
+        for thread in others:
+            thread.enter(fit)
+        for thread in order:
+            assert blas_threads() == {1}
+            thread.leave()
+        assert blas_threads() == {3}
+
+
+@fits
+def test_overlapping_fits_restore_the_users_limit_around_the_first(others, fit):
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        with fit():
+            others[0].enter(fit)
+        others[0].leave()
+        assert blas_threads() == {2}
+    assert blas_threads() == {3}
+
+
+@fits
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_users_limit_that_ends_during_a_fit_is_not_brought_back(others, fit, limit):
+    others[0].enter(threadpoolctl.threadpool_limits, limit, "blas")
+    with fit():
+        assert max(blas_threads()) <= limit
+        others[0].leave()
+    assert blas_threads() == {3}
+
+
+@fits
+def test_a_users_limit_takes_effect_during_a_fit_and_after_it(others, fit):
+    with fit():
+        others[0].enter(threadpoolctl.threadpool_limits, 2, "blas")
+        assert blas_threads() == {2}
+        others[0].leave()
+    assert blas_threads() == {3}
+    others[0].enter(threadpoolctl.threadpool_limits, 2, "blas")
+    assert blas_threads() == {2}
+
+
+@fits
+def test_the_end_of_a_fit_does_not_undo_a_users_limit(others, fit):
+    with fit():
+        others[0].enter(threadpoolctl.threadpool_limits, 2, "blas")
+    assert blas_threads() == {2}
+
+
+def test_a_limit_that_each_thread_has_for_itself_is_restored_on_each(others):
+    pytest.importorskip("sklearn.cluster")  # which loads OpenMP
+    openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+    def counts():
+        return [each.call(lambda: {one["num_threads"] for one in openmp.info()}) for each in others]
+
+    for count, thread in enumerate(others, 2):
+        thread.call(lambda count=count: openmp.limit(limits=count))
+        thread.enter(machine.one_openmp_thread)
+    assert counts() == [{1}, {1}, {1}]
+    others[0].leave()
+    others[2].leave()
+    assert counts() == [{2}, {1}, {4}]
+
+
 def fork_beside(monkeypatch, work, owner, name, check):
     """Forks while another thread, doing ``work``, is held up in ``owner.name``."""
     arrived, forked, original = threading.Event(), threading.Event(), getattr(owner, name)
@@ -117,7 +221,7 @@ def test_a_child_inherits_neither_the_blas_lock_nor_another_threads_limit(monkey
         assert blas_threads() == {2}
 
     with threadpoolctl.threadpool_limits(2, "blas"):
-        fork_beside(monkeypatch, work, threadpoolctl.ThreadpoolController, "limit", check)
+        fork_beside(monkeypatch, work, machine, "_set_threads", check)
 
 
 def test_a_child_keeps_the_limit_of_the_thread_that_forked():

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from psistats import backends
+from psistats.errors import type_name
 from psistats.gpy.inputs import is_distribution
 from psistats.gpy.kernels import gpy_kernels
-from psistats.machine import one_blas_thread
+from psistats.machine import one_blas_thread, one_openmp_thread
 from psistats.program.arguments import ROW_GRADIENTS, USUAL_GRADIENTS
 from psistats.psicomp import PSICOMP, usual_gradients
 
@@ -36,9 +37,7 @@ def _one_library_thread() -> Iterator[None]:
 
     The OpenMP in GPy 1.13 also hangs in the children of ``optimize_restarts``.
     """
-    from threadpoolctl import threadpool_limits
-
-    with one_blas_thread(), threadpool_limits(1, "openmp"):
+    with one_blas_thread(), one_openmp_thread():
         yield
 
 
@@ -69,7 +68,7 @@ def accelerate(gpy_model_or_kernel: _Target, backend: str = "auto") -> _Target:
     if not kernels:
         raise TypeError(
             f"accelerate takes a GPy model or kernel, and found no GPy kernel in this "
-            f"{type(target).__name__}. psistats' own kernels and models need no accelerating"
+            f"{type_name(target)}. psistats' own kernels and models need no accelerating"
         )
     backends.check_name(backend)
     if backend != "auto":
