@@ -13,6 +13,8 @@ import pytest
 import psistats as ps
 from psistats.backends import Form
 from psistats.backends.reference import NumpyBackend
+from psistats.expectations.pairs import ClosedForm
+from psistats.expectations.terms import Constant
 from psistats.inputs import read_inputs
 from psistats.models import BayesianGPLVM
 from psistats.program.program import Program, compile_program
@@ -145,19 +147,20 @@ def nested(depth, leaf):
     return kern
 
 
-def doubled(times):
-    kern = ps.RBF()
-    for _ in range(times):
-        kern = kern * kern + kern
-    return kern
+def repeated(step, times=23):
+    """By default often enough to take too much memory, but not all of the machine's."""
+    return functools.reduce(lambda kern, _: step(kern), range(times), ps.RBF())
 
 
 TOO_LARGE = {
     "terms": (lambda: product([ps.RBF() + ps.Bias()] * 40), None, "1099511627776 terms.* 1024"),
+    "self-sum": (lambda: repeated(lambda k: k + k), None, "more than 4096 parts"),
+    "self-product": (lambda: repeated(lambda k: k * k), None, "more than 4096 parts"),
+    "both": (lambda: repeated(lambda k: (k + k) * (k + k), 30), None, "more than 4096 parts"),
     "sum": (lambda: total([ps.RBF()] * 1025), None, "terms, and the limit is 1024"),
     "pairs": (lambda: total([ps.Bias()] * 101), None, "over 5000 pairs of terms"),
     "depth": (lambda: nested(5000, ps.Bias), None, "nested more than 64 deep"),
-    "parts": (lambda: doubled(25), None, "more than 4096 parts"),
+    "parts": (lambda: repeated(lambda k: k * k + k, 25), None, "more than 4096 parts"),
     "nodes": (ps.Matern32, 4e6, "4,194,304 nodes.*1,048,576"),
 }
 
@@ -165,13 +168,50 @@ TOO_LARGE = {
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_past_a_limit_is_refused_before_the_memory_is_taken(name):
     make, nodes, message = TOO_LARGE[name]
-    kern, (Z, q, _) = make(), random_case(columns=10)
+    Z, q, _ = random_case(columns=10)
     tracemalloc.start()
     with pytest.raises(ValueError, match=message):
-        ps.PSICOMP(nodes=nodes).psicomputations(kern, Z, q)
+        ps.PSICOMP(nodes=nodes).psicomputations(make(), Z, q)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3e7
+
+
+def linears(count, dims=None):
+    return total(ps.Linear(1.0, dims) for _ in range(count))
+
+
+@pytest.mark.parametrize(
+    "kern",
+    [
+        linears(101),
+        linears(80, 0) * linears(80, 1),
+        total(ps.StdPeriodic() for _ in range(50)),
+        total(ps.StdPeriodic(active_dims=0) for _ in range(50)) + linears(30),
+    ],
+    ids=["sum", "within factors", "within periodic kernels", "within split partners"],
+)
+def test_too_many_pairs_are_refused_before_any_of_psi2s_is_built(kern, monkeypatch):
+    built, pair = [], ClosedForm.pair
+
+    def recording(form, left, right, reduction):
+        built.append(Constant in (type(left.term), type(right.term)))  # as all of psi1's are
+        return pair(form, left, right, reduction)
+
+    monkeypatch.setattr(ClosedForm, "pair", recording)
+    with pytest.raises(ValueError, match="over 5000 pairs of terms"):
+        ps.psicomputations(kern, *random_case()[:2])
+    assert all(built)
+
+
+def test_kernels_at_the_limits_work(monkeypatch):
+    Z, q, _ = random_case()
+    assert np.array_equal(repeated(lambda k: k + k, 12).Kdiag(Z), [4096] * len(Z))
+    monkeypatch.setattr("psistats.expectations.pairs.MOST_PAIRS", 7 * 8 // 2)
+    expected = ps.psicomputations(ps.Linear(7.0), Z, q)
+    assert_all_close(ps.psicomputations(linears(7), Z, q), expected, 1e-13)
+    with pytest.raises(ValueError, match="over 28 pairs"):
+        ps.psicomputations(linears(8), Z, q)
 
 
 def test_the_limit_on_nesting_holds_wherever_a_kernel_is_walked():

@@ -236,6 +236,9 @@ class Combination(Kernel):
         self.parts: list[Kernel] = []
         for part in parts:
             self.parts += part.parts if isinstance(part, type(self)) else [part]
+            # Longer lists could fill the memory. Nested parts are shared, so `walk` counts those.
+            if len(self.parts) > MOST_LEAVES:
+                _refuse_leaves()
 
     def __repr__(self) -> str:
         def join(kernel: Combination, texts: list[str]) -> str:
@@ -302,10 +305,14 @@ def refuse_depth() -> NoReturn:
     raise ValueError(f"the kernel is nested more than {MOST_DEPTH} deep, which is the limit")
 
 
+def _refuse_leaves() -> NoReturn:
+    raise ValueError(f"the kernel has more than {MOST_LEAVES} parts, which is the limit")
+
+
 def _walk(kernel: Any, at_leaf: Any, at_combination: Any, depth: int, seen: Iterator[int]) -> Any:
     if isinstance(kernel, Leaf):
         if next(seen) > MOST_LEAVES:
-            raise ValueError(f"the kernel has more than {MOST_LEAVES} parts, which is the limit")
+            _refuse_leaves()
         return at_leaf(kernel)
     if depth == MOST_DEPTH:
         refuse_depth()

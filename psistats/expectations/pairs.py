@@ -6,7 +6,7 @@ Each gives (K or N, I, J), or something that broadcasts to it, and serves both o
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -63,7 +63,6 @@ class ClosedForm:
     def __init__(self, dispatch: Node, theta: Node, rows: InputNodes) -> None:
         self.theta, self.rows, self.graph = theta, rows, theta.graph
         self.primitive = functools.cache(functools.partial(Primitive, dispatch))  # by the rows
-        self._pairs = itertools.count(1)
 
     def diagonal(self, spec: Spec) -> Node:
         """E k(x, x), (N or 1,). In a closed form the factors of a product are independent."""
@@ -78,14 +77,19 @@ class ClosedForm:
 
     def expect(self, left: Sum, right: Sum, Zs: tuple[Node, Node], reduction: Reduction) -> Node:
         """For two sums of terms, at their points ``Zs``. A square is exactly symmetric."""
-        lefts, rights = _sides(left, Zs[0]), _sides(right, Zs[1])
-        if lefts != rights:
-            return self.total(
-                self.pair(*each, reduction) for each in itertools.product(lefts, rights)
-            )
+        # Counting the pairs takes a small part of the time that building them would.
+        if any(itertools.islice(_all_pairs(left, right, Zs), MOST_PAIRS, None)):
+            raise ValueError(f"the kernel has over {MOST_PAIRS} pairs of terms, which is the limit")
+        return self.sums(left, right, Zs, reduction)
+
+    def sums(self, left: Sum, right: Sum, Zs: tuple[Node, Node], reduction: Reduction) -> Node:
+        """`expect`, for sums whose pairs have been counted."""
+        pairs, is_square = _pairs_of_sides(left, right, Zs)
+        if not is_square:
+            return self.total(self.pair(*each, reduction) for each in pairs)
         # The backend makes its square symmetric. The rest is H + Hᵀ, with half of each square in H.
         whole, half = [], []
-        for first, second in itertools.combinations_with_replacement(lefts, 2):
+        for first, second in pairs:
             value = self.pair(first, second, reduction)
             if first is second and type(first.term) is Rbfs:
                 whole.append(value)
@@ -94,11 +98,8 @@ class ClosedForm:
         return self.total([*whole, *([(summed := self.total(half)) + summed.T] if half else [])])
 
     def pair(self, left: Side, right: Side, reduction: Reduction) -> Node:
-        if next(self._pairs) > MOST_PAIRS:
-            raise ValueError(f"the kernel has over {MOST_PAIRS} pairs of terms, which is the limit")
-        for kinds in (type(left.term), type(right.term)), (type(left.term), Term):
-            if kinds in RULES:
-                return RULES[kinds](self, left, right, reduction)
+        if rule := _rule_for(left, right):
+            return rule(self, left, right, reduction)
         return self.pair(right, left, reduction).T
 
     def total(self, nodes: Iterable[Node]) -> Node:
@@ -124,6 +125,35 @@ def _sides(terms: Sum, Z: Node) -> list[Side]:
     rbfs = tuple(term for term in terms if type(term) is RbfProduct)
     others = [term for term in terms if type(term) is not RbfProduct]
     return [Side(term, Z) for term in ([Rbfs(terms=rbfs)] if rbfs else []) + others]
+
+
+def _pairs_of_sides(
+    left: Sum, right: Sum, Zs: tuple[Node, Node]
+) -> tuple[Iterator[tuple[Side, Side]], bool]:
+    """With whether the two sums make a square, whose pairs come in one order only."""
+    lefts, rights = _sides(left, Zs[0]), _sides(right, Zs[1])
+    if lefts == rights:
+        return itertools.combinations_with_replacement(lefts, 2), True
+    return itertools.product(lefts, rights), False
+
+
+def _all_pairs(left: Sum, right: Sum, Zs: tuple[Node, Node]) -> Iterator[tuple[Side, Side]]:
+    """Every pair that `ClosedForm.sums` would build, with those within products."""
+    for pair in _pairs_of_sides(left, right, Zs)[0]:
+        first, second = pair if _rule_for(*pair) else pair[::-1]
+        yield first, second
+        if _rule_for(first, second) is _by_factors:
+            for factors in itertools.chain.from_iterable(_paired_factors(first.term, second.term)):
+                yield from _all_pairs(*factors, (first.Z, second.Z))
+
+
+def _rule_for(left: Side, right: Side) -> Callable[..., Node] | None:
+    """None if the table has the pair only in its other order."""
+    rule = RULES.get((type(left.term), type(right.term))) or RULES.get((type(left.term), Term))
+    # The rules of a periodic term are for partners that read no other column.
+    if rule and type(left.term) is PeriodicTerm and right.term.columns - left.term.columns:
+        return _by_factors
+    return rule
 
 
 def _constant_constant(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
@@ -188,27 +218,31 @@ def _rbfs_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction
     return form.total(values)
 
 
-def _disjoint_any(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+def _by_factors(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
     """Factors on disjoint columns are independent, so their expectations multiply row by row."""
-    cells, values = [columns_of(factor) for factor in left.term.factors], []
-    for term in right.term.terms if type(right.term) is Rbfs else [right.term]:
-        for pieces in term.split(cells):
-            partners = [[each for each in pieces if columns_of(each) & cell] for cell in cells]
-            pairs = list(zip(left.term.factors, map(product_of, partners), strict=True))
-            pairs += [(ONE, each) for each in pieces if not any(each in met for met in partners)]
-            factors = (form.expect(*pair, (left.Z, right.Z), PER_ROW) for pair in pairs)
-            values.append(functools.reduce(operator.mul, _smallest_first(factors)))
+    values = []
+    for pairs in _paired_factors(left.term, right.term):
+        factors = (form.sums(*pair, (left.Z, right.Z), PER_ROW) for pair in pairs)
+        values.append(functools.reduce(operator.mul, _smallest_first(factors)))
     return reduction.apply(form.total(values))
 
 
+def _paired_factors(left: Any, right: Any) -> Iterator[list[tuple[Sum, Sum]]]:
+    """Their product as a sum of products, in which each pair of sums has its own columns."""
+    factors = left.factors if type(left) is Disjoint else ((left,),)
+    cells, read = [columns_of(factor) for factor in factors], left.columns
+    for term in right.terms if type(right) is Rbfs else [right]:
+        for product in term.split(cells):
+            pieces = [(piece, columns_of(piece)) for piece in product]
+            partners = ([piece for piece, own in pieces if own & cell] for cell in cells)
+            pairs = list(zip(factors, map(product_of, partners), strict=True))
+            yield pairs + [(ONE, piece) for piece, own in pieces if own.isdisjoint(read)]
+
+
 def _in_one_column(rule: Callable[..., Node]) -> Callable[..., Node]:
-    """Makes a rule for a periodic term, from one for partners that read no other column."""
+    """Gives a periodic term's rule its series, and its column of the inputs."""
 
     def whole(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
-        is_constant = type(right.term) is Constant
-        if not is_constant and right.term.columns != left.term.columns:
-            alone = Side(Disjoint(factors=((left.term,),)), left.Z)
-            return _disjoint_any(form, alone, right, reduction)
         x = Column.of(form.rows, min(left.term.columns), left.Z)
         return rule(form, Series(form.theta, left.term, x, left.Z), x, left, right, reduction)
 
@@ -281,5 +315,5 @@ RULES: dict[tuple[type, type], Callable[[ClosedForm, Side, Side, Reduction], Nod
     (PeriodicTerm, PeriodicTerm): _periodic_periodic,
     (PeriodicTerm, LinearTerm): _periodic_linear,
     (PeriodicTerm, Rbfs): _periodic_rbfs,
-    (Disjoint, Term): _disjoint_any,
+    (Disjoint, Term): _by_factors,
 }

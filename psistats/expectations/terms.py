@@ -1,12 +1,13 @@
 """A kernel as a sum of terms that have closed forms. Terms hold positions in theta, not values."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from psistats.covariances.base import Product, Spec
+from psistats.covariances.base import MOST_LEAVES, Product, Spec
 from psistats.covariances.kernels import RBF, Bias, Linear, StdPeriodic, White
 
 MOST_TERMS = 1024
@@ -123,7 +124,7 @@ def terms_of(spec: Spec, are_independent: bool) -> Sum:
     if spec.family is Product:
         return _product_terms(spec, are_independent)
     if not spec.parts:
-        return LEAF_TERMS[spec.family](spec)
+        return _leaf_terms(spec)
     terms: Sum = ()
     for part in spec.parts:
         terms += terms_of(part, are_independent)
@@ -151,21 +152,24 @@ def product_of(factors: Sequence[Sum]) -> Sum:
 
 
 def _product_terms(spec: Spec, are_independent: bool) -> Sum:
-    groups: list[Spec] = []  # of the parts that share columns
+    groups: list[tuple[Columns, list[Spec]]] = []  # of the parts that share columns
     for part in spec.parts if are_independent and _count(spec) > _FEW_TERMS else ():
-        met = [group for group in groups if group.columns & part.columns]
-        joined = spec._replace(parts=(*(each for group in met for each in group.parts), part))
-        groups = [*(group for group in groups if group not in met), joined]
+        own = part.columns
+        met = {columns: parts for columns, parts in groups if columns & own}
+        groups = [(columns, parts) for columns, parts in groups if columns not in met]
+        groups.append((own.union(*met), [*itertools.chain(*met.values()), part]))
     if len(groups) > 1:
-        alone = (group if len(group.parts) > 1 else group.parts[0] for group in groups)
-        return product_of([terms_of(group, True) for group in alone])
+        factors = (
+            spec._replace(parts=tuple(parts)) if len(parts) > 1 else parts[0] for _, parts in groups
+        )
+        return product_of([terms_of(factor, True) for factor in factors])
     _require_few(_count(spec))
     products = (_multiply(leaves, are_independent) for leaves in _multiply_out(spec))
     return tuple(itertools.chain(*products))
 
 
 def _multiply(leaves: Sequence[Spec], are_independent: bool) -> Sum:
-    sums = [LEAF_TERMS[leaf.family](leaf) for leaf in leaves]
+    sums = [_leaf_terms(leaf) for leaf in leaves]
     terms = [each for term in itertools.chain(*sums) for each in _factors(term)]
     scale = tuple(slot for term in terms for slot in term.scale)
     lengths = [each for term in terms if type(term) is RbfProduct for each in term.parameters]
@@ -179,6 +183,12 @@ def _multiply(leaves: Sequence[Spec], are_independent: bool) -> Sum:
     first, *others = factors or [Constant()]
     scaled = [replace(first, scale=scale), *(replace(each, scale=()) for each in others)]
     return product_of([(each,) for each in scaled]) if all(sums) else ()
+
+
+@functools.lru_cache(maxsize=MOST_LEAVES)
+def _leaf_terms(leaf: Spec) -> Sum:
+    """A product that is multiplied out asks for these once for each of its terms."""
+    return LEAF_TERMS[leaf.family](leaf)
 
 
 def _factors(term: Term) -> Sum:
