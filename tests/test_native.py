@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import mpmath
 import numpy as np
@@ -13,13 +14,14 @@ import pytest
 
 import psistats as ps
 from psistats.backends import Problem, Sensitivities, Settings, native
-from psistats.backends.cpu import CpuBackend
+from psistats.backends.cpu import CpuBackend, _as_batch
 from psistats.backends.reference import NumpyBackend
 from psistats.machine import default_threads
 from psistats.rows import Form, Rows
 from tests.conformance import PAIRS, random_problem, run
 from tests.oracles import assert_all_close
 
+ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.skipif(
     "cpu" not in ps.available_backends() and "CI" not in os.environ,
     reason="the native backend was not built",
@@ -70,13 +72,25 @@ def test_short_series_for_nearly_equal_variances_loses_no_accuracy(pair, shared,
         assert_all_close(results, expected, 1e-13)
 
 
-def test_subnormal_mode_is_restored():
-    run(CpuBackend(), random_problem(Form.GAUSSIAN, "symmetric", "sum", (3, 3, 2)))
-    assert np.float64(1e-300) * np.float64(1e-10) > 0
+@pytest.mark.parametrize("method", ["pair loop", "matrix products", "grid"])
+def test_subnormal_mode_is_restored(method):
+    """The mode belongs to a thread, so the work must be done on this one."""
+    problem = random_problem(Form.GAUSSIAN, "symmetric", "sum", (75, 5, 2))
+    problem.rows.variance[:] = 0.3
+    settings = Settings(threads=1, method=method)
+    for backend in map(CpuBackend, native.supported_variants()):
+        assert backend.methods(*_as_batch(problem), settings) == [method]
+        run(backend, problem, settings)
+        assert np.float64(1e-300) * np.float64(1e-10) > 0
 
 
-def test_ctrl_c_cancels_the_native_code(monkeypatch):
-    """Uninterrupted, this call would take hours."""
+def test_ctrl_c_cancels_the_native_code():
+    """It runs in a process of its own, which can be killed if the call does not stop."""
+    script = f"import {__name__} as tests; tests.interrupt_hours_of_work()"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, timeout=60, check=True)
+
+
+def interrupt_hours_of_work():
     q, Z = ps.Gaussian(np.zeros((4000, 500)), 1), np.zeros((5000, 500))
     library, started = CpuBackend().library, threading.Event()
     forward = library.psi_forward
@@ -86,13 +100,10 @@ def test_ctrl_c_cancels_the_native_code(monkeypatch):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         return forward(*arguments)
 
-    monkeypatch.setattr(library, "psi_forward", interrupted)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            ps.psicomputations(ps.RBF(), Z, q, "cpu")
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    library.psi_forward = interrupted
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        ps.psicomputations(ps.RBF(), Z, q, "cpu")
     assert started.is_set()
     assert "psistats" not in [thread.name for thread in threading.enumerate()]
 

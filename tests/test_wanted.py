@@ -20,6 +20,9 @@ pytestmark = pytest.mark.skipif("cpu" not in ps.available_backends(), reason="it
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 2))
 Y = np.sin(X) + 0.1 * RNG.normal(size=X.shape)
+LONE = ps.RBF(1.3, [1, 2, 3])
+SUM = ps.RBF() + ps.RBF(0.5, 2.0, [0, 2]) + ps.Linear(0.3, 1) + ps.Bias() + ps.White()
+PRODUCT = np.prod([ps.RBF(active_dims=q) + ps.Bias() + ps.RBF(0.5, 2, q) for q in range(3)])
 
 
 @pytest.fixture
@@ -44,26 +47,25 @@ def passes(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
-@pytest.mark.parametrize("limit", [None, 150_000])
 @pytest.mark.parametrize("per_row", [False, True])
 @pytest.mark.parametrize("form", list(Form), ids=lambda form: form.name.lower())
 @pytest.mark.parametrize(
-    ("kern", "is_fused"),
+    ("kern", "is_fused", "limit"),
     [
-        (ps.RBF(1.3, [1, 2, 3]), True),
-        (ps.RBF() + ps.RBF(0.5, 2.0, [0, 2]) + ps.Linear(0.3, 1) + ps.Bias() + ps.White(), True),
-        (np.prod([ps.RBF(active_dims=q) + ps.Bias() + ps.RBF(0.5, 2, q) for q in range(3)]), False),
-        (ps.Matern32(active_dims=0), False),
+        (LONE, True, None),
+        (LONE, True, 150_000),
+        (SUM, True, None),
+        (SUM, True, 150_000),
+        (PRODUCT, False, None),
+        (ps.Matern32(active_dims=0), False, None),
     ],
-    ids=["lone", "sum", "product", "quadrature"],
+    ids=["lone", "lone in blocks", "sum", "sum in blocks", "product", "quadrature"],
 )
 def test_a_single_pass_gives_what_two_give(passes, kern, is_fused, form, per_row, limit):
     Z, q, upstream = random_case(form, 45, per_row=per_row)
     arguments = read_arguments(kern, Z, q)[0]
     given, outputs = read_upstream(arguments, *upstream)
-    program = ps.PSICOMP(memory_limit=limit if is_fused else None, nodes=20)._program(
-        arguments, outputs
-    )
+    program = ps.PSICOMP(memory_limit=limit, nodes=20)._program(arguments, outputs)
     gradients, values = program.single_pass(arguments, given)
     if is_fused and not limit and (form == Form.GAUSSIAN or not per_row):
         assert "single_pass" in dict(passes)
