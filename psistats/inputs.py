@@ -144,7 +144,10 @@ class SingleFullGaussian(FullGaussian):
 
 def has_single_covariance(q: Any) -> bool:
     """Whether ``q`` has a covariance that was given as float32, whatever its type is now."""
-    return isinstance(q, FullGaussian) and q._rounding == _SINGLE_ROUNDING
+    # The branch makes torch.compile settle a comparison that it might leave symbolic.
+    if isinstance(q, FullGaussian) and q._rounding == _SINGLE_ROUNDING:  # noqa: SIM103
+        return True
+    return False
 
 
 def read_inputs(q: Any, device_ok: bool = False) -> Rows:

@@ -1,6 +1,7 @@
 """The statistics and moment matching as differentiable PyTorch operations."""
 
 import ast
+import ctypes
 import functools
 import inspect
 import weakref
@@ -44,9 +45,31 @@ def _new_key(*gps: Any, **options: Any) -> _Key:
 
 
 @torch.compiler.assume_constant_result
-def _compiled_key(*gps: Any, **options: Any) -> str:
+def _constant_key(*gps: Any, **options: Any) -> str:
     _compiled_keys.append(_new_key(*gps, **options))
     return str(_compiled_keys[-1])
+
+
+@torch.compiler.assume_constant_result
+def _constant_key_from_ids(*gps: int, psicomp: int | None, **options: Any) -> str:
+    """The objects are alive, because the call that is being compiled holds them."""
+
+    def object_at(address: int | None) -> Any:
+        return None if address is None else ctypes.cast(address, ctypes.py_object).value
+
+    return _constant_key(*map(object_at, gps), psicomp=object_at(psicomp), **options)
+
+
+def _constant_key_by_ids(*gps: Any, psicomp: PSICOMP | None, **options: Any) -> str:
+    """Before 2.12 the compiler passes no object to a constant function, but guards on an id.
+
+    A graph break would not do, since those versions give a wrong ``jacrev`` across one.
+    """
+    psicomp_id = None if psicomp is None else id(psicomp)
+    return _constant_key_from_ids(*[id(gp) for gp in gps], psicomp=psicomp_id, **options)
+
+
+_compiled_key = _constant_key if torch.__version__ >= (2, 12) else _constant_key_by_ids
 
 
 _expectations = functools.lru_cache(lambda key: Expectations(*ast.literal_eval(key)))
@@ -152,6 +175,7 @@ class _Values(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @torch.compiler.disable  # Older compilers fail on it when a compiled function calls backward.
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
         wanted = tuple(index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
         saved, found = ctx.saved_tensors, {}

@@ -148,7 +148,7 @@ def test_compiles_to_one_graph(backend):
         return (
             *pt.psicomputations(ps.Matern52(a, v) + ps.Linear(b), Z, q, weights=weights),
             pt.cross_psi2(outside, Z, ps.RBF(0.5, [a, 2.0]), Z, ps.SpikeAndSlab(mean, spread, on)),
-            *pt.predict(gps, q, output_covariance=True)[:3],
+            *pt.predict(gps, q, **cases.ALL),
         )
 
     torch.compiler.reset()
@@ -175,6 +175,36 @@ def test_a_compiled_function_follows_another_gp_and_composes_with_the_transforms
     )
     for gps in cases.dynamics(), cases.dynamics(noise=0.5):
         assert_all_close(plain([compiled(gps, means)]), plain([slopes(gps, means)]), 1e-13)
+
+
+def test_a_compiled_jacobian_of_a_rollout_keeps_each_steps_gp_and_options():
+    gps, psicomp = (cases.dynamics(noise=noise)[0] for noise in (0.01, 0.5)), ps.PSICOMP("numpy")
+    steps = list(zip(gps, (None, psicomp), strict=True))
+
+    def rollout(mean):
+        covariance = torch.tensor([[1, 1e-8], [0, -1e-7]])  # forgiven in single precision only
+        for gp, psicomp in steps:
+            q = ps.FullGaussian(mean, covariance)
+            found = pt.predict(gp, q, output_covariance=True, psicomp=psicomp)
+            mean, covariance = found.mean, found.output_covariance
+        return covariance
+
+    jacobian, mean = torch.func.jacrev(rollout), tensors()[5].detach()
+    compiled = torch.compile(jacobian, fullgraph=True, backend="aot_eager")
+    assert_all_close(plain([compiled(mean)]), plain([jacobian(mean)]), 1e-13)
+
+
+def test_a_whole_training_step_compiles_with_dynamic_shapes():
+    gps, (_, v, _, Z, *_) = cases.dynamics(), tensors()
+
+    def step(mean, covariance):
+        q = ps.FullGaussian(mean, covariance)
+        (pt.predict(gps, q).variance.sum() + pt.psi1(ps.RBF(1.0, v), Z, q).sum()).backward()
+
+    found, expected = tensors()[5::3], tensors()[5::3]
+    torch.compile(step, backend="aot_eager", dynamic=True)(*found)
+    step(*expected)
+    assert_all_close(plain(x.grad for x in found), plain(x.grad for x in expected), 1e-13)
 
 
 def test_opcheck_and_tags():
@@ -275,6 +305,7 @@ def test_the_array_functions_of_a_gpu_give_the_same_on_cpu_tensors():
 
     _, v, _, Z, weights, mean, _, _, C = cases.arrays()
     operation = Expectations((("Linear", None, (2,)),), (False, None, "sums"), "auto")
+    C[0, 0, 1] += 1e-3  # so that each takes the symmetric part
     given = [v[None], Z[None], None, np.stack([mean, -mean]), C[None, :1], None, weights[None]]
     upstream, wanted = np.ones((2, 3, 3)), {"theta": (1, 2), "variance": (1, 1, 2, 2)}
     found = []
