@@ -14,6 +14,7 @@ from psistats.arrays import Array, as_count, relative_error
 from psistats.backends import Settings
 from psistats.cache import Cache, CacheInfo, make_key
 from psistats.covariances.base import Pair, Sum
+from psistats.covariances.mixtures import finer_tolerances
 from psistats.device import devices_of
 from psistats.errors import ApproximationWarning, BackendError, FallbackWarning, warn
 from psistats.expectations.peaks import peaks
@@ -29,6 +30,7 @@ from psistats.program.arguments import (
     USUAL_GRADIENTS,
     Arguments,
     Outputs,
+    Statistics,
     read_arguments,
     read_side,
     read_upstream,
@@ -40,6 +42,8 @@ from psistats.program.program import Program, compile_program
 from psistats.results import PsiStatistics
 
 _PICKLE_FORMAT = 2
+_REFERENCE_TOLERANCE = 1e-10  # of the mixture that `quadrature_error` would like to compare with
+_LEAST_REFINEMENT = 3  # how many times finer it must be for the difference to show the error
 
 # What a call computes without `wanted`. GPy cannot pass that, so its bridge sets this instead.
 usual_gradients = ContextVar("psistats_usual_gradients", default=USUAL_GRADIENTS)
@@ -199,7 +203,8 @@ class PSICOMP:
         """Estimate the error by comparing with an independent rule of eight times the nodes.
 
         What that rule misses too is estimated from RBFs as narrow as the kernel's peaks. All three
-        are 0 for a kernel that has a closed form. A mixture is compared with the finest there is.
+        are 0 for a kernel that has a closed form. A mixture is compared with the finest that is
+        within the limits on terms. If that is hardly finer, the mixture's bound is given instead.
         """
         arguments = read_arguments(kern, Z, q)[0]
         if devices_of(arguments):
@@ -216,15 +221,24 @@ class PSICOMP:
         nodes, kernel = used.formulas.nodes, arguments.kernel.with_theta(arguments.theta)
         if not (nodes or used.formulas.mixture) or len(arguments.mean) == 0:
             return QuadratureError(0.0, 0.0, 0.0)
-        finer = RuleSize(8 * nodes, seed=1, is_forced=True) if nodes else RuleSize(tolerance=1e-10)
+        found = statistics(arguments, used.options.rule)
+        if mixture := used.formulas.mixture:
+            for tolerance in finer_tolerances(_REFERENCE_TOLERANCE, mixture.error):
+                finest = program(arguments, RuleSize(tolerance=tolerance))
+                other = finest.formulas.mixture
+                if other and _LEAST_REFINEMENT * other.error <= mixture.error:
+                    return QuadratureError(
+                        *map(relative_error, found, finest.forward(arguments)[0])
+                    )
+            return _bounds(found, mixture.error)
+        finer = RuleSize(8 * nodes, seed=1, is_forced=True)
         reference = statistics(arguments, finer)
-        if narrow := nodes and peaks(kernel, arguments.Z, arguments.rows):
+        if narrow := peaks(kernel, arguments.Z, arguments.rows):
             given = Arguments.of(Sum(*narrow), arguments.Z, arguments.rows)
             triples = zip(
                 reference, statistics(given, RuleSize()), statistics(given, finer), strict=True
             )
             reference = [value + (exact - seen) for value, exact, seen in triples]
-        found = statistics(arguments, used.options.rule)
         return QuadratureError(*map(relative_error, found, reference))
 
     def cache_info(self) -> CacheInfo:
@@ -256,19 +270,21 @@ class PSICOMP:
         """The program for such calls, with these options. An approximation is warned of once."""
         program = compile_program(Structure.of(arguments, outputs), self._options)
         warning = program.formulas.warning
-        if warning and warns and warning not in self._warnings_given:
-            warn(warning, ApproximationWarning)
-            self._warnings_given.add(warning)
         if program.formulas.mixture:
             rule = tightened(
                 arguments.kernel.with_theta(arguments.theta), arguments.Z, self._options.rule
             )
-            return compile_program(program.structure, self._options._replace(rule=rule))
-        if program.formulas.nodes:
+            program = compile_program(program.structure, self._options._replace(rule=rule))
+            warning = program.formulas.warning
+        elif program.formulas.nodes:
+            # The default rule's warning speaks for the smaller grids too, so a fit gets only one.
             rule = narrowest_rule(
                 arguments.kernel, arguments.theta, arguments.Z, arguments.rows, self._options.rule
             )
-            return compile_program(program.structure, self._options._replace(rule=rule))
+            program = compile_program(program.structure, self._options._replace(rule=rule))
+        if warning and warns and warning not in self._warnings_given:
+            warn(warning, ApproximationWarning)
+            self._warnings_given.add(warning)
         return program
 
     def __repr__(self) -> str:
@@ -391,6 +407,14 @@ def cross_psi2(
     outputs = Outputs(False, None, ROWS if per_row else SUMS)
     psi2 = PSICOMP(backend, cache=False)._program(arguments, outputs).forward(arguments)[0].psi2
     return psi2 if per_row else psi2[0]
+
+
+def _bounds(found: Statistics, error: float) -> QuadratureError:
+    """For the statistics of a mixture that is within ``error`` times the kernel's variance."""
+    largest = error * found.psi0.max()
+    bounds = largest, largest, 2 * error * found.psi0 @ found.psi0
+    moved = (value + bound for value, bound in zip(found, bounds, strict=True))
+    return QuadratureError(*map(relative_error, moved, found))
 
 
 def _obstacle(options: Options) -> str | None:

@@ -5,6 +5,7 @@ two kernels bounds that of their expectations, whatever the inputs.
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,6 +94,13 @@ class Mixture:
 
 def has_mixtures(spec: Spec) -> bool:
     return spec.family in MIXING_RULES or any(map(has_mixtures, spec.parts))
+
+
+def finer_tolerances(finest: float, tolerance: float) -> Iterator[float]:
+    """Those to try below ``tolerance``, finest first, as a fine product may have too many terms."""
+    while finest < 0.99 * tolerance:  # so that rounding cannot repeat the tolerance itself
+        yield finest
+        finest *= 10
 
 
 def _split(given: Spec, theta: Array) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ from psistats.expectations.pairs import ONE, ClosedForm
 from psistats.expectations.primitive import Primitive
 from psistats.expectations.quadrature import PSI0, PSI1, PSI2, Quadrature
 from psistats.expectations.rules import RuleSize
-from psistats.expectations.terms import MOST_TERMS, NoClosedFormError, terms_of
+from psistats.expectations.terms import NoClosedFormError, Term, terms_of
 from psistats.program.arguments import (
     ROWS,
     STATISTICS,
@@ -180,20 +180,18 @@ class Formulas:
         return first, Reduction(nodes.psi2_weights, outputs.psi2 == ROWS)
 
     def _by_mixtures(self, rule: RuleSize) -> Statistics:
-        (spec, outputs, *_), theta = self._structure, self._nodes.theta
+        """The tightening of the tolerance is our own wish, so it yields to the limits on terms."""
+        spec, outputs = self._structure.spec, self._structure.outputs
         mixture = Mixture(spec, rule.tolerance, rule.tightening)
         names = " and ".join(dict.fromkeys(name for name, _ in mixture.counts))
         if rule.nodes or rule.degree or outputs.certain:  # at certain inputs that is exact
             raise NoClosedFormError(names)
-        mixed = theta.apply(
-            (mixture.size,),
-            mixture.theta,
-            vjp=lambda g: [theta.apply(theta.shape, mixture.vjp, to=[g])],
-        )
-        try:
-            values = self._in_closed_form(mixture.spec, mixed, _MOST_MIXED_TERMS)
-        except ValueError:  # past a limit on terms, where quadrature is the cheaper
-            raise NoClosedFormError(f"so large a product of {names}") from None
+        coarser = (Mixture(spec, rule.tolerance, less) for less in reversed(range(rule.tightening)))
+        while (values := self._of_mixture(mixture)) is None:
+            shorter = next((each for each in coarser if each.counts != mixture.counts), None)
+            if shorter is None:
+                raise NoClosedFormError(f"so large a product of {names}")
+            mixture = shorter
         counts = ", ".join(f"{count} for {name}" for name, count in mixture.counts)
         self.mixture = mixture
         self.method = f"a mixture of RBFs ({counts}), within {mixture.error:.1e} of the variance"
@@ -204,12 +202,28 @@ class Formulas:
             )
         return values
 
-    def _in_closed_form(self, spec: Spec, theta: Node, most_terms: int = MOST_TERMS) -> Statistics:
-        (_, outputs, form, *_), nodes = self._structure, self._nodes
-        sides = spec.parts if nodes.other_Z else [spec]
-        terms = [terms_of(side, form != Form.FULL_GAUSSIAN) for side in sides]
-        if max(map(len, terms)) > most_terms:
-            raise ValueError
+    def _of_mixture(self, mixture: Mixture) -> Statistics | None:
+        """None if the mixture has so many terms that quadrature is the cheaper."""
+        theta = self._nodes.theta
+        mixed = theta.apply(
+            (mixture.size,),
+            mixture.theta,
+            vjp=lambda g: [theta.apply(theta.shape, mixture.vjp, to=[g])],
+        )
+        try:
+            if max(map(len, self._terms(mixture.spec))) > _MOST_MIXED_TERMS:
+                return None
+            return self._in_closed_form(mixture.spec, mixed)
+        except ValueError:  # which is how the limits on terms and on their pairs refuse
+            return None
+
+    def _terms(self, spec: Spec) -> list[tuple[Term, ...]]:
+        """Those of the kernel, or of each side of a cross term."""
+        sides = spec.parts if self._nodes.other_Z else [spec]
+        return [terms_of(side, self._structure.form != Form.FULL_GAUSSIAN) for side in sides]
+
+    def _in_closed_form(self, spec: Spec, theta: Node) -> Statistics:
+        outputs, nodes, terms = self._structure.outputs, self._nodes, self._terms(spec)
         closed = ClosedForm(self._given[-1], theta, self._rows)
         Zs, (of_psi1, of_psi2) = (nodes.Z, nodes.other_Z or nodes.Z), self._reductions()
         return Statistics(
