@@ -62,8 +62,8 @@ def addresses(arrays: Sequence[Any], sizes: list[int]) -> list[int]:
 
     Each must be C-ordered, and have its size in bytes.
     """
-    try:  # several times faster, but only for arrays that are writable
-        if list(map(_bytes_of, arrays)) == sizes:
+    try:  # several times faster, but only for arrays that are writable and not empty
+        if all(sizes) and list(map(_bytes_of, arrays)) == sizes:
             return list(map(ctypes.addressof, map(_view_bytes, arrays)))
     except (AttributeError, TypeError):
         pass

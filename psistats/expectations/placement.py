@@ -61,7 +61,8 @@ class CorrelatedPlacement(GaussianPlacement):
         covariance = rows.variance[:, self.dims[:, None], self.dims]
         variances, self.axes = np.linalg.eigh(covariance)
         self.deviation = np.sqrt(variances.clip(min=0))
-        swamped = variances[:, 0] < 1e-6 * variances[:, -1]  # by the rounding of the largest
+        # The rounding of the largest variance swamps these. A constant kernel has no axis at all.
+        swamped = (variances < 1e-6 * variances[:, -1:]).any(axis=1)
         if swamped.any():
             _, deviation, axes = np.linalg.svd(covariance_root(covariance[swamped], 2.5e-16))
             self.deviation[swamped], self.axes[swamped] = deviation, axes.swapaxes(1, 2)
