@@ -8,9 +8,11 @@ from scipy import stats
 
 import psistats as ps
 from psistats.covariances.kernels import Exponential
+from psistats.models import SparseGPRegression
 from psistats.rows import Form
 from tests.cases import evaluate, random_case
-from tests.oracles import assert_all_close, assert_close, integrate
+from tests.moments import integrated
+from tests.oracles import assert_all_close, assert_close, average, integrate
 
 K = GPy.kern
 forms = pytest.mark.parametrize("form", list(Form), ids=lambda form: form.name.lower())
@@ -135,6 +137,63 @@ def test_quadrature_takes_over_if_it_is_named_or_the_terms_are_too_many():
     assert "Gauss-Hermite" in ps.PSICOMP(nodes=64).plan(ps.Matern52(), Z, q).method
     with pytest.warns(ps.ApproximationWarning, match="so large a product of Matern32"):
         ps.psi1(np.prod([ps.Matern32() for _ in range(4)]), Z, q)
+
+
+# The points are close together for the second factor, whose tolerance is therefore tightened.
+TWO_SCALES = ps.Matern32(1, 0.1) * ps.Matern32(1, 30.0)
+CLOSE_POINTS = np.random.default_rng(0).normal(size=(10, 1))
+
+
+def on_a_fine_line(kern, Z):
+    """The statistics at one input with a mean of 0 and a variance of 4."""
+    line = np.linspace(-14, 14, 28001)
+    return average(kern, Z, line[:, None], np.exp(-(line**2) / 8) / np.sqrt(8 * np.pi) / 1000)
+
+
+def test_tightening_stops_at_the_limit_on_terms():
+    kern, Z, q = TWO_SCALES, CLOSE_POINTS[:4], ps.Gaussian([[0.0]], 4.0)
+    _, psi1, psi2 = on_a_fine_line(kern, Z)
+    found = ps.psicomputations(kern, Z, q)
+    assert "mixture" in ps.PSICOMP().plan(kern, Z, q).method
+    assert_all_close([found.psi1[0], ps.psi1(kern, Z, q)[0]], [psi1] * 2, 1e-5)
+    assert_all_close([found.psi2, ps.cross_psi2(kern, Z, kern, Z, q)], [psi2] * 2, 1e-5)
+
+
+def test_a_product_is_predicted_through_its_mixture():
+    gp = ps.Posterior(TWO_SCALES, CLOSE_POINTS[:4], np.ones((4, 1)), np.zeros((4, 4)))
+    expected = on_a_fine_line(gp.kern, gp.Z)[1].sum()
+    assert_close(ps.predict(gp, ps.Gaussian([[0.0]], 4.0)).mean, [[expected]], 1e-4)
+
+
+def test_a_models_bound_is_that_of_the_product():
+    Z, y, noise = CLOSE_POINTS[[0, 2, 4, 6]], 0.7, 0.01
+    model = SparseGPRegression(
+        [[0.0]], [[y]], TWO_SCALES, Z, X_variance=4.0, noise_variance=noise, jitter=0
+    )
+    (psi0, psi1, psi2), Kuu = on_a_fine_line(TWO_SCALES, Z), TWO_SCALES.K(Z)
+    inner = Kuu + psi2 / noise
+    twice = np.log(np.linalg.det(Kuu) / np.linalg.det(inner) / (2 * np.pi * noise))
+    twice += (np.trace(np.linalg.solve(Kuu, psi2)) - psi0 - y**2) / noise
+    twice += (y / noise) ** 2 * psi1 @ np.linalg.solve(inner, psi1)
+    assert model.log_likelihood() == pytest.approx(twice / 2, abs=1e-3)
+
+
+@pytest.mark.parametrize("kern", [TWO_SCALES, Exponential(1, 30.0)], ids=["product", "longest"])
+def test_the_error_of_a_mixture_with_none_finer_is_its_bound(kern):
+    Z, q = CLOSE_POINTS[:4], ps.Gaussian([[0.0]], 4.0)
+    psi1 = on_a_fine_line(kern, Z)[1]
+    error = np.abs(ps.psi1(kern, Z, q)[0] - psi1).max() / psi1.max()
+    assert error < ps.PSICOMP().quadrature_error(kern, Z, q).psi1 < 1e-4
+
+
+def test_a_model_predicts_where_correlation_multiplies_its_mixture_out_too_far():
+    X = np.random.default_rng(0).normal(size=(4, 3))
+    kern = np.prod([ps.Matern52(1, 90.0, [column]) for column in range(3)])
+    model = SparseGPRegression(X, np.sin(X), kern, X, X_variance=0.1, noise_variance=0.1)
+    q = ps.FullGaussian(X[:1], 0.1 * np.eye(3) + 0.05)
+    with pytest.warns(ps.ApproximationWarning, match="correlated inputs take quadrature"):
+        found = ps.predict(model, q)
+    assert_all_close(found[:2], integrated([model], q, 7)[:2], 1e-6)
 
 
 def test_the_error_estimate_compares_with_a_finer_mixture():

@@ -1,5 +1,7 @@
 """Every route to the moments and their adjoint, against grids of certain predictions."""
 
+import re
+
 import mpmath
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from psistats.backends.cpu import CpuBackend
 from psistats.prediction import by_expansion, routes
 from psistats.prediction.moments import Prediction
 from psistats.rows import Form
-from tests.cases import random_case
+from tests.cases import Unmixed, random_case
 from tests.moments import ALL, Exact, adjoint, assert_as_promised, integrated, objective_of
 from tests.oracles import assert_all_close, assert_close, finite_differences
 
@@ -49,7 +51,7 @@ UNMIXED = [ps.Matern52(1.0, 3.0, [1]), ps.RBF(0.5, 2.0, [1]) * ps.Linear(0.3, [1
 ROUTES = {
     "EXPANSION": (RBFS, "cpu", 1e-9),
     "STATISTICS": (RBFS, "numpy", 1e-9),
-    "QUADRATURE": (UNMIXED, "auto", 1e-4),
+    "CHECKED_QUADRATURE": (UNMIXED, "auto", 1e-4),
 }
 
 
@@ -65,7 +67,7 @@ def test_a_kernel_for_each_output(route, form, taken):
         ps.predict(gps, q, output_covariance=True, **options),
         integrated(models, q, 60),
     )
-    assert taken == [route if is_gaussian or route == "QUADRATURE" else "STATISTICS"]
+    assert taken == [route if is_gaussian or route == "CHECKED_QUADRATURE" else "STATISTICS"]
     assert_all_close(found[: 3 + is_gaussian], expected[: 3 + is_gaussian], tolerance)
     assert_all_close(ps.predict(gps, q, psicomp=options["psicomp"])[:2], found[:2], 1e-11)
 
@@ -276,6 +278,79 @@ def test_a_matern_takes_a_mixture_that_is_fine_enough(noise, taken):
     )
 
 
+def periodic_gp(decay=None):
+    X = np.random.default_rng(0).normal(size=(30, 3))
+    kern = ps.StdPeriodic(active_dims=[0, 1]) * decay if decay else ps.StdPeriodic()
+    return Exact(kern, X, np.sin(X.sum(axis=1, keepdims=True)), 0.01)
+
+
+def over_one_period(model):
+    """The moments at an input so wide that its place within each period is uniform."""
+    points = np.indices((16, 16, 16)).reshape(3, -1).T / 16
+    mean, variance = model.predict(points)
+    return mean.mean(), mean.var() + variance.mean()
+
+
+def stated_errors(said):
+    """Of the variances and of the means."""
+    (text,) = (str(each.message) for each in said if "off by" in str(each.message))
+    return [float(size) for size in re.findall(r"about (\S+)\. ", text)]
+
+
+def test_a_diagonal_covariance_keeps_the_closed_form(taken):
+    model = periodic_gp()
+    found = ps.predict(model.gp, ps.FullGaussian([[0.1, 0.2, 0.3]], np.eye(3)))
+    assert taken == ["STATISTICS"]
+    assert_close([found.mean.item(), found.variance.item()], over_one_period(model), 1e-7)
+
+
+@quietly
+def test_a_diagonal_covariance_has_the_gradients_of_its_values():
+    gp = periodic_gp(ps.RBF(active_dims=[2])).gp
+    q = ps.FullGaussian([[0.1, 0.2, 0.3]], np.diag([0.3, 0.4, 0.2]))
+    objective, upstream = objective_of(gp, q, None)
+    found, variances = adjoint(gp, q, None, upstream), np.einsum("nqq->nq", q.covariance)
+    assert_close(found.mean, finite_differences(objective, q.mean), 1e-7)
+    assert_close(found.variance.diagonal(0, 1, 2), finite_differences(objective, variances), 1e-7)
+
+
+@quietly
+def test_quadrature_as_the_only_route_warns_with_the_size_of_its_errors():
+    model, q = periodic_gp(), ps.FullGaussian([[0.1, 0.2, 0.3]], np.eye(3) + 0.001)
+    with pytest.warns(ps.ApproximationWarning) as said:
+        found = ps.predict(model.gp, q)
+    mean, variance = over_one_period(model)
+    errors = abs(found.variance.item() - variance), abs(found.mean.item() - mean)
+    for error, stated in zip(errors, stated_errors(said), strict=True):
+        assert 0.01 < error < stated < 10 * error
+
+
+@quietly
+def test_quadrature_warns_of_a_mean_that_is_off_though_the_variance_is_right():
+    """The peak lies between the nodes of every grid, and the variance hardly feels it."""
+    gp, q = ps.Posterior(Unmixed(1.0, 0.05), [[0.0]], [[0.3]], [[0.1]]), ps.Gaussian([[0.0]], 1.0)
+    with pytest.warns(ps.ApproximationWarning) as said:
+        found = ps.predict(gp, q, psicomp=ps.PSICOMP(nodes=8))
+    line = np.linspace(-1, 1, 4001)[:, None]
+    mean = (
+        0.3
+        * gp.kern.K(line, gp.Z)[:, 0]
+        @ np.exp(-(line[:, 0] ** 2) / 2)
+        / 2000
+        / np.sqrt(2 * np.pi)
+    )
+    of_variance, of_mean = stated_errors(said)
+    assert of_variance < 0.01 < abs(found.mean.item() - mean) < of_mean < 0.05
+
+
+def test_a_finer_mixture_with_too_many_terms_is_passed_over(taken):
+    kern, X = ps.Matern52(1, 9) * ps.Matern52(1, 8) * ps.Matern52(1, 7), LINE[::10]
+    model, q = Exact(kern, X, np.sin(X), 1e-6), ps.Gaussian(X[:1], 1e-6)
+    found = ps.predict(model.gp, q, psicomp=ps.PSICOMP(tolerance=1e-3))
+    assert len(taken) > 2
+    assert_as_promised(found.variance, integrated([model], q).variance, 1)
+
+
 def test_far_inputs_get_the_prior():
     gp = ps.Posterior.from_data(ps.RBF(2.0), LINE + 1e6, np.sin(LINE), 1e-8)
     found = ps.predict(gp, ps.Gaussian([[1e6 + 60], [-1e150], [0.0]], [[3.0], [1.0], [0.0]]), **ALL)
@@ -291,6 +366,7 @@ def test_blocks_of_rows_give_the_same(count):
     assert_all_close(limited, ps.predict(gps, q, **ALL), 1e-11)
 
 
+@pytest.mark.filterwarnings("ignore:.*changed since it was fitted")
 def test_edits_reach_the_next_prediction():
     gp, q = several(RBFS)[0].gp, random_case(count=2, columns=2)[1]
 

@@ -19,6 +19,7 @@ class Rule(NamedTuple):
     size: int  # nodes, before the negligible ones are dropped
     nodes: Array  # (P, dims), with zero mean and unit covariance
     weights: Array  # (P,), summing to 1
+    degree: int = 0  # nodes in each dimension, if it is a grid
 
 
 class RuleSize(NamedTuple):
@@ -30,6 +31,7 @@ class RuleSize(NamedTuple):
     is_forced: bool = False  # on closed forms too, which shows the rule's error
     tolerance: float = DEFAULT_TOLERANCE  # of mixtures, which stand in unless a size is named
     tightening: int = 0  # the Matérn kernels' tolerance is divided by 3 that many times
+    is_scattered: bool = False  # Sobol points, even where a grid is usual
 
 
 def read_tolerance(value: Any) -> float:
@@ -54,7 +56,7 @@ def normal_rule(dims: int, size: RuleSize | None, copies: int) -> Rule:
     nodes, degree = size.nodes or default_nodes(dims, copies), size.degree
     if degree and degree**dims > _MOST_GRID_NODES and dims > 1:
         degree = None
-    elif not degree and dims <= _MOST_GRID_DIMS:
+    elif not degree and dims <= _MOST_GRID_DIMS and not size.is_scattered:
         degree = max(2, int(nodes ** (1 / dims) + 1e-9))
     # Sobol points balance at powers of 2.
     count = degree**dims if degree else 1 << (max(nodes, 4 * dims) - 1).bit_length()
@@ -83,7 +85,7 @@ def _grid(dims: int, degree: int) -> Rule:
     weights = np.prod(line_weights[index] / line_weights.sum(), axis=1)
     felt = weights > 1e-30  # the far corners cannot move a sum
     name = f"a Gauss-Hermite grid of {degree} nodes in each of {dims} dimensions"
-    return Rule(name, degree**dims, line[index][felt], weights[felt])
+    return Rule(name, degree**dims, line[index][felt], weights[felt], degree)
 
 
 @functools.lru_cache(maxsize=16)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from psistats.arrays import Array
+from psistats.arrays import Array, Indices
 from psistats.covariances.base import Kernel, Leaf
 from psistats.covariances.kernels import Linear, Stationary
 from psistats.expectations.placement import PLACEMENTS
@@ -16,6 +16,7 @@ _RESOLVED_SPACING = 0.4  # in lengthscales
 _MOST_COMPARED = 32
 _PROBES = 3  # inducing points, as a kernel need not be equally wide everywhere
 _ERROR = 1e-12  # of the grid for an RBF of that width
+_RESOLVED_ERROR = 1e-3  # the same, for a grid that at least sees every peak
 _DEGREES = 6, 8, 11, 16, 22, 32, 45, 64, 90, 128, 256, 512  # few, as each is a program
 
 
@@ -41,18 +42,35 @@ def narrowest_rule(kernel: Kernel, theta: Array, Z: Array, rows: Rows, rule: Rul
     """A grid with fewer nodes than the default ``rule``, if the inputs are narrow enough."""
     if rule.nodes or rule.degree or not isinstance(rows.variance, np.ndarray) or not len(rows.mean):
         return rule
-    variance = rows.variance if rows.variance.ndim == 2 else np.einsum("nqq->nq", rows.variance)
-    deviations, leaves = np.sqrt(np.abs(variance).max(axis=0)), kernel.leaves()
-    dims = len({column for leaf in leaves for column in leaf.columns_of(Z.shape[1])})
+    dims = len({column for leaf in kernel.leaves() for column in leaf.columns_of(Z.shape[1])})
     most = min(default_nodes(dims, PLACEMENTS[rows.form].copies(dims)), 4096)
     if not isinstance(Z, np.ndarray) or _DEGREES[0] ** dims > most:
         return rule
-    leaves = kernel.with_theta(theta).leaves()
-    # The squares add in a product, and the error falls by a factor of 1 + 1 / square for each node.
-    square = sum(_ratio(leaf, Z, deviations) ** 2 for leaf in leaves if type(leaf) is not Linear)
+    square = _squared_ratio(kernel.with_theta(theta), Z, _variances(rows).max(axis=0))
+    # The error falls by a factor of 1 + 1 / square for each node.
     needed = -math.log(_ERROR) / math.log1p(1 / square) if square else 0
     degree = next((each for each in _DEGREES if needed <= each and each**dims <= most), None)
     return rule._replace(degree=degree)
+
+
+def unresolved_rows(kernel: Kernel, Z: Array, rows: Rows, degree: int) -> Indices:
+    """Those so wide that the kernel's peaks may fall between the nodes of a grid of this degree."""
+    variances = _variances(rows)
+    widest = variances.max(axis=0)
+    shares = (variances / np.where(widest > 0, widest, 1)).max(axis=1)
+    squares = shares * _squared_ratio(kernel, Z, widest)
+    return np.flatnonzero((squares / (1 + squares)) ** degree > _RESOLVED_ERROR)
+
+
+def _variances(rows: Rows) -> Array:
+    """(N, Q), whatever the form."""
+    return np.abs(rows.variance if rows.variance.ndim == 2 else rows.variance.diagonal(0, 1, 2))
+
+
+def _squared_ratio(kernel: Kernel, Z: Array, variances: Array) -> float:
+    """Of the inputs' deviation to the kernel's width. The leaves' squares add in a product."""
+    leaves = (leaf for leaf in kernel.leaves() if type(leaf) is not Linear)
+    return sum(_ratio(leaf, Z, np.sqrt(variances)) ** 2 for leaf in leaves)
 
 
 def _ratio(leaf: Leaf, Z: Array, deviations: Array) -> float:

@@ -57,7 +57,7 @@ def is_cheapest(request: Request, rows: Rows) -> bool:
 def parts(request: Request, rows: Rows) -> Parts:
     """``error`` is NaN in the rows that are too wide for this route."""
     given = _posteriors(request), rows, request.between, request.psicomp._options.settings
-    return Parts._make(tracing.as_stage("moments", moments, *given))
+    return Parts(*tracing.as_stage("moments", moments, *given))
 
 
 def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:

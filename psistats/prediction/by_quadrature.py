@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from psistats import tracing
-from psistats.arrays import Array
-from psistats.covariances.base import Sum
+from psistats.arrays import Array, Indices
+from psistats.covariances.base import Kernel, Sum
 from psistats.errors import MemoryLimitError
 from psistats.expectations.placement import PLACEMENTS, GaussianPlacement
-from psistats.expectations.rules import RuleSize, normal_rule
-from psistats.expectations.widths import narrowest_rule
+from psistats.expectations.rules import Rule, RuleSize, normal_rule
+from psistats.expectations.widths import narrowest_rule, unresolved_rows
 from psistats.prediction.parts import (
     ROUNDING,
     Parts,
@@ -34,6 +34,8 @@ from psistats.rows import Rows, blocks
 
 _MOST_POINTS = 1024  # at a time, as some GPy kernels take their diagonal from a square matrix
 _USUAL_ENTRIES = 2**24
+_LEAST_SCATTERED = 512  # nodes, so that they see any peak that holds 1% of an input
+_SAFETY = 2  # two rules may err to the same side, and then differ by less than their errors
 
 
 def parts(request: Request, rows: Rows) -> Parts:
@@ -43,12 +45,18 @@ def parts(request: Request, rows: Rows) -> Parts:
 
 
 def checked_parts(request: Request, rows: Rows) -> Parts:
-    """``error`` also counts the distance to another rule, of half the nodes."""
+    """``error`` and ``mean_error`` also count the distances to other rules."""
     average = Average(request, rows, _rule(request, rows))
-    coarse = Average(request, rows, RuleSize(max(2, average.rule.size // 2), seed=1))
-    found, other = (tracing.as_stage("moments", each.parts) for each in (average, coarse))
-    found.error[...] += np.abs(found.variance(rows) - other.variance(rows))
-    return found
+    found = tracing.as_stage("moments", average.parts)
+    variance, plain = found.variance(rows), request._replace(between=False, needs_slope=False)
+    of_mean, of_variance = np.zeros((2, *variance.shape))
+    for size, chosen in _checks(request, rows, average.rule):
+        some = rows.cut(chosen)
+        other = tracing.as_stage("moments", Average(plain, some, size).parts)
+        of_mean[chosen] = np.maximum(of_mean[chosen], np.abs(found.mean[chosen] - other.mean))
+        distance = np.abs(variance[chosen] - other.variance(some))
+        of_variance[chosen] = np.maximum(of_variance[chosen], distance)
+    return found._replace(error=found.error + _SAFETY * of_variance, mean_error=_SAFETY * of_mean)
 
 
 def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
@@ -56,11 +64,27 @@ def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
     return tracing.as_stage("moments", average.vjp, upstream)
 
 
+def _checks(request: Request, rows: Rows, rule: Rule) -> Iterator[tuple[RuleSize, Indices | slice]]:
+    """The rules to compare ``rule`` with, each with the rows that need it."""
+    if not rule.degree:  # one random difference could be small by chance
+        yield from ((RuleSize(rule.size // 2 or 1, seed=seed), slice(None)) for seed in (1, 2))
+        return
+    yield RuleSize(rule.size // 2, degree=3 * rule.degree // 4), slice(None)
+    # Two grids agree, and are both wrong, if both miss a peak or fall in step with a period.
+    if len(wide := unresolved_rows(*_joined(request), rows, rule.degree)):
+        yield RuleSize(max(rule.size, _LEAST_SCATTERED), seed=1, is_scattered=True), wide
+
+
 def _rule(request: Request, rows: Rows) -> RuleSize:
-    processes = request.ensemble.processes
-    kernel, Z = Sum(*(each.kernel for each in processes)), np.vstack([each.Z for each in processes])
+    kernel, Z = _joined(request)
     theta = kernel.flatten(Z.shape[1])[1]
     return narrowest_rule(kernel, theta, Z, rows, request.psicomp._options.rule)
+
+
+def _joined(request: Request) -> tuple[Kernel, Array]:
+    """The kernels and the points of all the processes, which one rule must serve."""
+    processes = request.ensemble.processes
+    return Sum(*(each.kernel for each in processes)), np.vstack([each.Z for each in processes])
 
 
 class Average:

@@ -12,6 +12,7 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.covariances.base import Pair
 from psistats.covariances.kernels import Linear
+from psistats.errors import ApproximationWarning, warn
 from psistats.expectations.graph import Memory
 from psistats.prediction.parts import (
     ROUNDING,
@@ -35,6 +36,7 @@ from psistats.program.arguments import (
     Statistics,
 )
 from psistats.program.loop import Consumer
+from psistats.program.program import Program
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows, blocks
 
@@ -43,9 +45,29 @@ _UPSTREAM_ENTRIES = 2**21
 
 
 def serves(request: Request, rows: Rows) -> bool:
-    """Whether every kernel has a closed form or a mixture. The psicomp warns if not."""
+    """Whether every kernel has a closed form or a mixture. There is a warning if not."""
+    try:
+        return not any(program.formulas.nodes for program in _programs(request, rows))
+    except ValueError as error:
+        # Correlation multiplies out a product that a model was fitted with factor by factor.
+        if not is_within_limits(request, rows._replace(variance=diagonal(rows.variance))):
+            raise
+        warn(f"these correlated inputs take quadrature, because {error}", ApproximationWarning)
+        return False
+
+
+def is_within_limits(request: Request, rows: Rows) -> bool:
+    """Whether no kernel has too many terms, or pairs of them, for inputs of this form."""
+    try:
+        _programs(request, rows, warns=False)
+    except ValueError:  # which is how those limits refuse
+        return False
+    return True
+
+
+def _programs(request: Request, rows: Rows, warns: bool = True) -> list[Program]:
     calls = (Arguments.of(each.kernel, each.Z, rows) for each in request.ensemble.processes)
-    return not sum(request.psicomp._program(each, PER_ROW).formulas.nodes for each in calls)
+    return [request.psicomp._program(each, PER_ROW, warns) for each in calls]
 
 
 def parts(request: Request, rows: Rows) -> Parts:

@@ -13,6 +13,7 @@ from psistats.prediction import scikit
 from psistats.prediction.parts import (
     Request,
     Upstream,
+    as_independent,
     block_rows,
     covariance_of,
     diagonal,
@@ -20,7 +21,7 @@ from psistats.prediction.parts import (
     times,
 )
 from psistats.prediction.process import Ensemble, Process, symmetric
-from psistats.prediction.routes import EXPANSION, Settled, settle
+from psistats.prediction.routes import CHECKED_QUADRATURE, EXPANSION, Settled, settle
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows, blocks
 
@@ -150,17 +151,27 @@ def moments_vjp(
 
 def _vjp_by_route(request: Request, rows: Rows, upstream: Upstream) -> Rows:
     total, left = rows.zeros(), np.ones(len(rows.mean), dtype=bool)
-    for route, its_request, chosen in reversed(settle(request, rows, may_be_certain=False).taken):
+    taken = settle(request, rows, for_gradients=True).taken
+    for route, its_request, chosen in reversed(taken):
         if len(own := np.arange(len(left))[chosen][left[chosen]]):
             found = route.vjp(its_request, pick(rows, own), pick(upstream, own))
             total.mean[own], total.variance[own], left[own] = found.mean, found.variance, False
+    first_route, *_ = taken[0]
+    if first_route is CHECKED_QUADRATURE and (independent := as_independent(rows)) is not rows:
+        # The values may have had a closed form, which lacks only the gradients for correlations.
+        found = _vjp_by_route(request, independent, upstream)
+        total.mean[...], diagonal(total.variance)[...] = found.mean, found.variance
     return total
 
 
 class _Doubt(NamedTuple):
+    """The worst output of a block, and how many of the block's rows are in doubt."""
+
     excess: float
     error: float
     variance: float
+    mean_error: float  # the largest in the block
+    has_only_quadrature: bool
     rows: int
 
 
@@ -190,7 +201,8 @@ def _assembled(
     if expanded is not None:
         route, its_request, _ = settled.taken[0]
         expanded[:] = len(settled.taken) == 1 and route is EXPANSION and its_request is request
-    mean, slope, nonlinear, own, _, _ = settled.parts
+    parts = settled.parts
+    mean, slope, nonlinear, own = parts.mean, parts.slope, parts.nonlinear, parts.own
     cross, covariance = times(covariance_of(rows), slope), None
     if request.between:
         covariance = slope.swapaxes(1, 2) @ cross + nonlinear
@@ -225,21 +237,37 @@ def _undress(ensemble: Ensemble, upstream: Upstream, rows: Rows) -> tuple[Any, A
 
 def _worst(settled: Settled, variance: Array) -> _Doubt:
     excess: Any = settled.excess
-    at = excess.argmax()
-    rows = int((excess > 1).any(axis=1).sum())
-    return _Doubt(excess.flat[at], settled.parts.error.flat[at], variance.flat[at], rows)
+    mean_error: Any = settled.parts.mean_error
+    at, (first_route, *_) = excess.argmax(), settled.taken[0]
+    return _Doubt(
+        excess=excess.flat[at],
+        error=settled.parts.error.flat[at],
+        variance=variance.flat[at],
+        mean_error=mean_error.max(),
+        has_only_quadrature=first_route is CHECKED_QUADRATURE,
+        rows=int((excess > 1).any(axis=1).sum()),
+    )
 
 
 def _warn(ensemble: Ensemble, doubts: list[_Doubt], count: int) -> None:
     worst, rows = max(doubts), sum(doubt.rows for doubt in doubts)
+    has_only_inverse = any(process.factor is None for process in ensemble.processes)
     remedy = "The inputs are wide for so little noise; PSICOMP(nodes=...) sets a finer quadrature"
-    if any(process.factor is None for process in ensemble.processes):
+    if worst.has_only_quadrature:
+        remedy = "The inputs are wide for this kernel; PSICOMP(nodes=...) sets a finer quadrature"
+        if has_only_inverse:
+            remedy += ". At low noise an explicit inverse also loses digits to rounding"
+    elif has_only_inverse:
         remedy = (
             "This GP has only an explicit inverse, which loses them to rounding at low noise; "
             "build it with Posterior.from_data or Posterior.from_variational"
         )
+    subject = "variances"
+    if mean_error := max(doubt.mean_error for doubt in doubts):
+        subject = "variances or means"
+        remedy = f"The means may be off by up to about {mean_error:.2g}. {remedy}"
     warn(
-        f"the variances of {rows} of {count} rows may be off by more than 1%: the worst is "
-        f"{worst.variance:.3g}, with an error of up to about {worst.error:.1g}. {remedy}",
+        f"the {subject} of {rows} of {count} rows may be off by more than 1%: the worst variance "
+        f"is {worst.variance:.3g}, with an error of up to about {worst.error:.1g}. {remedy}",
         ApproximationWarning,
     )

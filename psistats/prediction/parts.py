@@ -37,6 +37,7 @@ class Parts(NamedTuple):
     own: Array  # (N, D): the GP's own variance, averaged over the input
     prior: Array  # (N, D): the same before any data
     error: Array  # (N, D): an estimate, for the variance
+    mean_error: Array | None = None  # (N, D): the same for the mean, from checked quadrature
 
     @classmethod
     def zeros(cls, count: int, request: Request) -> "Parts":
@@ -44,7 +45,7 @@ class Parts(NamedTuple):
         shape = count, ensemble.outputs
         slope = count, ensemble.columns, ensemble.outputs
         nonlinear = (*shape, ensemble.outputs) if between else shape
-        return cls._make(map(np.zeros, (shape, slope, nonlinear, shape, shape, shape)))
+        return cls(*map(np.zeros, (shape, slope, nonlinear, shape, shape, shape)))
 
     def variance(self, rows: Rows) -> Array:
         """(N, D)."""
@@ -86,6 +87,16 @@ def _entries_by_row(request: Request) -> int:
 
 def are_certain(rows: Rows) -> bool:
     return rows.probability is None and not np.count_nonzero(rows.variance)
+
+
+def as_independent(rows: Rows) -> Rows:
+    """The same rows, with diagonal variances if their full covariances have no correlation."""
+    if rows.variance.ndim == 2:
+        return rows
+    variances = diagonal(rows.variance)
+    if np.count_nonzero(rows.variance) > np.count_nonzero(variances):
+        return rows
+    return Rows(rows.mean, np.maximum(variances, 0))  # a covariance may be negative by rounding
 
 
 def diagonal(matrices: Array) -> Array:
