@@ -1,16 +1,20 @@
 """Prediction at uncertain inputs, against averages of ordinary predictions."""
 
+import pickle
 import tracemalloc
 
 import GPy
 import numpy as np
 import pytest
+from sklearn.gaussian_process import GaussianProcessRegressor
 
 import psistats as ps
+from psistats.prediction.moments import read_ensemble
 from psistats.rows import Form
-from tests.cases import random_case
+from tests.cases import inputs_of, random_case, random_rows
 from tests.moments import ALL, Collapsed, Exact, assert_as_promised, integrated
 from tests.oracles import assert_all_close, assert_close, sample
+from tests.random_gps import KINDS, SHAPES, random_gp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no closed-form:psistats.ApproximationWarning")
 RNG = np.random.default_rng(0)
@@ -49,6 +53,113 @@ def test_moments_match_integration(name, form):
     gaussian = form != Form.SPIKE_AND_SLAB
     prediction = ps.predict(model, q, output_covariance=True, input_output_covariance=gaussian)
     assert_all_close(prediction[: 3 + gaussian], integrated([model], q, 50)[: 3 + gaussian], 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:Your kernel has a different input dimension")
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_gp_at_any_input_on_any_backend(kind, shape):
+    rng = np.random.default_rng([list(KINDS).index(kind), SHAPES.index(shape)])
+    columns = int(rng.integers(1, 3))
+    gp, reference = random_gp(kind, shape, columns, rng)
+    # The oracle's grid converges slowly for a Matérn kernel, and a mixture is not exact.
+    is_smooth = not any(name in shape for name in ("Matern", "RatQuad", "StdPeriodic"))
+    for form in Form:
+        rows, is_gaussian = random_rows(form, 1, columns, rng), form != Form.SPIKE_AND_SLAB
+        rows.variance[...] *= rng.choice([0, 1e-6, 0.5, 0.5])
+        q, wanted = inputs_of(rows), {**ALL, "input_output_covariance": is_gaussian}
+        expected = integrated([reference], q, 20)
+        for backend in "cpu", "numpy":
+            found = ps.predict(gp, q, psicomp=ps.PSICOMP(backend), **wanted)
+            for value, truth in zip(found[: 3 + is_gaussian], expected, strict=False):
+                np.testing.assert_allclose(value, truth, atol=1e-7 if is_smooth else 5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kern", [ps.Bias(2.0), ps.White(2.0)], ids=repr)
+def test_a_kernel_that_reads_no_column_at_a_covariance_of_zero(kern):
+    model = Exact(kern, X, Y, 0.1)
+    found = ps.predict(model.gp, ps.FullGaussian(X[:1], np.zeros((2, 2))))
+    assert_all_close(found[:2], model.predict(X[:1]), 1e-12)
+
+
+BUILDERS = {
+    "from_data": lambda kern, Z, y, square: ps.Posterior.from_data(kern, Z, y, square[0]),
+    "from_variational": ps.Posterior.from_variational,
+    "arrays": lambda kern, Z, y, square: ps.Posterior(kern, Z, y, square, square[0, :3]),
+}
+
+
+@pytest.mark.parametrize("library", ["psistats", "GPy"])
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_posterior_is_out_of_reach_of_its_arguments(name, library):
+    def arguments():
+        kern = ps.RBF(1.0, [1.0, 1.0]) if library == "psistats" else K.RBF(2, ARD=True)
+        return kern, X[:6].copy(), Y[:6].copy(), np.full((6, 6), 0.01)
+
+    (kern, *arrays), q = arguments(), ps.Gaussian(X[6:8], 0.1)
+    gp = BUILDERS[name](kern, *arrays)
+    kern.lengthscale[0] = 3
+    for array in arrays:
+        array += 1
+    assert type(gp.kern) is type(kern)
+    assert_all_close(ps.predict(gp, q)[:2], ps.predict(BUILDERS[name](*arguments()), q)[:2], 0)
+
+
+def test_a_gpy_kernel_does_not_remember_inputs_that_were_edited():
+    kern, inputs, q = K.RBF(2), X.copy(), ps.Gaussian(X[:2], 0.1)
+    ps.Posterior.from_data(kern, inputs, Y, 0.1)
+    inputs *= 2
+    found = ps.predict(ps.Posterior.from_data(kern, inputs, Y, 0.1), q, **ALL)
+    assert_all_close(found, integrated([Exact(ps.RBF(), inputs, Y, 0.1)], q), 1e-10)
+
+
+def has_factor(gp):
+    return read_ensemble(gp, 2, None, True).processes[0].factor is not None
+
+
+EDITS = {
+    "a point": lambda gp: np.add.at(gp.Z, (3, 0), 1e-4),
+    "the points": lambda gp: setattr(gp, "Z", gp.Z * 1.001),
+    "a parameter": lambda gp: setattr(gp.kern, "lengthscale", 1.001),
+    "the kernel": lambda gp: setattr(gp, "kern", ps.RBF() + ps.White(0.5)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("name", ["from_data", "from_variational"])
+def test_an_edit_that_outdates_the_factor_drops_it_with_a_warning(name, edit):
+    gp, q = BUILDERS[name](ps.RBF(), X[:6], Y[:6], np.full((6, 6), 0.1)), ps.Gaussian(X[6:8], 0)
+    assert has_factor(gp)
+    EDITS[edit](gp)
+    for each in gp, pickle.loads(pickle.dumps(gp)):
+        with pytest.warns(ps.ApproximationWarning, match="changed since.*build the Posterior"):
+            found = ps.predict(each, q)
+        assert not has_factor(each)
+    across = gp.kern.K(q.mean, gp.Z)
+    variance = gp.kern.Kdiag(q.mean) - np.sum(across @ gp.woodbury_inv * across, axis=1)
+    assert_close(found.mean, across @ gp.woodbury_vector, 1e-12)
+    assert_close(found.variance[:, 0], variance + gp.noise_variance, 1e-12)
+
+
+@pytest.mark.parametrize("name", ["exact", "sparse"])
+def test_a_gpy_model_that_was_not_updated_is_warned_of(name):
+    model = MODELS[name]()
+    model.update_model(False)
+    model.kern.rbf.lengthscale = 1.1
+    with pytest.warns(ps.ApproximationWarning, match=r"changed since.*update_model\(True\)"):
+        assert not has_factor(model)
+    model.update_model(True)
+    assert has_factor(model)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_regressor_whose_inputs_were_edited_is_warned_of(dtype):
+    inputs = X.astype(dtype)
+    model = GaussianProcessRegressor(alpha=0.1, optimizer=None, copy_X_train=False).fit(inputs, Y)
+    assert has_factor(model)
+    inputs *= 2
+    with pytest.warns(ps.ApproximationWarning, match="changed since.*call its fit again"):
+        assert not has_factor(model)
 
 
 def test_quadrature_kernel():

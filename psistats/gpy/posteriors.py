@@ -9,13 +9,14 @@ from psistats.cache import make_key
 from psistats.covariances.base import Kernel
 from psistats.errors import type_name
 from psistats.gpy.kernels import gpy_kernels
-from psistats.prediction.process import Process, prepare, solve, stacked, symmetric
+from psistats.prediction.process import Process, is_stale, prepare, solve, stacked, symmetric
 from psistats.rows import blocks
 
 _ONE_BY_ONE = "it holds one GP for each {}; pass one of model.{}"
 _AS_EXACT = "pass a GPRegression on the same data and kernel"
 _SAMPLE = "sample the inputs and call its own predict"
 _TWO_KERNELS = f"its outputs are tied by a second kernel; {_SAMPLE}"
+_REFRESH = "call its update_model(True)"
 # By the name of a class in GPy.
 _REFUSALS = {
     "MRD": _ONE_BY_ONE.format("view", "bgplvms"),
@@ -69,7 +70,9 @@ def _factors(model: Any, kernel: Kernel, Z: Array) -> tuple[Array | None, Array 
     """The factor and the cores of a `Process`."""
     posterior = model.posterior
     if type(posterior).__name__ == "PosteriorExact" and posterior.woodbury_chol.ndim == 2:
-        return np.array(posterior.woodbury_chol, order="C"), None
+        factor = np.array(posterior.woodbury_chol, order="C")
+        if not is_stale(factor, model.kern.K, Z, _REFRESH):
+            return factor, None
     inverses = stacked(np.asarray(posterior.woodbury_inv))
     if len(inverses) == 1 and (found := _sparse_factors(model, kernel, Z)):
         factor, core = found
@@ -86,6 +89,8 @@ def _sparse_factors(model: Any, kernel: Kernel, Z: Array) -> tuple[Array, Array]
     if type(method).__name__ != "VarDTC" or factor is None or not is_plain:
         return None
     factor = np.array(factor, order="C")
+    if is_stale(factor, model.kern.K, Z, _REFRESH):
+        return None
     if hasattr(model.X, "variance"):
         gram = solve(factor, solve(factor, model.kern.psi2(model.Z, model.X)).T)
     else:

@@ -1,5 +1,6 @@
 """A fitted Gaussian process as arrays."""
 
+import copy
 import functools
 from typing import Any
 
@@ -10,7 +11,17 @@ from psistats.arrays import Array, as_array, as_points, as_shaped, require
 from psistats.cache import make_key
 from psistats.covariances.base import Kernel
 from psistats.labels import Names, names_of
-from psistats.prediction.process import Process, prepare, solve, stacked, symmetric, unwhiten
+from psistats.locks import LOCK
+from psistats.prediction.process import (
+    Process,
+    is_stale,
+    prepare,
+    solve,
+    stacked,
+    symmetric,
+    unwhiten,
+)
+from psistats.program.arguments import read_kernel
 
 
 class Posterior:
@@ -23,6 +34,9 @@ class Posterior:
 
     At low noise an explicit inverse loses the variance to rounding. `from_data` and
     `from_variational` keep a Cholesky factor as well, and do not.
+
+    It keeps copies of its arguments. An edit of its own attributes changes the formulas above, and
+    refits nothing. A factor that no longer belongs to ``kern`` and ``Z`` is dropped with a warning.
     """
 
     # Pickles of version 1 lack these.
@@ -38,10 +52,9 @@ class Posterior:
         woodbury_inv: ArrayLike,
         noise_variance: ArrayLike = 0.0,
     ) -> None:
-        self.kern, self._names = kern, names_of(Z)
-        self.Z, self.woodbury_vector, self.woodbury_inv, self.noise_variance = _checked(
-            Z, woodbury_vector, woodbury_inv, noise_variance
-        )
+        arrays = _checked(Z, woodbury_vector, woodbury_inv, noise_variance)
+        self.Z, self.woodbury_vector, self.woodbury_inv, self.noise_variance = map(np.copy, arrays)
+        self.kern, self._names = _copy_of(kern, self.Z.shape[1]), names_of(Z)
 
     @functools.cached_property
     def woodbury_inv(self) -> Array:
@@ -68,7 +81,7 @@ class Posterior:
         if (trend := _read_mean(mean, points.shape[1], outputs.shape[1])) is not None:
             outputs = outputs - (points @ trend[:-1] + trend[-1])
         factor = _cholesky(
-            kern.K(points) + noise * np.eye(len(points)),
+            _covariance(kern, points) + noise * np.eye(len(points)),
             f"the covariance of X is singular at noise_variance={noise.min()}; raise the noise",
         )
         whitened, at_new_inputs = solve(factor, outputs), 0.0 if noise.ndim else noise
@@ -99,7 +112,7 @@ class Posterior:
             require(name, array, "finite")
         trend = _read_mean(mean, points.shape[1], centre.shape[1])
         factor = _cholesky(
-            kern.K(points),
+            _covariance(kern, points),
             "the covariance of Z is singular; add the jitter of the fit, as kern + White(jitter)",
         )
         roots = roots.reshape(-1, count, count)
@@ -119,7 +132,7 @@ class Posterior:
         return gp
 
     def _process(self) -> Process:
-        """As the attributes are now. ``Z`` and ``woodbury_vector`` are read in place."""
+        """As the attributes are now."""
         Z, weights = as_array("Z", self.Z), as_array("woodbury_vector", self.woodbury_vector)
         noise, exposed = as_array("noise_variance", self.noise_variance), None
         if "woodbury_inv" in vars(self):
@@ -130,11 +143,23 @@ class Posterior:
             _checked(Z, weights, _unstacked(inverses) if exposed is None else exposed, noise)
             if exposed is not None and not np.array_equal(given := stacked(exposed), inverses):
                 factor, cores = None, given
+            if factor is not None and is_stale(factor, self.kern.K, Z, "build the Posterior again"):
+                factor, cores = None, inverses
             extras = {"trend": self._trend, "names": self._names, "known_inverses": inverses}
-            return Process(kernel, Z, weights, factor, cores, noise.copy(), **extras)
+            return Process(kernel, Z.copy(), weights.copy(), factor, cores, noise.copy(), **extras)
 
-        state = id(Z), id(weights), noise.tobytes(), exposed is None or make_key([exposed])
+        contents = Z.tobytes(), weights.tobytes(), noise.tobytes()
+        state = Z.shape, weights.shape, contents, exposed is None or make_key([exposed])
         return prepare(self, state, self.kern, Z.shape[-1], build)
+
+
+def _copy_of(kern: Any, columns: int) -> Any:
+    """A kernel of the same library, which no edit of this one can reach."""
+    kernel = read_kernel(kern, columns, False)[0]
+    if kernel is kern:  # its parameters may be tensors, which are read as numbers first
+        return copy.deepcopy(kernel.with_theta(kernel.flatten(columns)[1]))
+    with LOCK:  # paramz marks the original as it walks it
+        return kern.copy()
 
 
 def _unstacked(inverses: Array) -> Array:
@@ -153,6 +178,11 @@ def _checked(Z: Any, woodbury_vector: Any, woodbury_inv: Any, noise_variance: An
         require(name, array, "finite")
     require("noise_variance", noise, "finite and non-negative")
     return [points, weights, inverse, noise]
+
+
+def _covariance(kern: Any, points: Array) -> Array:
+    """GPy remembers results by an array's id, and would miss an edit since an earlier call."""
+    return kern.K(points.copy())
 
 
 def _cholesky(covariance: Array, refusal: str) -> Array:

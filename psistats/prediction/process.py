@@ -12,7 +12,9 @@ import numpy as np
 from psistats.arrays import Array, Indices
 from psistats.covariances.base import Kernel, Spec
 from psistats.covariances.mixtures import has_mixtures
+from psistats.errors import ApproximationWarning, warn
 from psistats.labels import Names
+from psistats.locks import LOCK
 from psistats.program.arguments import read_kernel
 
 _prepared: weakref.WeakKeyDictionary[Any, tuple[Hashable, "Process"]] = weakref.WeakKeyDictionary()
@@ -135,6 +137,32 @@ def prepare(
 def _may_hold_owner(spec: Spec) -> bool:
     """Another library's own kernel object may, and neither would then ever be freed."""
     return spec.identity is not None or any(map(_may_hold_owner, spec.parts))
+
+
+def is_stale(factor: Array, K: Callable[[Any], Array], Z: Any, remedy: str) -> bool:
+    """Whether the factor is not that of ``K(Z)`` plus a noise. If so there is a warning.
+
+    ``K`` is the function of the library that made the factor, so that it rounds in the same way.
+    Both matrices are applied to one vector, which costs only M² operations.
+    """
+    # A GPy kernel keeps state while it is evaluated, and remembers its results by an array's id.
+    with LOCK:
+        covariance = K(np.array(Z))
+    variances = np.einsum("ij,ij->i", factor, factor, dtype=float)
+    deviations, noise = np.sqrt(variances), variances - np.diagonal(covariance)
+    probe = np.cos(np.arange(len(factor))) / deviations
+    residual = factor @ (probe @ factor) - covariance @ probe - noise * probe
+    # scikit-learn may have worked in single precision.
+    rounding = np.finfo(factor.dtype).eps ** 0.6
+    is_close = np.abs(residual) <= rounding * deviations * np.sqrt(len(factor))
+    if np.all(is_close & (noise >= -rounding * variances)):
+        return False
+    warn(
+        "the kernel or the points of this GP have changed since it was fitted, and its weights and "
+        f"inverse still belong to the old ones; {remedy}",
+        ApproximationWarning,
+    )
+    return True
 
 
 def solve(factor: Array, columns: Array, transposed: bool = False) -> Array:

@@ -22,7 +22,7 @@ from psistats.covariances.kernels import (
     Stationary,
     White,
 )
-from psistats.prediction.process import Process, prepare
+from psistats.prediction.process import Process, is_stale, prepare, unwhiten
 
 _MOST_POWER = 8
 
@@ -72,7 +72,11 @@ def read_regressor(model: Any) -> Process | None:
     names = [*map(str, getattr(model, "feature_names_in_", ()))]
 
     def build(kernel: Kernel) -> Process:
-        given = kernel, Z.copy(), weights.copy(), np.array(model.L_, float, order="C"), None
+        factor: Any = np.array(model.L_, float, order="C")
+        cores = None
+        if is_stale(model.L_, model.kernel_, model.X_train_, "call its fit again"):
+            factor, cores = None, unwhiten(factor, None)
+        given = kernel, Z.copy(), weights.copy(), factor, cores
         return Process(*given, np.array(noise), trend=trend, scale=scale, names=names or None)
 
     state = make_key([Z, weights, model.L_.diagonal().copy(), trend, scale, noise, *names])
