@@ -114,22 +114,22 @@ class _OneThread:
             is_first = not self._to_restore
             lowered = self._to_restore[thread] = []
             for library in self._loaded_libraries():
-                if (is_first or not _is_process_wide(library)) and (library.num_threads or 1) > 1:
-                    former = _Lowered(library, library.num_threads)
+                if not is_first and _is_process_wide(library):
+                    continue
+                if (former_threads := library.num_threads or 1) > 1:
                     _set_threads(library, 1)
                     if library.num_threads == 1:  # unless a limit on another thread forbade it
-                        lowered.append(former)
+                        lowered.append(_Lowered(library, former_threads))
 
     def _leave(self, thread: int) -> None:
+        is_own = thread == threading.get_ident()  # a forked child leaves for the threads it lacks
         with LOCK:
             for each in self._to_restore.pop(thread, ()):
                 is_shared = _is_process_wide(each.library)
                 if is_shared and self._to_restore:  # the last thread to leave restores it
                     next(iter(self._to_restore.values())).append(each)
                 # Any other number than 1 was set by someone else since, and so it stays.
-                elif each.library.num_threads == 1 and (
-                    is_shared or thread == threading.get_ident()
-                ):
+                elif (is_shared or is_own) and each.library.num_threads == 1:
                     _set_threads(each.library, each.former_threads)
 
     def _forget_other_threads(self) -> None:
