@@ -11,7 +11,7 @@ import gpytorch
 import torch
 from gpytorch import variational
 
-from psistats.models.changes import one_change
+from psistats.models.adapter.changes import one_change
 
 _VARIANCE_RATE = 0.1
 

@@ -22,7 +22,7 @@ import psistats as ps
 from benchmarks.harness import resident
 from psistats.machine import default_threads, one_blas_thread
 from psistats.models import SSGPLVM, BayesianGPLVM
-from psistats.models.channel import channel_of
+from psistats.models.mpi.channel import channel_of
 from psistats.rows import blocks
 
 PARTS = ("oil", "spike", "million", "ranks")

@@ -10,6 +10,7 @@ from benchmarks.handwritten import in_jax, with_one_variance
 from benchmarks.harness import Data, Side, Workload, check_agreement, race
 from benchmarks.peers import fastest
 from psistats.program.arguments import read_arguments, read_upstream
+from psistats.psicomp import engine_of
 
 _WITHOUT_DS = ("dvariance", "dlengthscale", "dZ", "dmu")
 _ONE_VARIANCE = Workload(10_000, 100, 10, one_variance=True)
@@ -61,7 +62,7 @@ def single_pass() -> dict[str, Any]:
         kern = ps.RBF(data.variance, data.lengthscale)
         arguments = read_arguments(kern, data.Z, sides.inputs(data))[0]
         upstream, outputs = read_upstream(arguments, *data.upstream)
-        program = ps.PSICOMP()._program(arguments, outputs)
+        program = engine_of(ps.PSICOMP()).program(arguments, outputs)
         if is_single:
             return partial(program.single_pass, arguments, upstream)
         return lambda: (program.forward(arguments), program.backward(arguments, upstream))

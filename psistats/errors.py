@@ -27,6 +27,10 @@ class FitWarning(RuntimeWarning):
     """A fit explains nothing, or has too few inducing points. The message gives the remedy."""
 
 
+class ParameterError(ValueError):
+    """A model's parameter is outside its range. A fit takes that for a step that was too long."""
+
+
 class MemoryLimitError(MemoryError):
     """No blocking of the work fits ``memory_limit``."""
 

@@ -165,6 +165,18 @@ def read_inputs(q: Any, device_ok: bool = False) -> Rows:
     return found
 
 
+def as_inputs(rows: Rows) -> Gaussian | SpikeAndSlab:
+    """Independent rows in their public form, on the same arrays."""
+    if rows.probability is None:
+        return Gaussian(rows.mean, rows.variance)
+    return SpikeAndSlab(rows.mean, rows.variance, rows.probability)
+
+
+def names_of_inputs(q: Any) -> labels.Names:
+    """The names of the columns of ``q``, if it is ours and was made from a frame."""
+    return q._names if isinstance(q, Inputs) else None
+
+
 def _names(mean: ArrayLike, **others: ArrayLike) -> labels.Names:
     """Those of the mean's columns, if it is a frame."""
     is_plain = type(mean) is np.ndarray or tensors.tensors_in(mean)

@@ -16,10 +16,10 @@ from psistats.cache import Cache, CacheInfo, make_key
 from psistats.covariances.base import Pair, Sum
 from psistats.covariances.mixtures import finer_tolerances
 from psistats.device import devices_of
-from psistats.errors import ApproximationWarning, BackendError, FallbackWarning, warn
+from psistats.engine import Engine
+from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.expectations.peaks import peaks
 from psistats.expectations.rules import DEFAULT_TOLERANCE, RuleSize, read_tolerance
-from psistats.expectations.widths import narrowest_rule, tightened
 from psistats.inputs import read_inputs
 from psistats.plan import Plan
 from psistats.program.arguments import (
@@ -112,17 +112,15 @@ class PSICOMP:
         if tolerance is not DEFAULT_TOLERANCE:
             tolerance = read_tolerance(tolerance)
         rule = RuleSize(_optional_count("nodes", nodes), tolerance=tolerance)
-        self._start(Options(backend, settings, rule, bool(GPU_direct)), cache)
+        self._start(Engine(Options(backend, settings, rule, bool(GPU_direct))), cache)
 
-    def _start(self, options: Options, cache: bool) -> None:
-        self._options = options
-        self._cache = Cache() if cache else None
-        self._warnings_given: set[str] = set()
+    def _start(self, engine: Engine, cache: bool) -> None:
+        self._engine, self._cache = engine, Cache() if cache else None
 
     @property
     def backend(self) -> str:
         """The name that was asked for. `plan` says what "auto" chooses."""
-        return self._options.backend
+        return self._engine.options.backend
 
     def psicomputations(
         self,
@@ -144,7 +142,7 @@ class PSICOMP:
         key = self._key(arguments, outputs)
         found = key and self._look_up("forward", key)
         if not found:
-            found, saved = self._program(arguments, outputs).forward(arguments, bool(key))
+            found, saved = self._engine.program(arguments, outputs).forward(arguments, bool(key))
             if key and self._cache:
                 self._cache.put("forward", key, found, saved)
         psi0, psi1, psi2 = found
@@ -185,7 +183,9 @@ class PSICOMP:
         found = key and self._look_up("backward", key)
         if not found:
             saved = self._cache.saved(forward_key) if self._cache else None
-            found = self._program(arguments, outputs).backward(arguments, upstream, sources, saved)
+            found = self._engine.program(arguments, outputs).backward(
+                arguments, upstream, sources, saved
+            )
             if key and self._cache:
                 self._cache.put("backward", key, found)
         gradients = layout.gradients(found, kern, q, upstream.psi0, is_slab)
@@ -196,7 +196,7 @@ class PSICOMP:
     def plan(self, kern: Any, Z: ArrayLike, q: Any, return_psi2_n: bool = False) -> Plan:
         """How `psicomputations` and its gradients would run, found without computing them."""
         arguments = read_arguments(kern, Z, q)[0]
-        program = self._program(arguments, PER_ROW if return_psi2_n else SUMMED, warns=False)
+        program = self._engine.program(arguments, PER_ROW if return_psi2_n else SUMMED, warns=False)
         return program.plan(arguments, copies=2 if self._cache else 1)
 
     def quadrature_error(self, kern: Any, Z: ArrayLike, q: Any) -> QuadratureError:
@@ -211,13 +211,13 @@ class PSICOMP:
             raise TypeError("quadrature_error needs Z and q on the host; copy them there")
 
         def program(given: Arguments, rule: RuleSize) -> Program:
-            options = self._options._replace(rule=rule, direct=False)
+            options = self._engine.options._replace(rule=rule, direct=False)
             return compile_program(Structure.of(given, SUMMED), options)
 
         def statistics(given: Arguments, rule: RuleSize) -> Any:
             return program(given, rule).forward(given)[0]
 
-        used = self._program(arguments, SUMMED, warns=False)
+        used = self._engine.program(arguments, SUMMED, warns=False)
         nodes, kernel = used.formulas.nodes, arguments.kernel.with_theta(arguments.theta)
         if not (nodes or used.formulas.mixture) or len(arguments.mean) == 0:
             return QuadratureError(0.0, 0.0, 0.0)
@@ -255,7 +255,11 @@ class PSICOMP:
         if tracing.listeners and (trace := tracing.current.get()):
             trace.lap("check")
         # A device array could be hashed only by copying it, and may be changed without notice.
-        if self._cache is None or self._options.direct or devices_of((*arguments, *upstream)):
+        if (
+            self._cache is None
+            or self._engine.options.direct
+            or devices_of((*arguments, *upstream))
+        ):
             return None
         return make_key((outputs, *arguments[1:]))
 
@@ -266,41 +270,13 @@ class PSICOMP:
             trace.lap("cache")
         return found
 
-    def _program(self, arguments: Arguments, outputs: Outputs, warns: bool = True) -> Program:
-        """The program for such calls, with these options. An approximation is warned of once."""
-        program = compile_program(Structure.of(arguments, outputs), self._options)
-        warning = program.formulas.warning
-        if program.formulas.mixture:
-            rule = tightened(
-                arguments.kernel.with_theta(arguments.theta), arguments.Z, self._options.rule
-            )
-            program = compile_program(program.structure, self._options._replace(rule=rule))
-            warning = program.formulas.warning
-        elif program.formulas.nodes:
-            # The default rule's warning speaks for the smaller grids too, so a fit gets only one.
-            rule = narrowest_rule(
-                arguments.kernel, arguments.theta, arguments.Z, arguments.rows, self._options.rule
-            )
-            program = compile_program(program.structure, self._options._replace(rule=rule))
-        if warning and warns and warning not in self._warnings_given:
-            warn(warning, ApproximationWarning)
-            self._warnings_given.add(warning)
-        return program
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}(backend={self.backend!r})"
-
-    def _with(self, **options: Any) -> "PSICOMP":
-        """A twin with other `Options`."""
-        twin = copy.copy(self)
-        twin._options = self._options._replace(**options)
-        return twin
 
     def __copy__(self) -> "PSICOMP":
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._start(self._options, self._cache is not None)
-        twin._warnings_given = set(self._warnings_given)
+        twin._start(self._engine.with_options(), self._cache is not None)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PSICOMP":
@@ -308,10 +284,11 @@ class PSICOMP:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values only, so that internal classes can change without breaking old pickles.
-        backend, settings, rule, direct, gpu_only = self._options
+        options = self._engine.options
+        settings, rule = options.settings, options.rule
         return {
             "format": _PICKLE_FORMAT,
-            "backend": backend,
+            "backend": options.backend,
             "settings": {
                 key: value for key, value in settings._asdict().items() if value is not None
             },
@@ -322,8 +299,8 @@ class PSICOMP:
                 "tolerance": rule.tolerance,
             },
             "cache": self._cache is not None,
-            "direct": direct,
-            "gpu_only": gpu_only,
+            "direct": options.direct,
+            "gpu_only": options.gpu_only,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -341,7 +318,19 @@ class PSICOMP:
                 FallbackWarning,
             )
             options = Options("auto", settings, rule)
-        self._start(options, state["cache"])
+        self._start(Engine(options), state["cache"])
+
+
+def engine_of(psicomp: PSICOMP) -> Engine:
+    """The internal interface of a `PSICOMP`, for the rest of the package."""
+    return psicomp._engine
+
+
+def with_options(psicomp: PSICOMP, **changes: Any) -> PSICOMP:
+    """A copy with other `Options`."""
+    twin = copy.copy(psicomp)
+    twin._engine = twin._engine.with_options(**changes)
+    return twin
 
 
 def psicomputations(
@@ -378,7 +367,7 @@ def psiDerivativecomputations(
 def psi1(kern: Any, Z: ArrayLike, q: Any, backend: str = "auto") -> Array:
     """psi1 (N, M) alone, for inducing points ``Z`` (M, Q). It costs nothing of psi2's M²."""
     arguments = read_arguments(kern, Z, q)[0]
-    program = PSICOMP(backend, cache=False)._program(arguments, Outputs(False, ROWS, None))
+    program = PSICOMP(backend, cache=False)._engine.program(arguments, Outputs(False, ROWS, None))
     return program.forward(arguments)[0].psi1[:, 0]
 
 
@@ -405,7 +394,9 @@ def cross_psi2(
     by_row = None, None if weights is None else read_weights(weights, count)
     arguments = Arguments.of(Pair(kernel_a, kernel_b), points_a, rows, *by_row, other_Z=points_b)
     outputs = Outputs(False, None, ROWS if per_row else SUMS)
-    psi2 = PSICOMP(backend, cache=False)._program(arguments, outputs).forward(arguments)[0].psi2
+    psi2 = (
+        PSICOMP(backend, cache=False)._engine.program(arguments, outputs).forward(arguments)[0].psi2
+    )
     return psi2 if per_row else psi2[0]
 
 

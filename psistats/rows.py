@@ -42,10 +42,35 @@ class Rows(NamedTuple):
         probability = None if self.probability is None else self.probability[block]
         return Rows(self.mean[block], self.variance[block], probability)
 
+    def put(self, block: Any, source: "Rows") -> None:
+        """Overwrites some of the rows."""
+        for name, array in self.arrays().items():
+            array[block] = getattr(source, name)
+
+    def arrays(self) -> dict[str, Array]:
+        """The two or three arrays that it has, by name."""
+        return {name: array for name, array in self._asdict().items() if array is not None}
+
     def zeros(self) -> "Rows":
         """Arrays of the same shapes, to add gradients to."""
         probability = None if self.probability is None else np.zeros(self.mean.shape)
         return Rows(np.zeros(self.mean.shape), np.zeros(self.variance.shape), probability)
+
+
+def mean_of(rows: Rows) -> Array:
+    """(N, Q): each row's expected value, with the spike counted in."""
+    return rows.mean if rows.probability is None else rows.mean * rows.probability
+
+
+def covariance_of(rows: Rows) -> Array:
+    """Each row's covariance (N, Q, Q) or its diagonal (N, Q), with the spike counted in."""
+    mean, variance, on = rows.mean, rows.variance, rows.probability
+    return variance if on is None else on * (variance + (1 - on) * mean * mean)
+
+
+def diagonal(matrices: Array) -> Array:
+    """A view (N, D) of the diagonals of (N, D, D). An array that is (N, D) already passes as is."""
+    return matrices if matrices.ndim == 2 else np.einsum("ndd->nd", matrices)
 
 
 def blocks(count: int, size: int) -> list[slice]:

@@ -1,10 +1,12 @@
 """The package as a whole: its imports, its documents, its examples and what users have stored."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -26,28 +28,68 @@ LAYERS = [
     "gpy models bridge",
     "prediction",
     "psicomp",
+    "engine",
     "program",
     "expectations results",
     "covariances inputs backends cache plan",
     "rows labels",
-    "arrays machine tracing",
+    "arrays machine memory tracing",
     "device tensors frames",
     "errors files foreign locks",
 ]
 
 
-def test_imports_point_down():
-    level = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
-    for path in (ROOT / "psistats").rglob("*.py"):
-        own = path.relative_to(ROOT / "psistats").parts[0].removesuffix(".py")
+MODEL_LAYERS = [
+    "__init__ embedding",
+    "gplvm regression",
+    "base",
+    "fitting storage",
+    "adapter",
+    "starts new_rows plots",
+    "optimize",
+    "inference",
+    "data",
+    "mpi",
+]
+
+
+def imports_within(package):
+    """Yields each module's path below the package, and the dotted name of all that it imports."""
+    folder = ROOT.joinpath(*package.split("."))
+    for path in folder.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert not getattr(node, "level", 0), f"{path} has a relative import"
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for package, *inner in ((prefix + alias.name).split(".") for alias in node.names):
-                    if package == "psistats":
-                        target = inner[0] if inner and inner[0] in level else "__init__"
-                        assert level[target] >= level[own], f"{path} imports {target}"
+                own = path.relative_to(folder).with_suffix("").parts
+                yield from ((own, prefix + alias.name) for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("package", "layers"), [("psistats", LAYERS), ("psistats.models", MODEL_LAYERS)]
+)
+def test_imports_point_down(package, layers):
+    level = {name: depth for depth, line in enumerate(layers) for name in line.split()}
+    for own, name in imports_within(package):
+        if f"{name}.".startswith(f"{package}."):
+            target = name.removeprefix(package).lstrip(".").partition(".")[0]
+            assert level.get(target, level["__init__"]) >= level[own[0]], f"{own} imports {name}"
+
+
+def test_the_modules_of_the_models_import_in_no_circle():
+    needs = defaultdict(set)
+    for own, name in imports_within("psistats.models"):
+        needs[".".join(["psistats.models", *own])] |= {name, name.rpartition(".")[0]}
+    assert "psistats.models.base" in list(graphlib.TopologicalSorter(needs).static_order())
+
+
+def test_the_models_keep_their_libraries_and_their_insides_to_themselves():
+    for own, name in imports_within("psistats.models"):
+        home = {"paramz": "adapter", "mpi4py": "mpi"}.get(name.partition(".")[0], own[0])
+        assert own[0] == home, f"{own} imports {name}"
+        assert "cuda" not in name, f"{own} imports {name}"
+    used = {name for _, name in imports_within("psistats.sklearn") if ".models" in name}
+    assert used == {"psistats.models.embedding", "psistats.models.load"}
 
 
 def test_import_and_a_small_call_need_only_numpy_and_xxhash():

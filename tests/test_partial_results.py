@@ -13,6 +13,7 @@ from psistats.backends.reference import NumpyBackend
 from psistats.covariances.base import Pair
 from psistats.inputs import read_inputs
 from psistats.program.arguments import SUMS, Arguments, Gradients, Outputs, Statistics
+from psistats.psicomp import engine_of
 from tests.cases import random_case
 from tests.oracles import assert_all_close, assert_close, finite_differences, grid
 
@@ -77,7 +78,7 @@ def test_a_cross_program_has_every_gradient(form, other):
     kernel = Pair(KERNELS["sum"], KERNELS.get(other, ps.Matern52(0.9, 1.3)))
     weights, upstream = np.array([[0.7], [-1.2]]), np.random.default_rng(0).normal(size=(1, 3, 2))
     arguments = Arguments.of(kernel, Z[:3], read_inputs(q), None, weights, other_Z=Z[3:])
-    program = ps.PSICOMP(nodes=16)._program(arguments, Outputs(False, None, SUMS))
+    program = engine_of(ps.PSICOMP(nodes=16)).program(arguments, Outputs(False, None, SUMS))
     found = program.backward(arguments, Statistics(psi2=upstream), frozenset(Gradients._fields))
     for array, gradient in zip(arguments[2:], found, strict=True):
         if array is not None:

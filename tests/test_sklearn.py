@@ -17,7 +17,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_checks
 
 import psistats as ps
-from psistats.sklearn import GPLVM, estimator, starts
+from psistats.models import embedding
+from psistats.models.optimize import schedule
+from psistats.sklearn import GPLVM
 from tests.models.problems import arrays, assert_close
 
 Y = arrays(rows=60, outputs=6)[0]
@@ -32,7 +34,7 @@ def quick(n_components=2, **options):
 
 @pytest.fixture
 def short_pilots(monkeypatch):
-    monkeypatch.setattr(starts, "_ITERATIONS", 3)
+    monkeypatch.setattr(embedding, "_PILOT_ITERATIONS", 3)
 
 
 @estimator_checks.parametrize_with_checks([quick(max_iter=3)])
@@ -69,14 +71,14 @@ def test_digits_are_far_better_apart_than_by_pca():
 
 
 def test_the_start_with_the_highest_bound_is_taken(monkeypatch):
-    race, bounds = starts.race, {}
+    race, bounds = embedding.Recipe._fit_pilots, {}
 
     def watching(*arguments):
         pilots = race(*arguments)
         bounds.update((name, pilot.log_likelihood()) for name, pilot in pilots.items())
         return pilots
 
-    monkeypatch.setattr(starts, "race", watching)
+    monkeypatch.setattr(embedding.Recipe, "_fit_pilots", watching)
     X, along = make_swiss_roll(300, noise=0.05, random_state=0)
     fitted = GPLVM(1, max_iter=20, random_state=0).fit(X[:, ::2])
     assert list(bounds) == ["pca", "isomap", "tsne"]
@@ -160,14 +162,14 @@ def test_the_data_may_change_after_a_fit():
     "X", [Y[:2], Y[:, :1], np.tile(Y[:3], (12, 1)), np.r_[Y[:20], Y[20:] + 1e3], 1e-12 * Y]
 )
 def test_awkward_data_gives_a_finite_embedding(X, init, short_pilots):
-    embedding = GPLVM(3, init=init, max_iter=3, random_state=0).fit_transform(X)
-    assert embedding.shape == (len(X), 3)
-    assert np.isfinite(embedding).all()
+    points = GPLVM(3, init=init, max_iter=3, random_state=0).fit_transform(X)
+    assert points.shape == (len(X), 3)
+    assert np.isfinite(points).all()
 
 
 def test_many_rows_take_a_sample_and_minibatches(monkeypatch):
-    monkeypatch.setattr(estimator, "_ROWS_FOR_BATCHES", 60)
-    monkeypatch.setattr(starts, "_MOST_ROWS", 40)
+    monkeypatch.setattr(schedule, "_ROWS_FOR_BATCHES", 60)
+    monkeypatch.setattr(embedding, "_PILOT_ROWS", 40)
     kernel = ps.RBF() + ps.Bias()
     fitted = clone(quick(kernel=kernel, num_inducing=20, per_column_noise=True, max_iter=100)).fit(
         Y

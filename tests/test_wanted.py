@@ -11,6 +11,7 @@ import psistats as ps
 from psistats.backends.cpu import CpuBackend
 from psistats.models import BayesianGPLVM, SparseGPRegression
 from psistats.program.arguments import read_arguments, read_upstream
+from psistats.psicomp import engine_of
 from psistats.rows import Form
 from tests.cases import random_case
 from tests.oracles import assert_all_close, assert_close
@@ -65,7 +66,7 @@ def test_a_single_pass_gives_what_two_give(passes, kern, is_fused, form, per_row
     Z, q, upstream = random_case(form, 45, per_row=per_row)
     arguments = read_arguments(kern, Z, q)[0]
     given, outputs = read_upstream(arguments, *upstream)
-    program = ps.PSICOMP(memory_limit=limit, nodes=20)._program(arguments, outputs)
+    program = engine_of(ps.PSICOMP(memory_limit=limit, nodes=20)).program(arguments, outputs)
     gradients, values = program.single_pass(arguments, given)
     if is_fused and not limit and (form == Form.GAUSSIAN or not per_row):
         assert "single_pass" in dict(passes)

@@ -28,7 +28,7 @@ from psistats.program.arguments import (
     read_side,
     read_weights,
 )
-from psistats.psicomp import PSICOMP
+from psistats.psicomp import PSICOMP, engine_of
 from psistats.rows import Rows
 
 Shape = tuple[int, ...]
@@ -129,7 +129,9 @@ class Expectations(NamedTuple):
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
         arguments, outputs = self._arguments(place, operands, members), self._outputs(members)
-        found = place.psicomp(self.backend)._program(arguments, outputs).forward(arguments)[0]
+        found = (
+            engine_of(place.psicomp(self.backend)).program(arguments, outputs).forward(arguments)[0]
+        )
         results = [place.adopt(each) for each in found if each is not None]
         if outputs.psi2 != self.asked.psi2:
             by_member = members, operands.mean.shape[1], *results[-1].shape[1:]
@@ -153,12 +155,11 @@ class Expectations(NamedTuple):
             for each in (psi0, psi1, psi2)
         ]
         outputs = Outputs(psi0 is not None, _if_used(psi1, ROWS), _if_used(psi2, outputs.psi2))
-        psicomp = place.psicomp(self.backend)
+        engine = engine_of(place.psicomp(self.backend))
         if members == 1 and operands.variance.shape[1] == 1:
-            psicomp._options = psicomp._options._replace(
-                settings=psicomp._options.settings._replace(pools_variance=True)
-            )
-        found = psicomp._program(arguments, outputs, warns=False).backward(
+            pooled = engine.options.settings._replace(pools_variance=True)
+            engine = engine.with_options(settings=pooled)
+        found = engine.program(arguments, outputs, warns=False).backward(
             arguments, Statistics(*used), wanted
         )
         return Operands(**{name: place.adopt(getattr(found, name)) for name in wanted})

@@ -117,6 +117,12 @@ class Kernel:
         """Each leaf, with the factor by which the others multiply it at the point ``x`` (1, Q)."""
         raise NotImplementedError
 
+    def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
+        """Sets its parameters for a fresh fit, as far as it knows how.
+
+        It aims for this ``variance`` and these lengthscales (Q,), at inputs with such mean squares.
+        """
+
     def covariance(self, X: Array, Z: Array | None) -> Array:
         """(N, M). With ``Z=None``, X against itself, which alone includes white noise."""
         raise NotImplementedError
@@ -137,6 +143,8 @@ class Leaf(Kernel, tensors.Holder):
     """A kernel with parameters of its own."""
 
     parameter_table: ClassVar[dict[str, Parameter]]  # in the order of their gradients
+    is_nonlinear: ClassVar[bool] = True  # If not, Q + 1 inducing points describe it exactly.
+    is_white_noise: ClassVar[bool] = False
     active_dims: ActiveDims = None
     _foreign_name: str | None = None  # another library's name for it; its values go unchecked
 
@@ -210,6 +218,23 @@ class Leaf(Kernel, tensors.Holder):
     def sensitivities(self, x: Array) -> list[tuple["Leaf", float]]:
         return [(self, 1.0)]
 
+    def correlation_length(self) -> Any:
+        """The distance over which it changes much, in each active dimension or in all."""
+        return math.inf
+
+    def squared_relevance(self, units: Array) -> Any:
+        """The prior variance of f's slope along each active dimension, or a stand-in for that.
+
+        This default takes differences at the point ``units`` (Q,), which also sets their scale.
+        """
+        dims = list(self.columns_of(len(units)))
+        steps = 1e-4 * np.where(units > 0, units, 1.0)
+        ends = ([units - move, units + move] for move in np.diag(steps)[dims])
+        changes = [
+            [-1, 1] @ self.covariance(np.array(end), np.array(end)) @ [-1, 1] for end in ends
+        ]
+        return np.maximum(changes, 0) / (2 * steps[dims]) ** 2
+
     def _read(self, name: str, value: Any) -> Any:
         """A float, or a list of them."""
         if self._foreign_name or (type(value) is float and 0 < value < math.inf):
@@ -279,6 +304,10 @@ class Sum(Combination):
     def _shares(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
         return ((part, upstream) for part in self.parts)
 
+    def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
+        for part in self.parts:
+            part.rescale(variance / len(self.parts), lengths, mean_squares)
+
 
 class Product(Combination):
     sign = "*"
@@ -293,6 +322,10 @@ class Product(Combination):
         values = [value(part) for part in self.parts]
         for index, part in enumerate(self.parts):  # not by dividing, as a value may be 0
             yield part, upstream * math.prod(values[:index] + values[index + 1 :])
+
+    def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
+        for part in self.parts:
+            part.rescale(variance ** (1 / len(self.parts)), lengths, mean_squares)
 
 
 class Pair(Sum):

@@ -27,6 +27,7 @@ __all__ = [
 ]
 
 _SHORTEST = 1e-150  # of lengthscales, so that their inverse squares are finite
+_WHITE_SHARE = 0.01  # White noise starts a fresh fit with this share of the other terms' variance.
 
 
 class Scaled(Leaf):
@@ -42,6 +43,14 @@ class Scaled(Leaf):
         dtheta = np.zeros(sum(np.size(getattr(self, name)) for name in self.parameter_table))
         dtheta[0] = upstream.sum()
         return dtheta
+
+    def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
+        self.variance = variance * (_WHITE_SHARE if self.is_white_noise else 1)
+
+    def squared_relevance(self, units: Array) -> Any:
+        if np.isinf(length := self.correlation_length()).all():
+            return super().squared_relevance(units)
+        return self.variance * np.float_power(length, -2)
 
 
 class Stationary(Scaled):
@@ -70,6 +79,16 @@ class Stationary(Scaled):
 
     def covariance(self, X: Array, Z: Array | None) -> Array:
         return self.variance * self.profile(self.squared_distances(X, Z))
+
+    def correlation_length(self) -> Any:
+        return self.lengthscale
+
+    def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
+        own = lengths[list(self.columns_of(len(lengths)))]
+        self.variance, self.lengthscale = (
+            variance,
+            own if np.ndim(self.lengthscale) else np.median(own),
+        )
 
     def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
         squared = self.squared_distances(X, Z)
@@ -220,6 +239,10 @@ class StdPeriodic(Scaled):
         needed = 4 / shortest + 5 / shortest**0.2
         return max(2, math.ceil(2 ** (math.ceil(3 * math.log2(max(needed, 1))) / 3)))
 
+    def correlation_length(self) -> Any:
+        """Near its peak it is an RBF of this lengthscale."""
+        return np.multiply(self.period, self.lengthscale) / np.pi
+
     def covariance(self, X: Array, Z: Array | None) -> Array:
         squared = sum((np.sin(angle) / length) ** 2 for _, angle, _, length in self._angles(X, Z))
         return self.variance * np.exp(-0.5 * squared)
@@ -255,6 +278,7 @@ class Linear(Leaf):
     """``sum(variances * x * z)``. ``variances`` is a scalar or one for each active dimension."""
 
     parameter_table: ClassVar = {"variances": Parameter("finite and non-negative", True)}
+    is_nonlinear = False
     variances: Any
 
     def __init__(self, variances: ArrayLike = 1.0, active_dims: ActiveDims = None) -> None:
@@ -279,9 +303,18 @@ class Linear(Leaf):
         dX[:, dims] += 2 * upstream[:, None] * X[:, dims] * self.variances
         return _summed_like(self.variances, upstream @ X[:, dims] ** 2)
 
+    def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
+        own = mean_squares[list(self.columns_of(len(mean_squares)))]
+        self.variances = variance / (len(own) * own if np.ndim(self.variances) else own.sum())
+
+    def squared_relevance(self, units: Array) -> Any:
+        return self.variances
+
 
 class Static(Scaled):
     """A kernel that reads no input."""
+
+    is_nonlinear = False
 
     def __init__(self, variance: float = 1.0) -> None:
         super().__init__(variance=variance)
@@ -302,6 +335,8 @@ class Bias(Static):
 
 class White(Static):
     """Noise of the given ``variance``, independent at every point. It adds to psi0 alone."""
+
+    is_white_noise = True
 
     def covariance(self, X: Array, Z: Array | None) -> Array:
         return self.variance * (np.eye(len(X)) if Z is None else np.zeros((len(X), len(Z))))

@@ -4,11 +4,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from psistats.backends.base import Order
+from psistats.memory import Memory, floats
 
 N = -1  # in a shape: the number of rows, which is known only when a program runs
 _TYPICAL_ROWS = 1000
@@ -22,24 +23,10 @@ def with_rows(shape: Shape, count: int) -> Shape:
     return tuple(count if size == N else size for size in shape)
 
 
-class Memory(NamedTuple):
-    """In float64 entries."""
-
-    fixed: int = 0
-    per_row: int = 0
-
-    @classmethod
-    def of(cls, *shapes: Shape) -> "Memory":
-        sizes = [math.prod(shape) for shape in shapes]
-        return cls(
-            sum(size for size in sizes if size > 0), -sum(size for size in sizes if size < 0)
-        )
-
-    def plus(self, other: "Memory", times: int = 1) -> "Memory":
-        return Memory(self.fixed + times * other.fixed, self.per_row + times * other.per_row)
-
-    def bytes(self, rows: int) -> int:
-        return 8 * (self.fixed + rows * self.per_row)
+def memory_of(*shapes: Shape) -> Memory:
+    """The bytes that float64 arrays of these shapes take."""
+    sizes = [floats(math.prod(shape)) for shape in shapes]  # N makes a size negative.
+    return Memory(sum(size for size in sizes if size > 0), -sum(size for size in sizes if size < 0))
 
 
 class Node:

@@ -12,10 +12,11 @@ import numpy as np
 
 from psistats.arrays import Array
 from psistats.covariances.base import Kernel, Pair, Spec
-from psistats.expectations.graph import Joint, Memory, N, Node
+from psistats.expectations.graph import Joint, N, Node, memory_of
 from psistats.expectations.operands import InputNodes
 from psistats.expectations.placement import PLACEMENTS, GaussianPlacement
 from psistats.expectations.rules import RuleSize, normal_rule
+from psistats.memory import Memory, floats
 from psistats.rows import Form, Rows, blocks
 
 PSI0, PSI1, PSI2 = range(3)
@@ -52,12 +53,12 @@ class Quadrature(Joint):
         # GPy's kernels may build one (points, M) array for each dimension, several times over.
         arrays = 12 + 4 * len(self._dims) + 2 * spec.label.count(" ")
         by_row = arrays * self._chunk * points + 12 * self._count * rows.mean.shape[1]
-        self.scratch = Memory(0, by_row + 8 * len(self._dims) ** 2 * rows.are_correlated)
+        self.scratch = Memory(0, floats(by_row + 8 * len(self._dims) ** 2 * rows.are_correlated))
         self._shapes = (N,), (N, 1, Zs[0].shape[0]), (N, Zs[0].shape[0], Zs[-1].shape[0])
 
     def statistic(self, which: int) -> Node:
         if which == PSI2:
-            self.scratch = self.scratch.plus(Memory.of(self._shapes[PSI2]), 2)
+            self.scratch = self.scratch.plus(memory_of(self._shapes[PSI2]), 2)
         return self.item(which, self._shapes[which])
 
     def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:

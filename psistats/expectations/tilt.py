@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.expectations.graph import Joint, Memory, N, Node
+from psistats.expectations.graph import Joint, N, Node
 from psistats.expectations.operands import InputNodes
+from psistats.memory import Memory, floats
 
 
 class Tilt(NamedTuple):
@@ -103,7 +104,7 @@ class _Whitening(Joint):
 
     def __init__(self, covariance: Node, lengths: Node) -> None:
         super().__init__([covariance, lengths])
-        self.scratch = Memory(0, 20 * lengths.shape[0] ** 2)
+        self.scratch = Memory(0, floats(20 * lengths.shape[0] ** 2))
 
     def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
         return lambda *arrays: [

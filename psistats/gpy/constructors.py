@@ -47,7 +47,7 @@ class PSICOMP_RBF_GPU(PSICOMP):
             if value is not None:
                 as_count(name, value)
         super().__init__(backend, device=device, GPU_direct=GPU_direct)
-        self._options = self._options._replace(gpu_only=backend == "auto")
+        self._engine = self._engine.with_options(gpu_only=backend == "auto")
 
 
 class PSICOMP_SSRBF_GPU(PSICOMP_RBF_GPU):
@@ -63,4 +63,4 @@ class PSICOMP_GH(PSICOMP):
 
     def __init__(self, degree: int = 11, cache_K: bool = True, *, backend: str = "auto") -> None:
         super().__init__(backend)
-        self._options = self._options._replace(rule=RuleSize(degree=as_count("degree", degree)))
+        self._engine = self._engine.with_options(rule=RuleSize(degree=as_count("degree", degree)))

@@ -1,163 +1,250 @@
-"""What every fit does, whatever the optimiser: keep the best, save checkpoints and report."""
+"""``optimize`` and ``optimize_restarts``: they connect a model to the optimisers."""
 
-import datetime
+import contextlib
+import functools
+import multiprocessing
 import os
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from psistats.arrays import Array
-from psistats.models.parameters import Positive
-from psistats.models.progress import Progress, choose_display
-from psistats.models.ranks import Unanimous
+from psistats.arrays import Array, as_count, as_shaped
+from psistats.errors import warn
+from psistats.machine import one_blas_thread
+from psistats.models.adapter.constraints import Positive, for_optimizers
+from psistats.models.adapter.model import ParamzModel
+from psistats.models.adapter.runs import ParamzOptimizer, Run, record
+from psistats.models.data.arguments import read_number
+from psistats.models.optimize.diagnosis import diagnose
+from psistats.models.optimize.fit import Fit, Hooks
+from psistats.models.optimize.schedule import choose_optimizers
+from psistats.models.starts.restart import fresh_parameters
 
-
-class Stage(Protocol):
-    """One optimiser's part in a fit."""
-
-    run: Any  # its record, which is one of paramz's optimisers
-    unit: str  # of the run's ``max_iters``
-
-    def climb(self, fit: "Fit") -> None:
-        """Offer the model better parameters, through ``fit.attempt``."""
-
-    def conclude(self, fit: "Fit") -> None:
-        """Complete the record, once the model is at the best parameters.
-
-        Its ``_is_settled`` says whether the fit has gone far enough to be judged.
-        """
+Path = str | os.PathLike[str]
+_OBJECTIVE_METHODS = (
+    *("parameters_changed", "log_likelihood", "objective_function", "objective_function_gradients"),
+)
 
 
-class _Stopped(Unanimous):
-    """Leaves an optimiser that has no way of its own to be stopped."""
+class Progress(NamedTuple):
+    """What a fit's ``callback`` is given."""
+
+    model: "Trainable"
+    iteration: int  # or pass, counted from 1
+    bound: float
+    seconds: float
 
 
-class Fit:
-    """One call of ``optimize``."""
+class _Result(NamedTuple):
+    run: Run
+    is_settled: bool
 
-    best: Any  # the model's best accepted state
 
-    def __init__(
+class Trainable(ParamzModel):
+    """A model that can be fitted."""
+
+    _seed: int  # Minibatches and restarts take their random numbers from it.
+
+    def optimize(
         self,
-        model: Any,
-        messages: bool,
-        callback: Callable[[Progress], Any] | None,
-        checkpoint: str | os.PathLike[str] | None,
-        every: float,
-    ) -> None:
-        if callback is not None and not callable(callback):
-            raise TypeError(f"callback is of type {type(callback).__name__}; expected a function")
-        self.model, self._ranks = model, model._ranks
-        self._callback, self._checkpoint, self._every = callback, checkpoint, every
-        self.has_callback = any(self._ranks.collect(callback is not None))
-        self._display = choose_display(messages and self._ranks.rank == 0)
-        self._began = self._last_saved = time.monotonic()
-        self.iterations = self.evaluations = self.failures = 0
-        self.last_failure, self._is_stopped = "", False
+        optimizer: Any = None,
+        start: ArrayLike | None = None,
+        messages: bool = False,
+        max_iters: int | None = None,
+        *,
+        callback: Callable[[Progress], Any] | None = None,
+        checkpoint: Path | None = None,
+        checkpoint_every: float = 60.0,
+        **options: Any,
+    ) -> Run:
+        """Maximise the bound, and return the run, whose ``status`` says how it ended.
 
-    def run(self, stages: Sequence[Stage], start: Array | None) -> Any:
-        """However this ends, the model is left at the best parameters seen."""
-        self._begin(start)
-        for stage in stages:
-            self._display.begin(stage.run.opt_name, stage.run.max_iters, stage.unit)
-            self._iterations_before, status = self.iterations, "Interrupted"
-            try:
-                self._climb(stage)
-                status = self._conclude(stage)
-            finally:
-                self._display.end(status)
-            if self._is_stopped:
-                break
-        return stage.run
+        Parameters
+        ----------
+        optimizer
+            "minibatch", with the option ``batch_size``; "lbfgsb", with the options ``gtol`` and
+            ``bfgs_factor``; or another of paramz's. The default chooses by the number of rows.
+        start
+            First values, laid out as ``optimizer_array``.
+        messages
+            Whether to show progress.
+        max_iters
+            The most iterations, where a pass of minibatches over the rows counts as one.
+        callback
+            Called after each iteration with the fields ``model``, ``iteration``, ``bound`` and
+            ``seconds`` in one argument. A true result ends the fit.
+        checkpoint, checkpoint_every
+            Where the model is saved at the start and at the end, and every so many seconds.
 
-    def attempt(self, change: Callable[[], None]) -> bool:
-        """Make a ``change`` to the model, and say whether that could be evaluated."""
-        self.evaluations += 1
-        self.model._accepted = self.best  # to which a failure goes back
-        try:
-            change()
-        except ValueError as error:  # a failed factorisation, or a parameter out of its range
-            self.failures, self.last_failure = self.failures + 1, str(error)
-            return False
-        if self.model.log_likelihood() > self.best.bound.value:
-            self.best = self.model._accepted
-        return True
-
-    def is_save_due(self) -> bool:
-        is_late = time.monotonic() - self._last_saved >= self._every
-        return self._checkpoint is not None and self._ranks.first(is_late)
-
-    def save(self) -> None:
-        """Write the checkpoint, unless the model is worse than it has been."""
-        if self._checkpoint is not None and self.model._accepted is self.best:
-            self.model.save(self._checkpoint)
-        self._last_saved = time.monotonic()
-
-    def show(self, share: float = 0.0, bound: float | None = None) -> None:
-        """``share`` of the next iteration is done."""
-        done = self.iterations - self._iterations_before + share
-        self._display.show(
-            done, self.evaluations, self.best.bound.value if bound is None else bound
+        After Ctrl-C or an error, the model and the checkpoint hold the best parameters so far.
+        """
+        result = self._fit(
+            optimizer, start, messages, max_iters, callback, checkpoint, checkpoint_every, **options
         )
+        self.optimization_runs.append(result.run)
+        self._diagnose(result)
+        return result.run
 
-    def end_iteration(self) -> None:
-        self.iterations += 1
-        if self.has_callback:
-            seconds, model = time.monotonic() - self._began, self.model
-            progress = Progress(model, self.iterations, model.log_likelihood(), seconds)
-            wants_stop = self._callback is not None and bool(self._callback(progress))
-            if any(self._ranks.collect(wants_stop)):
-                raise _Stopped
+    def optimize_restarts(
+        self,
+        num_restarts: int = 10,
+        robust: bool = False,
+        verbose: bool = True,
+        parallel: bool = False,
+        num_processes: int | None = None,
+        **kwargs: Any,
+    ) -> list[Run]:
+        """Fit from here and then from other starts, and return ``optimization_runs``.
 
-    def _begin(self, start: Array | None) -> None:
-        """A fit that cannot begin leaves the model as it was."""
-        model, before = self.model, self.model._accepted
+        With ``robust``, a run that raises is passed over. With ``parallel``, the runs are shared
+        among ``num_processes``. Other arguments go to `optimize`. The model and the ``checkpoint``
+        end at the best run. After Ctrl-C or an error they hold the best parameters so far.
+        """
+        if parallel and self._ranks.size > 1:
+            raise ValueError("parallel=True does not work across ranks")
+        self._turn_updates_on()
+        checkpoint = kwargs.pop("checkpoint", None) if parallel else kwargs.get("checkpoint")
+        earlier = len(self.optimization_runs)
+        draws = [earlier + number if number else None for number in range(num_restarts)]
         try:
-            with self._ranks.together():
+            workers = multiprocessing.Pool(num_processes) if parallel else contextlib.nullcontext()
+            with workers as pool, self._together():
+                twin = self.copy() if pool else self  # A pool pickles it while this one changes.
+                jobs = [functools.partial(twin._restart, draw, kwargs) for draw in draws]
+                outcomes: Any = [pool.apply_async(job).get if pool else job for job in jobs]
+                best = self._keep_best(outcomes, robust, verbose and self._ranks.rank == 0)
+        finally:
+            if checkpoint is not None:
+                self.save(checkpoint)
+        if best:
+            self._diagnose(best)
+        return self.optimization_runs
+
+    def _fit(
+        self,
+        optimizer: Any = None,
+        start: ArrayLike | None = None,
+        messages: bool = False,
+        max_iters: int | None = None,
+        callback: Callable[[Progress], Any] | None = None,
+        checkpoint: Path | None = None,
+        checkpoint_every: float = 60.0,
+        **options: Any,
+    ) -> _Result:
+        with one_blas_thread(), self._together():
+            if callback is not None and not callable(callback):
+                raise TypeError(
+                    f"callback is of type {type(callback).__name__}; expected a function"
+                )
+            iterations = None if max_iters is None else as_count("max_iters", max_iters)
+            every = read_number("checkpoint_every", checkpoint_every, "finite and non-negative")
+            self._turn_updates_on()
+            data, stream = self._elbo.data, [self._seed, len(self.optimization_runs)]
+            optimizers = choose_optimizers(
+                optimizer or self.preferred_optimizer,
+                iterations,
+                options,
+                rows=data.total_rows,
+                latent_size=int(data.total(self._evaluation().parameters.local_size)),
+                generator=np.random.default_rng([*stream, self._ranks.rank]),
+                other=ParamzOptimizer,
+            )
+            names = [each.name for each in optimizers]
+            self._ranks.require_same(
+                "the optimizer, max_iters, the options and the presence of start and checkpoint",
+                (names, iterations, options, start is None, checkpoint is None),
+            )
+            self._begin(start, checkpoint)
+            fit = self._new_fit(callback, checkpoint, messages, every)
+            last, ending = fit.run(optimizers)
+            return _Result(record(fit, last, ending), ending.is_settled)
+
+    def _begin(self, start: ArrayLike | None, checkpoint: Path | None) -> None:
+        """Moves to the start. A fit that cannot begin leaves the model as it was."""
+        before = self._evaluation()
+        try:
+            with self._together():
                 if start is not None:
-                    model.optimizer_array = start
-                    if Positive().is_clipped(model.param_array[model.constraints[Positive()]]):
+                    self.optimizer_array = as_shaped("start", start, P=(self._size_transformed(),))
+                    if Positive().is_clipped(self.param_array[self.constraints[Positive()]]):
                         raise ValueError(
                             "start overflows: it is laid out as optimizer_array, which holds the "
                             "logarithm of each positive parameter"
                         )
-                self.best = model._accepted
-                self.save()  # a path that cannot be written should not wait to say so
+                if checkpoint is not None:  # A path that cannot be written should say so at once.
+                    self.save(checkpoint)
         except BaseException:
-            if model._accepted is not before:
-                model._return_to(before)
+            if self._evaluation() is not before:
+                self._write(before)
             raise
 
-    def _climb(self, stage: Stage) -> None:
-        model = self.model
-        try:
-            model._is_fitting = True
-            with self._ranks.together(), np.errstate(all="ignore"):
-                try:
-                    stage.climb(self)
-                except _Stopped:
-                    self._is_stopped = True
-        finally:
-            model._is_fitting = False
-            try:
-                model._return_to(self.best)
-            finally:
-                self.best = model._accepted
-                self.save()
+    def _new_fit(
+        self, callback: Any, checkpoint: Path | None, messages: bool, checkpoint_every: float
+    ) -> Fit:
+        def report(iteration: int, seconds: float) -> bool:
+            written = self._evaluation().parameters.flat
+            wants_stop = callback(Progress(self, iteration, self.log_likelihood(), seconds))
+            if not np.array_equal(written, self._evaluation().parameters.flat):
+                warn(
+                    "the fit ignores the changes that its callback makes to the model", UserWarning
+                )
+            return bool(wants_stop)
 
-    def _conclude(self, stage: Stage) -> str:
-        run = stage.run
-        run.f_opt, run.funct_eval = -self.best.bound.value, self.evaluations
-        run.failures, run.iterations = self.failures, self.iterations
-        stage.conclude(self)
-        if self._is_stopped:
-            run.status, run._is_settled = "Stopped by the callback", False
-        if self.failures:
-            run.status += (
-                f" ({self.failures} evaluations failed, the last because {self.last_failure})"
+        save = None if checkpoint is None else functools.partial(self.save, checkpoint)
+        first = self._evaluation()
+        hooks = Hooks(self._elbo.value_and_grad, self._write, save, callback and report)
+        if any(
+            getattr(type(self), name) is not vars(ParamzModel)[name] for name in _OBJECTIVE_METHODS
+        ):
+            # A subclass has changed the objective, so each evaluation must pass through the model.
+            first = self._as_reported(first.parameters)
+            hooks = hooks._replace(
+                evaluate=self._as_reported, write=lambda found: self._move_to(found.parameters)
             )
-        run.time = str(datetime.timedelta(seconds=time.monotonic() - self._began))
-        self.show()
-        return run.status
+        return Fit(first, for_optimizers(self, first.parameters), hooks, messages, checkpoint_every)
+
+    def _restart(self, draw: int | None, options: dict[str, Any]) -> tuple[_Result, Array]:
+        """Fits from the fresh start with this number, if any. It also returns the final values."""
+        if draw is not None:
+            old = self._evaluation().parameters
+            constraints = for_optimizers(self, old)
+            self._move_to(fresh_parameters(self._elbo, old, constraints, [self._seed, draw]))
+        return self._fit(**options), self._evaluation().parameters.flat
+
+    def _keep_best(
+        self, outcomes: list[Callable[[], tuple[_Result, Array]]], robust: bool, verbose: bool
+    ) -> _Result | None:
+        best, best_result = (before := self._evaluation()), None
+        try:
+            for number, outcome in enumerate(outcomes, 1):
+                try:
+                    result, values = outcome()
+                except Exception:
+                    if not robust:
+                        raise
+                    print(f"Warning - optimization restart {number}/{len(outcomes)} failed")
+                    continue
+                self.optimization_runs.append(result.run)
+                if best_result is None or result.run.f_opt < best_result.run.f_opt:
+                    if values is not self._evaluation().parameters.flat:  # A worker found them.
+                        self._move_to(before.parameters.with_flat(values))
+                    best, best_result = self._evaluation(), result
+                if verbose:
+                    print(f"Optimization restart {number}/{len(outcomes)}, f = {result.run.f_opt}")
+        except BaseException:  # A run that was cut short has left its own best in the model.
+            best = max(before, best, self._evaluation(), key=lambda each: each.value)
+            raise
+        finally:
+            self._write(best)
+        return best_result
+
+    def _diagnose(self, result: _Result) -> None:
+        if result.is_settled:
+            with self._together():
+                diagnose(self._evaluation())
+
+    def _turn_updates_on(self) -> None:
+        if not self.update_model():
+            self.update_model(True)

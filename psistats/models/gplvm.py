@@ -6,34 +6,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats.arrays import Array, as_array, as_count
+from psistats.arrays import Array, as_count
 from psistats.covariances.base import Kernel
-from psistats.inputs import Gaussian, SpikeAndSlab
-from psistats.labels import is_series, match, require_rows_in_step, unless_series
+from psistats.inputs import Gaussian, SpikeAndSlab, as_inputs
+from psistats.labels import Names, require_rows_in_step, unless_series
 from psistats.machine import one_blas_thread
-from psistats.models import arguments, imputation, latent_start, start
-from psistats.models.covariates import with_covariates
-from psistats.models.landmarks import Landmarks
-from psistats.models.new_rows import Fitted, NewRows, room_of
-from psistats.models.observations import Known
-from psistats.models.outputs import read_outputs
-from psistats.models.parameters import LatentSpace, arrays_of, as_inputs, centres
+from psistats.models.adapter.parts import rows_of
+from psistats.models.base import SparseGP
+from psistats.models.data import arguments
+from psistats.models.inference.latent import Latent, Prior, require_uncertain, with_covariates
+from psistats.models.mpi.ranks import Ranks
+from psistats.models.new_rows import imputation, placing
+from psistats.models.new_rows.fitted import FittedGP, NewRows
 from psistats.models.plots import plot_latent
-from psistats.models.priors import Prior, require_uncertain
-from psistats.models.ranks import Ranks
-from psistats.models.sparse_gp import SparseGP
+from psistats.models.starts.first_values import VARIANCE_SHARE, FirstValues
+from psistats.models.storage.pickles import register_parts
 from psistats.psicomp import PSICOMP
-from psistats.rows import Rows
-
-_RESTART_SCATTER = 0.3  # of the latent means, over the prior's standard deviation
-_LANDMARKS = 2000  # training rows that a new row may start from
+from psistats.rows import Rows, mean_of
 
 
 class Gplvm(SparseGP):
     """A sparse Gaussian process whose inputs are parameters too."""
 
-    _prior: Prior = Prior()
-    _switches: tuple[Any, Any] = None, None  # `pi` and `binary_prob`, until they are read
+    _switches: tuple[Any, Any] = None, None  # `SSGPLVM` leaves its pi and binary_prob here.
 
     def __init__(
         self,
@@ -63,27 +58,32 @@ class Gplvm(SparseGP):
             are_absent = [each is None for each in (X, kernel, X_prior)]
             ranks.require_same("whether X, kernel and X_prior are given", are_absent)
             center = kernel is None if center is None else center
-            self._data = data = arguments.read_data(Y, center, covariates, noise_scale, ranks)
-            generator = start.shared_generator(seed, ranks)
-            mean, variance, lengths = self._first_inputs(
-                X, X_variance, X_prior, columns, generator, ranks
-            )
-            rows = self._first_rows(mean, variance, ranks)
-            inputs, names = with_covariates(rows, data.known.covariates), self._column_names()
-            points = arguments.read_inducing(Z, num_inducing, inputs.mean, names, generator, ranks)
-            kernel = latent_start.default_kernel(data, lengths, ranks) if kernel is None else kernel
-            noise = arguments.read_noise(noise_variance, per_column_noise, data, ranks)
+            data = arguments.read_data(Y, center, covariates, noise_scale, ranks)
+            first = FirstValues.seeded(data, seed)
+            prior, rows, names, lengths = _first_latent(first, columns, X, X_variance, X_prior)
+            pi, binary_prob = self._switches
+            if isinstance(self, SSGPLVM):
+                prior, rows = _with_spike(prior, rows, names, pi, binary_prob)
+                ranks.require_same("pi", np.asarray(prior.pi).tolist())
+            inputs = with_covariates(rows, data.side.covariates).mean
             require_rows_in_step(
                 Y=Y,
                 X=X,
                 X_variance=unless_series(X_variance),
-                binary_prob=unless_series(self._switches[1]),
+                binary_prob=unless_series(binary_prob),
                 covariates=covariates,
                 noise_scale=noise_scale,
             )
-            self._covariate_spread = start.moments(inputs.mean[:, columns:], ranks)[1]
-            self.X = LatentSpace(rows)
-            super().__init__(data, self.X, points, kernel, noise, jitter, backend, generator, ranks)
+            super().__init__(
+                first,
+                Latent.of(data, prior, None, names, columns),
+                rows,
+                Z=first.inducing_points(inputs, num_inducing, Z, data.side.after(names)),
+                kernel=first.kernel(lengths) if kernel is None else kernel,
+                noise=first.noise(per_column_noise, noise_variance),
+                jitter=jitter,
+                backend=backend,
+            )
 
     def infer_newX(
         self,
@@ -101,10 +101,8 @@ class Gplvm(SparseGP):
         The columns of a frame are matched by name. The model is not changed.
         """
         with one_blas_thread():
-            with self._ranks.together():
-                new = self._read_new(Y_new, covariates, X_prior, noise_scale)
-                fitted, iterations = self._fitted(), as_count("max_iters", max_iters)
-            return as_inputs(fitted.place(new, iterations))
+            gp, new = self._with_new_rows(Y_new, covariates, X_prior, noise_scale)
+            return as_inputs(placing.place(gp, new, as_count("max_iters", max_iters)))
 
     def impute(
         self,
@@ -120,10 +118,8 @@ class Gplvm(SparseGP):
         those of `infer_newX`.
         """
         with one_blas_thread():
-            with self._ranks.together():
-                new = self._read_new(Y_new, covariates, X_prior, noise_scale)
-                fitted = self._fitted()
-            return imputation.impute(fitted, new, X_prior is not None)
+            gp, new = self._with_new_rows(Y_new, covariates, X_prior, noise_scale)
+            return imputation.impute(gp, new, has_prior=X_prior is not None)
 
     def plot_latent(
         self, labels: ArrayLike | None = None, dims: Sequence[int] | None = None, ax: Any = None
@@ -133,95 +129,27 @@ class Gplvm(SparseGP):
         ``dims`` names one or two dimensions; the default is the two of greatest `relevance`.
         """
         strongest = np.argsort(-self.relevance(standardized=True), kind="stable")[:2].tolist()
-        return plot_latent(centres(self._rows()), strongest if dims is None else dims, labels, ax)
-
-    def _first_inputs(
-        self,
-        X: Any,
-        X_variance: Any,
-        X_prior: Any,
-        columns: int,
-        generator: np.random.Generator,
-        ranks: Ranks,
-    ) -> tuple[Array, Array, Array]:
-        """Means and variances (N, Q), and lengthscales (Q,). It also takes in the prior."""
-        data, shape = self._data, (len(self._data.Y), columns)
-        if X is not None:
-            mean, self._input_names = arguments.read_means(X, columns, data, ranks)
-        if X_prior is not None:
-            self._prior = arguments.read_prior(X_prior, shape, self._input_names)
-        self._pooled = self._prior.pooled(ranks)
-        self._deviations = np.sqrt(self._pooled.variance) * np.ones(columns)
-        if X is None:
-            given = data, self._prior, columns, generator, ranks
-            mean, variance, lengths = latent_start.from_data(*given)
-        else:
-            variance = np.full(shape, latent_start.VARIANCE_SHARE) * self._prior.variance
-            lengths = start.moments(mean, ranks)[1]
-        if X_variance is not None:
-            variance = self._read_variance(X_variance, shape)
-        return mean, variance, lengths
-
-    def _first_rows(self, mean: Array, variance: Array, ranks: Ranks) -> Rows:
-        return Rows(mean, variance)
-
-    def _rows(self) -> Rows:
-        return self.X._rows()
-
-    def _fresh_rows(
-        self, shared: np.random.Generator, own: np.random.Generator
-    ) -> tuple[Rows, Array]:
-        given = self._data, self._prior, self.X.shape[1], shared, self._ranks
-        mean, variance, lengths = latent_start.from_data(*given)
-        mean += _RESTART_SCATTER * np.sqrt(self._prior.variance) * own.standard_normal(mean.shape)
-        on = None if self._rows().probability is None else np.full(mean.shape, 0.5)
-        return Rows(mean, variance, on), lengths
-
-    def _position_uncertainties(self) -> dict[str, Array]:
-        variance, rows = self.X.variance.values, self._data.total_rows
-        typical = self._ranks.sum(variance.sum(axis=0))[0] / rows
-        # A column that is known has no uncertainty to go by.
-        typical = np.where(typical > 0, typical, np.maximum(self._deviations**2, 1e-300) / rows)
-        return {"mean": variance, "Z": np.append(typical, self._covariate_spread**2 / rows)}
-
-    def _read_variance(self, value: ArrayLike, shape: tuple[int, ...]) -> Array:
-        is_known = self._prior.is_known
-        condition = "finite and non-negative" if np.any(is_known) else "finite and positive"
-        given = arguments.read_per_entry("X_variance", value, shape, condition, self._input_names)
-        return np.where(is_known, 0.0, given)
-
-    def _read_new(self, Y_new: Any, covariates: Any, X_prior: Any, noise_scale: Any) -> NewRows:
-        columns, names = len(self._data.pattern), self._data.names
-        outputs, given = read_outputs("Y_new", Y_new, columns, names)
-        if outputs.shape[1] == columns or not is_series(Y_new):
-            outputs = match("Y_new", outputs, given, names)
-        if outputs.shape[1] != columns:
-            raise ValueError(f"Y_new has shape {outputs.shape}; expected (N, D), D = {columns}")
-        if (count := len(outputs)) > 1:
-            require_rows_in_step(Y_new=Y_new, covariates=covariates, noise_scale=noise_scale)
-        known = Known(
-            arguments.read_new_covariates(covariates, count, self._data),
-            arguments.read_noise_scale(noise_scale, count),
+        return plot_latent(
+            mean_of(rows_of(self.X)), strongest if dims is None else dims, labels, ax
         )
-        shape = count, self.X.shape[1]
-        if X_prior is None:
-            prior = Prior(*(np.broadcast_to(each, shape) for each in self._pooled[:2]))
-        else:
-            prior = arguments.read_prior(X_prior, shape, self._input_names)
-        return NewRows(outputs, known, prior._replace(pi=self._prior.pi))
 
-    def _fitted(self) -> Fitted:
-        """With some of the training rows as landmarks, evenly spaced over all ranks."""
-        total = int(self._data.total_rows)
-        chosen = np.arange(min(total, _LANDMARKS)) * total // min(total, _LANDMARKS)
-        arrays = arrays_of(with_covariates(self._rows(), self._data.known.covariates))
-        rows = Rows(*(start.pick_rows(array, chosen, self._ranks) for array in arrays))
-        process, room = self._process(), room_of(self._psicomp)
-        landmarks = Landmarks(rows, self.X.shape[1], process, self._data.offset, room)
-        return Fitted(self._problem(), self._point(), process, landmarks)
-
-    def _saved_arguments(self) -> dict[str, Any]:
-        return {"input_dim": self.X.shape[1], **super()._saved_arguments()}
+    def _with_new_rows(
+        self, Y_new: Any, covariates: Any, X_prior: Any, noise_scale: Any
+    ) -> tuple[FittedGP, NewRows]:
+        data, latent = self._elbo.data, self._elbo.latent
+        assert latent.prior is not None
+        with self._together():
+            Y = arguments.read_new_outputs(Y_new, data).Y
+            if len(Y) > 1:
+                require_rows_in_step(Y_new=Y_new, covariates=covariates, noise_scale=noise_scale)
+            side = arguments.read_new_side_information(len(Y), data.side, covariates, noise_scale)
+            shape, pooled = (len(Y), self.X.shape[1]), latent.prior.pooled(data)
+            mean, variance = (
+                np.broadcast_to(each, shape) for each in (pooled.mean, pooled.variance)
+            )
+            if X_prior is not None:
+                mean, variance = arguments.read_prior(X_prior, shape, latent.names)
+            return FittedGP(self._evaluation()), NewRows(Y, side, Prior(mean, variance, pooled.pi))
 
     @classmethod
     def _from_saved(cls, prior: Any, **arguments: Any) -> SparseGP:
@@ -275,6 +203,9 @@ class BayesianGPLVM(Gplvm):
     _saved_as = "BayesianGPLVM"
 
 
+register_parts(BayesianGPLVM._restore_part)
+
+
 class SSGPLVM(Gplvm):
     """The spike-and-slab GPLVM, in which each row switches each latent dimension on or off.
 
@@ -298,17 +229,30 @@ class SSGPLVM(Gplvm):
         super().__init__(Y, input_dim, *args, **kwargs)
         del self._switches
 
-    def _first_rows(self, mean: Array, variance: Array, ranks: Ranks) -> Rows:
-        pi, first = self._switches
-        names = self._input_names
-        pi = arguments.read_per_entry("pi", pi, mean.shape[1:], "between 0 and 1", names)
-        require_uncertain("pi", pi)
-        ranks.require_same("pi", pi.tolist())
-        self._prior = self._prior._replace(pi=pi)
-        probability = arguments.read_per_entry(
-            "binary_prob", first, mean.shape, "between 0 and 1", names
-        )
-        return Rows(mean, variance, probability)
 
-    def _saved_arguments(self) -> dict[str, Any]:
-        return {"pi": as_array("pi", self._prior.pi).tolist(), **super()._saved_arguments()}
+def _first_latent(
+    first: FirstValues, columns: int, X: Any, X_variance: Any, X_prior: Any
+) -> tuple[Prior, Rows, Names, Array]:
+    """The prior, the first Gaussian q(X), its columns' names, and suitable lengthscales (Q,)."""
+    data, shape = first.data, (len(first.data.Y), columns)
+    mean, names = (None, None) if X is None else arguments.read_means(X, columns, data)
+    prior = Prior() if X_prior is None else Prior(*arguments.read_prior(X_prior, shape, names))
+    if mean is None:
+        rows, lengths = first.latent_points(prior, columns)
+    else:
+        rows = Rows(mean, np.full(shape, VARIANCE_SHARE) * prior.variance)
+        lengths = data.moments(mean, if_constant=1.0)[1]
+    if X_variance is not None:
+        condition = "finite and non-negative" if np.any(prior.is_known) else "finite and positive"
+        given = arguments.read_per_entry("X_variance", X_variance, shape, condition, names)
+        rows = rows._replace(variance=np.where(prior.is_known, 0.0, given))
+    return prior, rows, names, lengths
+
+
+def _with_spike(prior: Prior, rows: Rows, names: Names, pi: Any, first: Any) -> tuple[Prior, Rows]:
+    """Adds the slab's prior probability ``pi``, and its ``first`` posterior probability."""
+    shape = rows.mean.shape
+    pi = arguments.read_per_entry("pi", pi, shape[1:], "between 0 and 1", names)
+    require_uncertain("pi", pi)
+    probability = arguments.read_per_entry("binary_prob", first, shape, "between 0 and 1", names)
+    return prior._replace(pi=pi), rows._replace(probability=probability)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from psistats.arrays import Array
 from psistats.labels import Names
 
-_MOST_CLASSES = 20  # numeric labels with more values than this get a colour bar
+_MOST_CLASSES = 20  # Numeric labels with more values than this get a colour bar.
 _MARKERS = "o^sDv"
 
 
@@ -36,7 +36,7 @@ def plot_latent(points: Array, dims: Sequence[int], labels: ArrayLike | None, ax
         ax.figure.colorbar(ax.scatter(x, y, c=values, **style), ax=ax)
         return ax
     for index, name in enumerate(classes):
-        marker = _MARKERS[(index + index // 10) % len(_MARKERS)]  # colours repeat after ten
+        marker = _MARKERS[(index + index // 10) % len(_MARKERS)]  # Colours repeat after ten.
         chosen = members == index
         ax.scatter(x[chosen], y[chosen], marker=marker, label=str(name), **style)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -6,15 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats import labels
-from psistats.arrays import Array
 from psistats.covariances.base import Kernel
-from psistats.covariances.kernels import RBF
 from psistats.inputs import Gaussian
-from psistats.models import arguments, start
-from psistats.models.parameters import LatentSpace
-from psistats.models.priors import Prior
-from psistats.models.ranks import Ranks
-from psistats.models.sparse_gp import SparseGP
+from psistats.models.adapter.parts import LatentSpace
+from psistats.models.base import SparseGP
+from psistats.models.data import arguments
+from psistats.models.inference.latent import Latent, Prior
+from psistats.models.mpi.ranks import Ranks
+from psistats.models.starts.first_values import FirstValues
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
@@ -53,55 +52,37 @@ class SparseGPRegression(SparseGP):
         with ranks.together():
             center = kernel is None if center is None else center
             data = arguments.read_data(Y, center, None, noise_scale, ranks)
-            mean, names = arguments.read_means(X, None, data, ranks)
-            ranks.require_same("the number of columns of X", mean.shape[1])
+            mean, names = arguments.read_means(X, None, data)
             given = 0.0 if X_variance is None else X_variance
             variance = arguments.read_per_entry(
                 "X_variance", given, mean.shape, "finite and non-negative", names
             )
             by_row = labels.unless_series(X_variance)
             labels.require_rows_in_step(Y=Y, X=X, X_variance=by_row, noise_scale=noise_scale)
-            generator = start.shared_generator(seed, ranks)
-            points = arguments.read_inducing(Z, num_inducing, mean, names, generator, ranks)
-            self._spread = start.moments(mean, ranks)[1]
-            kernel = RBF(data.mean_square, self._spread) if kernel is None else kernel
-            noise = arguments.read_noise(noise_variance, per_column_noise, data, ranks)
-            self._given, self._input_names = Rows(mean, variance), names
-            self._deviations = ranks.moments(mean)[1]
             ranks.require_same("infer_X", bool(infer_X))
-            self._latent = self._make_latent(ranks) if infer_X else None
-            self._has_certain_inputs = not (infer_X or variance.any())
+            if infer_X and not data.total(variance.any()):
+                raise ValueError("infer_X needs X_variance, the variance of the errors in X")
+            first, spread = FirstValues.seeded(data, seed), data.moments(mean, if_constant=1.0)[1]
+            prior = Prior(mean, variance) if infer_X else None
             super().__init__(
-                data, self._latent, points, kernel, noise, jitter, backend, generator, ranks
+                first,
+                Latent.of(data, prior, Rows(mean, variance), names, mean.shape[1]),
+                Rows(mean.copy(), variance.copy()) if infer_X else None,
+                Z=first.inducing_points(mean, num_inducing, Z, names),
+                kernel=first.kernel(spread) if kernel is None else kernel,
+                noise=first.noise(per_column_noise, noise_variance),
+                jitter=jitter,
+                backend=backend,
             )
 
     @property
     def X(self) -> Gaussian | LatentSpace:
         """This rank's inputs, read-only; or with ``infer_X`` the parameters of their posterior."""
-        if self._latent is not None:
-            return self._latent
-        inputs = Gaussian(self._given.mean.view(), self._given.variance.view())
+        if (measured := self._elbo.latent.measured) is None or self._elbo.latent.prior:
+            return self.parameters[0]
+        inputs = Gaussian(measured.mean.view(), measured.variance.view())
         inputs.mean.flags.writeable = inputs.variance.flags.writeable = False
         return inputs
-
-    def _make_latent(self, ranks: Ranks) -> LatentSpace:
-        mean, variance, _ = self._given
-        if not any(ranks.collect(bool(variance.any()))):
-            raise ValueError("infer_X needs X_variance, the variance of the errors in X")
-        self._prior = Prior(mean, variance)
-        return LatentSpace(Rows(mean.copy(), variance.copy()))
-
-    def _rows(self) -> Rows:
-        return self._given if self._latent is None else self._latent._rows()
-
-    def _fresh_rows(
-        self, shared: np.random.Generator, own: np.random.Generator
-    ) -> tuple[Rows, Array]:
-        return self._given, self._spread
-
-    def _position_uncertainties(self) -> dict[str, Array]:
-        own = {} if self._latent is None else {"mean": self._rows().variance}
-        return {"Z": self._spread**2 / self._data.total_rows, **own}
 
     @classmethod
     def _from_saved(cls, prior: Any, **arguments: Any) -> SparseGP:
@@ -109,5 +90,7 @@ class SparseGPRegression(SparseGP):
             return cls(**arguments)
         posterior = Rows(arguments.pop("X"), arguments.pop("X_variance"))
         model = cls(prior.mean, X_variance=prior.variance, infer_X=True, **arguments)
-        model._move_to(model._point()._replace(rows=posterior))
+        parameters = model._present_parameters()
+        model._elbo.latent.marginals(parameters).put(..., posterior)
+        model._move_to(parameters)
         return model

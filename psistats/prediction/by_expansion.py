@@ -28,7 +28,7 @@ _MOST_PRECISION = 1e100
 
 def serves(request: Request, rows: Rows) -> bool:
     """Whether it can take these processes and rows, and the options allow it."""
-    backend, settings, _, _, gpu_only = request.psicomp._options
+    backend, settings, _, _, gpu_only = request.engine.options
     if backend not in ("auto", "cpu") or gpu_only or rows.probability is not None:
         return False
     if not all(posteriors := _posteriors(request)):
@@ -56,12 +56,12 @@ def is_cheapest(request: Request, rows: Rows) -> bool:
 
 def parts(request: Request, rows: Rows) -> Parts:
     """``error`` is NaN in the rows that are too wide for this route."""
-    given = _posteriors(request), rows, request.between, request.psicomp._options.settings
+    given = _posteriors(request), rows, request.between, request.engine.options.settings
     return Parts(*tracing.as_stage("moments", moments, *given))
 
 
 def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
-    given = _posteriors(request), rows, upstream, request.psicomp._options.settings
+    given = _posteriors(request), rows, upstream, request.engine.options.settings
     dmean, dcovariance = tracing.as_stage("moments", moments_vjp, *given)
     return Rows(dmean, dcovariance if rows.variance.ndim == 3 else dcovariance.diagonal(0, 1, 2))
 

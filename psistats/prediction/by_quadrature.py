@@ -11,29 +11,26 @@ import numpy as np
 from psistats import tracing
 from psistats.arrays import Array, Indices
 from psistats.covariances.base import Kernel, Sum
-from psistats.errors import MemoryLimitError
 from psistats.expectations.placement import PLACEMENTS, GaussianPlacement
 from psistats.expectations.rules import Rule, RuleSize, normal_rule
 from psistats.expectations.widths import narrowest_rule, unresolved_rows
+from psistats.memory import floats
 from psistats.prediction.parts import (
     ROUNDING,
     Parts,
     Request,
     Upstream,
     are_certain,
-    covariance_of,
-    diagonal,
-    held_entries,
-    mean_of,
+    held_bytes,
     pick,
     regress,
     times,
 )
 from psistats.prediction.process import Process
-from psistats.rows import Rows, blocks
+from psistats.rows import Rows, blocks, covariance_of, diagonal, mean_of
 
 _MOST_POINTS = 1024  # at a time, as some GPy kernels take their diagonal from a square matrix
-_USUAL_ENTRIES = 2**24
+_USUAL_BYTES = 2**27
 _LEAST_SCATTERED = 512  # nodes, so that they see any peak that holds 1% of an input
 _SAFETY = 2  # two rules may err to the same side, and then differ by less than their errors
 
@@ -78,7 +75,7 @@ def _checks(request: Request, rows: Rows, rule: Rule) -> Iterator[tuple[RuleSize
 def _rule(request: Request, rows: Rows) -> RuleSize:
     kernel, Z = _joined(request)
     theta = kernel.flatten(Z.shape[1])[1]
-    return narrowest_rule(kernel, theta, Z, rows, request.psicomp._options.rule)
+    return narrowest_rule(kernel, theta, Z, rows, request.engine.options.rule)
 
 
 def _joined(request: Request) -> tuple[Kernel, Array]:
@@ -101,12 +98,11 @@ class Average:
 
         # GPy's kernels may build one (points, M) array for each dimension, several times over.
         points = max(each.points for each in processes)
-        by_point = points * (16 + 4 * len(read)) + 8 * (ensemble.outputs + ensemble.columns)
-        by_row = 12 * self._count * ensemble.columns + 2 * points**2 * (self._count > 1)
-        held, limit = held_entries(request, rows), request.psicomp._options.settings.memory_limit
-        room = limit // 8 - held if limit else max(_USUAL_ENTRIES, 2 * (by_point + by_row))
-        if room < by_point + by_row:
-            raise MemoryLimitError(limit or 0, 8 * (held + by_point + by_row))
+        by_point = floats(points * (16 + 4 * len(read)) + 8 * (ensemble.outputs + ensemble.columns))
+        by_row = floats(12 * self._count * ensemble.columns + 2 * points**2 * (self._count > 1))
+        held, budget = held_bytes(request, rows), request.engine.budget
+        budget.require(held + by_point + by_row)
+        room = budget.limit - held if budget.limit else max(_USUAL_BYTES, 2 * (by_point + by_row))
         self._chunk = min(self._count, _MOST_POINTS, (room - by_row) // by_point)
         self._block = min(_MOST_POINTS // self._chunk, room // (by_row + self._chunk * by_point))
 

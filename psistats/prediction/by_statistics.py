@@ -12,16 +12,15 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.covariances.base import Pair
 from psistats.covariances.kernels import Linear
+from psistats.engine import Engine
 from psistats.errors import ApproximationWarning, warn
-from psistats.expectations.graph import Memory
+from psistats.memory import Memory, floats
 from psistats.prediction.parts import (
     ROUNDING,
     Parts,
     Request,
     Upstream,
-    covariance_of,
-    diagonal,
-    held_entries,
+    held_bytes,
     pick,
     regress,
 )
@@ -37,11 +36,10 @@ from psistats.program.arguments import (
 )
 from psistats.program.loop import Consumer
 from psistats.program.program import Program
-from psistats.psicomp import PSICOMP
-from psistats.rows import Rows, blocks
+from psistats.rows import Rows, blocks, covariance_of, diagonal
 
 _CROSS = Outputs(False, None, ROWS)
-_UPSTREAM_ENTRIES = 2**21
+_UPSTREAM_BYTES = 2**24
 
 
 def serves(request: Request, rows: Rows) -> bool:
@@ -67,18 +65,18 @@ def is_within_limits(request: Request, rows: Rows) -> bool:
 
 def _programs(request: Request, rows: Rows, warns: bool = True) -> list[Program]:
     calls = (Arguments.of(each.kernel, each.Z, rows) for each in request.ensemble.processes)
-    return [request.psicomp._program(each, PER_ROW, warns) for each in calls]
+    return [request.engine.program(each, PER_ROW, warns) for each in calls]
 
 
 def parts(request: Request, rows: Rows) -> Parts:
     found, members = Parts.zeros(len(rows.mean), request), request.ensemble.members
-    psicomp, held = request.psicomp, held_entries(request, rows)
+    engine, held = request.engine, held_bytes(request, rows)
     for process, span in members:
-        _add_own(process, span, rows, found, psicomp, held)
+        _add_own(process, span, rows, found, engine, held)
         if request.needs_slope:
-            found.slope[:, :, span] = _slope(process, rows, psicomp)
+            found.slope[:, :, span] = _slope(process, rows, engine)
     for pair in itertools.combinations(members, 2) if request.between else ():
-        _add_between(*pair, rows, found, psicomp, held)
+        _add_between(*pair, rows, found, engine, held)
     if request.needs_slope:
         found.take_slope_out(rows)
     return found
@@ -92,10 +90,10 @@ def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
     dmean = upstream.mean - 2 * moved - np.einsum("nqd,nq->nd", upstream.cross, rows.mean)
     total.mean[...] -= np.einsum("nqd,nd->nq", upstream.cross, mean)
     most_points = max(each.points for each in ensemble.processes)
-    for block in blocks(len(mean), 1 + _UPSTREAM_ENTRIES // most_points**2):
+    for block in blocks(len(mean), 1 + _UPSTREAM_BYTES // floats(most_points**2)):
         given = pick(upstream._replace(mean=dmean), block)
         for arguments, outputs, statistics in _backward_calls(ensemble, rows.cut(block), given):
-            program = request.psicomp._program(arguments, outputs)
+            program = request.engine.program(arguments, outputs)
             found = program.backward(arguments, statistics, ROW_GRADIENTS)
             total.mean[block] += found.mean
             total.variance[block] += found.variance
@@ -118,7 +116,7 @@ def _backward_calls(ensemble: Ensemble, rows: Rows, upstream: Upstream) -> Itera
 
 
 def _add_between(
-    first: Member, second: Member, rows: Rows, found: Parts, psicomp: PSICOMP, held: int
+    first: Member, second: Member, rows: Rows, found: Parts, engine: Engine, held: int
 ) -> None:
     (left, down), (right, across) = first, second
 
@@ -129,12 +127,12 @@ def _add_between(
         found.nonlinear[block, across, down] = products.swapaxes(1, 2)
 
     arguments = _cross(left, right.kernel, right.Z, rows)
-    memory = Memory(held, left.outputs * (right.points + 3 * right.outputs))
-    psicomp._program(arguments, _CROSS).forward(arguments, consumer=Consumer(take, memory))
+    memory = Memory(held, floats(left.outputs * (right.points + 3 * right.outputs)))
+    engine.program(arguments, _CROSS).forward(arguments, consumer=Consumer(take, memory))
 
 
 def _add_own(
-    process: Process, span: slice, rows: Rows, found: Parts, psicomp: PSICOMP, held: int
+    process: Process, span: slice, rows: Rows, found: Parts, engine: Engine, held: int
 ) -> None:
     weights, points, outputs = process.weights, process.points, process.outputs
     flat, between = process.inverses.reshape(process.matrices, -1).T, found.nonlinear.ndim == 3
@@ -156,15 +154,15 @@ def _add_own(
     by_row = points * (points + outputs + 1) + outputs * (4 + outputs * between)
     arguments, memory = (
         Arguments.of(process.kernel, process.Z, rows),
-        Memory(held + 2 * weights.size, by_row),
+        Memory(held + 2 * weights.nbytes, floats(by_row)),
     )
-    psicomp._program(arguments, PER_ROW).forward(arguments, consumer=Consumer(take, memory))
+    engine.program(arguments, PER_ROW).forward(arguments, consumer=Consumer(take, memory))
 
 
-def _slope(process: Process, rows: Rows, psicomp: PSICOMP) -> Array:
+def _slope(process: Process, rows: Rows, engine: Engine) -> Array:
     """By Stein's lemma it is the gradient of E f for the input's mean."""
     arguments = Arguments.of(process.kernel, process.Z, rows)
-    program = psicomp._program(arguments, Outputs(psi0=False, psi1=SUMS, psi2=None))
+    program = engine.program(arguments, Outputs(psi0=False, psi1=SUMS, psi2=None))
     slopes, wanted, (mean, variance, on) = [], frozenset({"mean", "probability"}), rows
     for column in process.weights.T:
         found = program.backward(arguments, Statistics(psi1=column[None, None]), wanted)

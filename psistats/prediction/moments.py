@@ -15,15 +15,13 @@ from psistats.prediction.parts import (
     Upstream,
     as_independent,
     block_rows,
-    covariance_of,
-    diagonal,
     pick,
     times,
 )
 from psistats.prediction.process import Ensemble, Process, symmetric
 from psistats.prediction.routes import CHECKED_QUADRATURE, EXPANSION, Settled, settle
-from psistats.psicomp import PSICOMP
-from psistats.rows import Rows, blocks
+from psistats.psicomp import PSICOMP, engine_of
+from psistats.rows import Rows, blocks, covariance_of, diagonal
 
 
 class Prediction(NamedTuple):
@@ -191,7 +189,9 @@ def _request(
 ) -> Request:
     needs_slope = with_input or (ensemble.trend is not None and bool(ensemble.trend[:-1].any()))
     noise = ensemble.noise if with_noise else 0.0
-    return Request(ensemble, psicomp or PSICOMP(cache=False), between, needs_slope, noise)
+    return Request(
+        ensemble, engine_of(psicomp or PSICOMP(cache=False)), between, needs_slope, noise
+    )
 
 
 def _assembled(

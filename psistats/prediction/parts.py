@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.arrays import Array
+from psistats.engine import Engine
+from psistats.memory import BLOCK_BYTES, floats
 from psistats.prediction.process import Ensemble
-from psistats.psicomp import PSICOMP
-from psistats.rows import Rows
+from psistats.rows import Rows, covariance_of, diagonal
 
 # The error of a contraction with an explicit inverse, over the sum of its diagonal's terms.
 ROUNDING = 4e-16
-_BLOCK_ENTRIES = 2**22
 
 
 class Request(NamedTuple):
     """What is asked of a route."""
 
     ensemble: Ensemble
-    psicomp: PSICOMP
+    engine: Engine
     between: bool  # whether the covariances between outputs are wanted
     needs_slope: bool
     noise: Any  # (D,) or 0, to be added to the variance
@@ -69,20 +69,19 @@ class Upstream(NamedTuple):
 
 def block_rows(request: Request) -> int:
     """A block's own arrays take at most a quarter of the memory limit."""
-    limit = request.psicomp._options.settings.memory_limit or 8 * 4 * _BLOCK_ENTRIES
-    return max(1, min(limit // 8 // 4, _BLOCK_ENTRIES) // _entries_by_row(request))
+    return request.engine.budget.rows(_bytes_by_row(request), 4 * BLOCK_BYTES, parts=4)
 
 
-def held_entries(request: Request, rows: Rows) -> int:
+def held_bytes(request: Request, rows: Rows) -> int:
     """What a route must leave of the limit: a block's arrays, and the explicit inverses."""
     inverses = sum((each.matrices + 4) * each.points**2 for each in request.ensemble.processes)
-    return len(rows.mean) * _entries_by_row(request) + inverses
+    return len(rows.mean) * _bytes_by_row(request) + floats(inverses)
 
 
-def _entries_by_row(request: Request) -> int:
+def _bytes_by_row(request: Request) -> int:
     outputs, columns = request.ensemble.outputs, request.ensemble.columns
     squares = (5 + len(request.ensemble.processes)) * columns**2
-    return outputs * (20 + 5 * columns + 8 * outputs * request.between) + squares
+    return floats(outputs * (20 + 5 * columns + 8 * outputs * request.between) + squares)
 
 
 def are_certain(rows: Rows) -> bool:
@@ -97,22 +96,6 @@ def as_independent(rows: Rows) -> Rows:
     if np.count_nonzero(rows.variance) > np.count_nonzero(variances):
         return rows
     return Rows(rows.mean, np.maximum(variances, 0))  # a covariance may be negative by rounding
-
-
-def diagonal(matrices: Array) -> Array:
-    """A view (N, D) of the diagonals of (N, D, D), or what is (N, D) already."""
-    return matrices if matrices.ndim == 2 else np.einsum("ndd->nd", matrices)
-
-
-def mean_of(rows: Rows) -> Array:
-    """(N, Q), over the spike too."""
-    return rows.mean if rows.probability is None else rows.mean * rows.probability
-
-
-def covariance_of(rows: Rows) -> Array:
-    """(N, Q, Q), or its diagonal (N, Q)."""
-    mean, variance, on = rows
-    return variance if on is None else on * (variance + (1 - on) * mean * mean)
 
 
 def times(covariance: Array, matrices: Array) -> Array:

@@ -15,13 +15,11 @@ from psistats.prediction.parts import (
     Upstream,
     are_certain,
     as_independent,
-    diagonal,
-    mean_of,
     pick,
 )
 from psistats.prediction.process import Process
 from psistats.prediction.stand_ins import with_mixtures
-from psistats.rows import Rows
+from psistats.rows import Rows, diagonal, mean_of
 
 # A variance is promised within the first share of itself, or the second of the prior variance.
 # Quadrature holds a mean within the first share of the deviation.
@@ -101,7 +99,7 @@ def _general_routes(request: Request, rows: Rows) -> Iterator[tuple[Route, Reque
     if not any(process.has_mixtures for process in request.ensemble.processes):
         yield STATISTICS, request
     else:
-        asked = request.psicomp._options.rule.tolerance
+        asked = request.engine.options.rule.tolerance
         yield from _mixed_routes(request, rows, asked)
         finer = (
             _mixed_routes(request, rows, each) for each in finer_tolerances(_FINEST_MIXTURE, asked)

@@ -46,6 +46,11 @@ class Gradients(NamedTuple):
     psi1_weights: Any = None
     psi2_weights: Any = None
 
+    @classmethod
+    def split(cls, results: list[Any]) -> tuple["Gradients", Statistics]:
+        """A backward pass's results as gradients, and the statistics that a single pass adds."""
+        return cls._make(results[: len(cls._fields)]), Statistics(*results[len(cls._fields) :])
+
 
 USUAL_GRADIENTS = frozenset(Gradients._fields[:-2])
 ROW_GRADIENTS = frozenset(Rows._fields)

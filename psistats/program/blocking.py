@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 from psistats.backends import Footprint
 from psistats.backends.cuda.gpu import SUM_BYTES
-from psistats.errors import MemoryLimitError
+from psistats.memory import OVERHEAD, Budget
 from psistats.program.arguments import Arguments
 from psistats.program.dispatch import Dispatch
 from psistats.program.formulas import Formulas
 from psistats.program.tape import Demand
-
-_SMALL_OBJECTS = 2**16  # bytes allowed for Python's own objects and NumPy's buffers
 
 
 class Blocking(NamedTuple):
@@ -28,7 +26,7 @@ def fit_blocks(
     limit = settings.memory_limit
 
     def arrange(rows: int) -> Blocking:
-        own = demand.bytes(rows, count) + (SUM_BYTES if on_device else _SMALL_OBJECTS)
+        own = demand.bytes(rows, count) + (SUM_BYTES if on_device else OVERHEAD)
         batches = formulas.batches(arguments.cut(slice(rows)))
         left = settings._replace(memory_limit=limit and max(1, limit - own))
         theirs = Footprint.largest(
@@ -41,8 +39,7 @@ def fit_blocks(
 
     best = arrange(demand.default_rows(count))
     smallest = min(best, arrange(1), key=lambda blocking: blocking.least)
-    if limit and limit < smallest.least:
-        raise MemoryLimitError(limit, smallest.least)
+    Budget(limit).require(smallest.least)
     # Half of what is spare is left to the backend.
     room = demand.bytes(smallest.rows, count) + ((limit or 0) - smallest.least) // 2
     while limit and (best.least > limit or demand.bytes(best.rows, count) > room):

@@ -11,13 +11,14 @@ from psistats.backends.base import Order
 from psistats.covariances.base import Spec
 from psistats.covariances.mixtures import Mixture, has_mixtures
 from psistats.device import DeviceArray
-from psistats.expectations.graph import Graph, Memory, N, Node, differentiate, in_order
+from psistats.expectations.graph import Graph, N, Node, differentiate, in_order, memory_of
 from psistats.expectations.operands import InputNodes, Reduction
 from psistats.expectations.pairs import ONE, ClosedForm
 from psistats.expectations.primitive import Primitive
 from psistats.expectations.quadrature import PSI0, PSI1, PSI2, Quadrature
 from psistats.expectations.rules import RuleSize
 from psistats.expectations.terms import NoClosedFormError, Term, terms_of
+from psistats.memory import BLOCK_BYTES
 from psistats.program.arguments import (
     ROWS,
     STATISTICS,
@@ -120,9 +121,11 @@ class Formulas:
         self.kept = [item for item in usual.items if item in self.forward(False).items]
         self.demand = Demand.of(self.forward(False), usual)
         # So few rows are one block of small results, for which BLAS starts no threads.
-        few = min(_FEW_PRODUCTS // (points * columns), 2**22 // self.demand.in_blocks.per_row)
-        self.few_rows = min(few, self.demand.most_rows) * (self.demand.in_blocks.fixed < 2**22)
-        self.kept_memory = Memory.of(*(node.shape for node in self.kept))
+        few = min(_FEW_PRODUCTS // (points * columns), BLOCK_BYTES // self.demand.in_blocks.per_row)
+        self.few_rows = min(few, self.demand.most_rows) * (
+            self.demand.in_blocks.fixed < BLOCK_BYTES
+        )
+        self.kept_memory = memory_of(*(node.shape for node in self.kept))
 
     def _forward(self, keep: bool) -> Tape:
         """With ``keep``, the statistics are followed by those that are `kept`."""

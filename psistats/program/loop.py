@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from psistats.backends import array_functions
-from psistats.expectations.graph import Memory, N, with_rows
+from psistats.expectations.graph import N, with_rows
+from psistats.memory import Memory
 from psistats.program.arguments import Arguments, Statistics
 from psistats.program.dispatch import Dispatch
 from psistats.program.formulas import Formulas

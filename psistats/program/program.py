@@ -13,8 +13,9 @@ from psistats.backends.cuda.array_functions import DeviceFunctions
 from psistats.backends.cuda.gpu import SUM_BYTES
 from psistats.device import DeviceArray, devices_of
 from psistats.errors import FallbackWarning, warn
-from psistats.expectations.graph import Memory, with_rows
+from psistats.expectations.graph import with_rows
 from psistats.machine import format_bytes, one_blas_thread, total_memory
+from psistats.memory import Memory
 from psistats.plan import Bytes, Plan
 from psistats.program import device
 from psistats.program.arguments import STATISTICS, USUAL_GRADIENTS, Arguments, Gradients, Statistics
@@ -83,9 +84,9 @@ class Program:
         consumer: Consumer | None = None,
     ) -> tuple[Gradients, Statistics]:
         """`backward` and `forward` at once, for a caller that knows ``upstream`` beforehand."""
-        both, count = wanted | {STATISTICS}, len(Gradients._fields)
+        both = wanted | {STATISTICS}
         results = tracing.traced(self._run, arguments, upstream, both, None, consumer)[0]
-        return Gradients._make(results[:count]), Statistics._make(results[count:])
+        return Gradients.split(results)
 
     def plan(
         self,
@@ -96,7 +97,7 @@ class Program:
     ) -> Plan:
         """How it would run, for a caller that holds ``copies`` of the results or consumes them."""
         count, devices = len(arguments.mean), devices_of(arguments)
-        dispatch, formulas = self._dispatch(count, devices)
+        dispatch, formulas = self.dispatch(count, devices)
         tapes = formulas.forward(False), formulas.backward(wanted, False)
         blocking, methods = Blocking(1, dispatch, Footprint(0, 1, 0, 0)), list[str]()
         if count:
@@ -109,7 +110,7 @@ class Program:
                     name for name in backend.methods(*batch, settings) if name not in methods
                 )
         used = blocking.footprint
-        results = copies * max(tape.results.bytes(count) for tape in tapes)
+        results = copies * max(tape.results.total(count) for tape in tapes)
         return Plan(
             problem=self.structure.signature(count),
             backend=dispatch.backend.name,
@@ -123,7 +124,8 @@ class Program:
             min_peak_bytes=Bytes(results + used.least_host_bytes, used.least_device_bytes),
         )
 
-    def _dispatch(self, count: int, devices: tuple[Any, ...]) -> tuple[Dispatch, Formulas]:
+    def dispatch(self, count: int, devices: tuple[Any, ...]) -> tuple[Dispatch, Formulas]:
+        """The backend and settings for so many rows, and the formulas in the tuner's orders."""
         dispatch = choose(
             self.structure, self.formulas, self.options, count, devices, tuned.get({})
         )
@@ -156,7 +158,7 @@ class Program:
         consumer: Consumer | None,
     ) -> tuple[list[Any], Saved | None]:
         count, devices = len(arguments.mean), devices_of((*arguments, *upstream))
-        dispatch, formulas = self._dispatch(count, devices)
+        dispatch, formulas = self.dispatch(count, devices)
         on_device, limit = bool(devices) or self.options.direct, dispatch.settings.memory_limit
         if formulas.evaluates_kernel:  # on a copy that no other thread has, with just these values
             arguments = arguments._replace(kernel=arguments.kernel.with_theta(arguments.theta))
@@ -170,11 +172,11 @@ class Program:
             saved = saved if saved and saved[:2] == (formulas, rows) else None
             tape = formulas.backward(choice, bool(saved))
         else:
-            size = formulas.kept_memory.bytes(rows) * -(-count // max(rows, 1))
+            size = formulas.kept_memory.total(rows) * -(-count // max(rows, 1))
             keeps = choice and 0 < size <= _MOST_KEPT_BYTES and not (limit or on_device)
             saved = Saved(formulas, rows, []) if keeps else None
             tape = formulas.forward(bool(saved))
-        if not consumer and tape.results.bytes(count) > total_memory():
+        if not consumer and tape.results.total(count) > total_memory():
             _refuse_results(tape, count)
 
         loop = Loop(tape, dispatch, rows, saved, consumer)
@@ -231,7 +233,7 @@ def _demand(formulas: Formulas, wanted: frozenset[str], caller: Memory | None) -
 
 def _refuse_results(tape: Tape, count: int) -> NoReturn:
     shapes = ", ".join(str(with_rows(shape, count)) for shape in tape.shapes if shape)
-    size, room = format_bytes(tape.results.bytes(count)), format_bytes(total_memory())
+    size, room = format_bytes(tape.results.total(count)), format_bytes(total_memory())
     raise MemoryError(
         f"the results, of shapes {shapes}, would take {size}, and this machine has {room}. "
         "Pass fewer rows at a time, or ask for sums over them"

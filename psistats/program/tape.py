@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.backends import array_functions
-from psistats.expectations.graph import Joint, Memory, N, Node, in_order
+from psistats.expectations.graph import Joint, N, Node, in_order, memory_of
+from psistats.memory import BLOCK_BYTES, Memory
 
-_BLOCK_ENTRIES = 2**22  # by default; larger blocks only miss the cache more
 _VIEWS = (None, "constant", "same", "packed", "take", "reshape", "transpose")
 
 
@@ -24,7 +24,7 @@ class Tape:
     def __init__(self, given: Sequence[Node | None], results: Sequence[Node | None]) -> None:
         self.given = given
         self.shapes: list[Any] = [node and node.shape for node in results]
-        self.results = Memory.of(*filter(None, self.shapes))
+        self.results = memory_of(*filter(None, self.shapes))
         own = [node and _own(node, [*given, *results[:at]]) for at, node in enumerate(results)]
         order = in_order(filter(None, own), filter(None, given))
         self.items = [node for node in order if node.function == "item"]
@@ -70,13 +70,13 @@ class Tape:
                 f"{targets} = step{index}({', '.join(names[each] for each in step.inputs)})"
             )
             for node in (each for each in made if names[each] not in returned):
-                alive = alive.plus(Memory.of(node.shape))
+                alive = alive.plus(memory_of(node.shape))
                 expiring[last_use[names[node]]].append(node)
             scratch = step.scratch if isinstance(step, Joint) else Memory()
             if step.function == "einsum":  # which may copy its operands and its result into order
-                scratch = Memory.of(step.shape, *(each.shape for each in step.inputs))
+                scratch = memory_of(step.shape, *(each.shape for each in step.inputs))
             self.memory = Memory(*map(max, self.memory, alive.plus(scratch)))
-            alive = alive.plus(Memory.of(*(node.shape for node in expiring[step])), -1)
+            alive = alive.plus(memory_of(*(node.shape for node in expiring[step])), -1)
             lines += [f"del {names[node]}" for node in expiring[step]]
         lines.append(f"return [{', '.join(returned)}]")
         given = ", ".join(f"given{index}" for index in range(len(self.given)))
@@ -106,12 +106,12 @@ class Demand(NamedTuple):
 
     def bytes(self, rows: int, count: int) -> int:
         """For blocks of ``rows`` out of ``count``."""
-        return (self.at_once if rows == count else self.in_blocks).bytes(rows)
+        return (self.at_once if rows == count else self.in_blocks).total(rows)
 
     def default_rows(self, count: int) -> int:
-        if count <= self.most_rows and count * self.at_once.per_row <= _BLOCK_ENTRIES:
+        if count <= self.most_rows and count * self.at_once.per_row <= BLOCK_BYTES:
             return count
-        room = max(_BLOCK_ENTRIES, self.in_blocks.fixed)
+        room = max(BLOCK_BYTES, self.in_blocks.fixed)
         return max(1, min(count, self.most_rows, room // max(1, self.in_blocks.per_row)))
 
 

@@ -1,7 +1,5 @@
 """The estimator: scikit-learn's conventions, and defaults that need no tuning."""
 
-import functools
-import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,21 +10,13 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from psistats.arrays import Array, as_array, as_count, as_shaped
+from psistats import frames
+from psistats.arrays import Array, as_count, as_shaped
 from psistats.covariances.base import Kernel
-from psistats.inputs import Gaussian
-from psistats.machine import one_blas_thread
-from psistats.models import BayesianGPLVM, load
-from psistats.models.outputs import less, read_outputs, row_blocks, with_nan
-from psistats.models.priors import Prior
+from psistats.models import embedding, load
 from psistats.psicomp import PSICOMP
-from psistats.sklearn import starts
 
-_ROWS_FOR_BATCHES, _BATCH_SIZE = 5000, 1000
-_ITERATIONS, _STEPS, _LEAST_PASSES = 500, 3000, 10
 _ROWS_A_POINT, _LEAST_POINTS, _MOST_POINTS = 8, 20, 100
-_PLACING_STEPS = 8  # for a row's first latent point, which need not be exact
-_LEAST_ROWS_TO_RACE = 30  # fewer have no neighbourhoods to go by
 
 
 class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -104,30 +94,28 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: ArrayLike, y: Any = None) -> "GPLVM":
         """Fit the model to ``X`` (N, D), and return the estimator. ``y`` is ignored."""
-        # The model would borrow a float32 array, which its owner may go on to change.
-        Y = self._read(X, reset=True, copy=True, ensure_min_samples=2)
-        columns, rows = as_count("n_components", self.n_components), Y.shape[0]
-        schedule = self._schedule(rows)
-        generator = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
-        build = functools.partial(
-            BayesianGPLVM,
-            input_dim=columns,
-            num_inducing=self._points(rows, columns),
+        table: Any = self._read(X, reset=True)
+        columns, rows = as_count("n_components", self.n_components), len(table.Y)
+        recipe = embedding.Recipe(
+            columns=columns,
+            points=self._points(rows, columns),
             kernel=self.kernel,
-            X_variance=starts.VARIANCE,
+            init=self._checked_init(rows, columns),
+            max_iters=None if self.max_iter is None else as_count("max_iter", self.max_iter),
+            per_column_noise=self.per_column_noise,
             backend=self.backend,
-            seed=int(generator.integers(2**63)),
-            center=True,
+            verbose=bool(self.verbose),
+            generator=np.random.default_rng(check_random_state(self.random_state).randint(2**31)),
         )
-        with one_blas_thread():
-            name, first = self._start(Y, columns, build, generator)
-        model = build(Y, per_column_noise=self.per_column_noise, **first)
-        run = model.optimize(messages=bool(self.verbose), **schedule)
-        self.model_, self.init_, self.n_iter_ = model, name, run.iterations
-        self.order_ = np.argsort(-model.relevance(), kind="stable")
-        self.relevance_ = model.relevance()[self.order_]
-        placed = model.infer_newX(Y)
-        self.embedding_, self.embedding_variance_ = map(self._ordered, placed._rows()[:2])
+        self.model_, self.init_ = recipe.fit(table)
+        self.n_iter_, relevance = (
+            self.model_.optimization_runs[-1].iterations,
+            self.model_.relevance(),
+        )
+        self.order_ = np.argsort(-relevance, kind="stable")
+        self.relevance_, placed = relevance[self.order_], self.model_.infer_newX(table)
+        self.embedding_ = self._ordered(placed.mean)
+        self.embedding_variance_ = self._ordered(placed.variance)
         return self
 
     def fit_transform(self, X: ArrayLike, y: Any = None) -> Array:
@@ -142,33 +130,35 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def inverse_transform(self, X: ArrayLike) -> Array:
         """The expected data (N, D) at the latent points ``X`` (N, n_components)."""
         check_is_fitted(self)
-        points = check_array(with_nan(X))
+        points = check_array(embedding.read_matrix(X))
         as_shaped("X", points, NQ=(len(points), len(self.order_)))
         return self.model_.predict(points[:, np.argsort(self.order_)])[0]
 
     def score(self, X: ArrayLike, y: Any = None) -> float:
         """A lower bound on the log likelihood of the rows ``X`` (N, D), as a mean over them."""
         check_is_fitted(self)
-        Y, model = self._read(X, reset=False), self.model_
-        rows, noise = model.infer_newX(Y)._rows(), model.likelihood.variance.values
-        total, outputs = -Prior().divergences(rows, rows.zeros()).sum(), read_outputs("X", Y)[0]
-        for block in row_blocks(outputs):
-            mean, variance = model.predict(Gaussian(*rows.cut(block)[:2]), include_noise=False)
-            squares = less(mean, outputs, block) ** 2 + variance
-            total -= np.nansum(squares / noise + np.log(2 * np.pi * noise)) / 2
-        return float(total / len(outputs))
+        return embedding.mean_score(self.model_, self._read(X, reset=False))
 
-    def _read(self, X: Any, **checks: Any) -> Any:
-        if hasattr(X, "obsm"):  # NumPy would index an AnnData without end
-            as_array("X", X)
-        return validate_data(
-            self,
-            X if hasattr(X, "columns") else with_nan(X),  # scikit-learn would drop a mask
-            accept_sparse="csr",
-            dtype=[np.float64, np.float32],
-            ensure_all_finite="allow-nan",
-            **checks,
+    def _read(self, X: Any, reset: bool) -> Any:
+        """Reads the data as the models do. scikit-learn checks only its shape and its names."""
+        X = frames.data_columns("X", X)
+        try:
+            matrix = embedding.read_matrix(X)
+        except TypeError:
+            if isinstance(X, np.ndarray) and X.dtype.kind in "cO":
+                check_array(X, ensure_all_finite=False)  # Its conventions prescribe these errors.
+            raise
+        check_array(
+            matrix,
+            accept_sparse=True,
+            dtype=None,
+            ensure_all_finite=False,
+            ensure_min_samples=2 if reset else 1,
+            estimator=self,
         )
+        named = matrix if frames.column_labels(X) is None else X
+        validate_data(self, named, reset=reset, skip_check_array=True)
+        return embedding.as_table(matrix)
 
     def _points(self, rows: int, columns: int) -> int:
         if self.num_inducing != "auto":
@@ -176,34 +166,14 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         usual = min(max(rows // _ROWS_A_POINT, _LEAST_POINTS), _MOST_POINTS)
         return min(rows, max(usual, 3 * columns))
 
-    def _schedule(self, rows: int) -> dict[str, Any]:
-        given = None if self.max_iter is None else as_count("max_iter", self.max_iter)
-        if rows < _ROWS_FOR_BATCHES:
-            return {"optimizer": "lbfgsb", "max_iters": given or _ITERATIONS}
-        passes = max(_LEAST_PASSES, _STEPS // math.ceil(rows / _BATCH_SIZE))
-        return {"optimizer": "minibatch", "max_iters": given or passes, "batch_size": _BATCH_SIZE}
-
-    def _start(
-        self, Y: Any, columns: int, build: Any, generator: np.random.Generator
-    ) -> tuple[str, dict[str, Any]]:
-        """Its name, and the model's arguments for it."""
+    def _checked_init(self, rows: int, columns: int) -> str | Array:
         if not isinstance(self.init, str):
-            return "given", {"X": as_shaped("init", self.init, NQ=(Y.shape[0], columns))}
-        if self.init not in ("auto", *starts.STARTS):
+            return as_shaped("init", self.init, NQ=(rows, columns))
+        if self.init not in ("auto", *embedding.STARTS):
             raise ValueError(
                 f"init is {self.init!r}; expected 'auto', 'pca', 'isomap', 'tsne' or an array"
             )
-        names = [self.init]
-        if self.init == "auto":
-            names = list(starts.STARTS) if Y.shape[0] >= _LEAST_ROWS_TO_RACE else ["pca"]
-        scores = starts.principal_scores(Y, columns, generator)
-        if self.verbose:
-            print(f"Trying the starts {', '.join(names)}", flush=True)
-        pilots = starts.race(scores, names, columns, self.kernel, build, generator)
-        name, pilot = max(pilots.items(), key=lambda item: item[1].log_likelihood())
-        placed = pilot.infer_newX(scores, max_iters=_PLACING_STEPS)
-        shared = {"kernel": pilot.kern.to_kernel(), "Z": pilot.Z.values}
-        return name, {"X": placed.mean, "X_variance": placed.variance, **shared}
+        return self.init
 
     def _ordered(self, array: Array) -> Array:
         return array.take(self.order_, axis=1)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from psistats.arrays import Array, relative_error
 from psistats.device import devices_of
 from psistats.program.arguments import SUMMED, Arguments, Statistics, read_arguments
-from psistats.psicomp import PSICOMP
+from psistats.psicomp import PSICOMP, engine_of
 from psistats.tools.table import format_table
 
 _REFERENCE_TOLERANCE = 1e-9
@@ -77,8 +77,8 @@ def checkgrad(kern: Any, Z: ArrayLike, q: Any, backend: str = "auto") -> Gradien
     if devices_of(arguments):
         raise TypeError("checkgrad needs Z and q on the host; copy them there")
     psicomp = PSICOMP(backend, cache=False)
-    tested = psicomp._program(arguments, SUMMED)
-    reference = psicomp._with(backend="numpy")._program(arguments, SUMMED)
+    tested = engine_of(psicomp).program(arguments, SUMMED)
+    reference = engine_of(psicomp).with_options(backend="numpy").program(arguments, SUMMED)
     values, rng = tested.forward(arguments)[0], np.random.default_rng(0)
     upstream = Statistics(*(rng.normal(size=value.shape) for value in values))
     gradients, expected = (each.backward(arguments, upstream) for each in (tested, reference))

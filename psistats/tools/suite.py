@@ -12,7 +12,7 @@ from psistats.arrays import Array, as_count, relative_error
 from psistats.errors import type_name
 from psistats.gpy.accelerate import install, kernels_of
 from psistats.machine import one_blas_thread
-from psistats.psicomp import PSICOMP
+from psistats.psicomp import PSICOMP, with_options
 from psistats.tools.table import format_seconds, format_table
 
 SPACES = ("linked", "not_linked")
@@ -58,7 +58,7 @@ class _Case:
     def _switch_backend(self, part: Any) -> None:
         for name, value in list(vars(part).items()):
             if isinstance(value, PSICOMP):
-                vars(part)[name] = psicomp = value._with(backend=self.backend)
+                vars(part)[name] = psicomp = with_options(value, backend=self.backend)
                 self.psicomps.append(psicomp)
 
     def evaluate(self) -> tuple[float, tuple[float, Array]]:

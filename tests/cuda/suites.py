@@ -20,6 +20,7 @@ from psistats.device import DeviceArray
 from psistats.errors import MemoryLimitError
 from psistats.gpy.constructors import PSICOMP_RBF_GPU, PSICOMP_SSRBF_GPU
 from psistats.program.arguments import SUMS, Gradients, Outputs, Statistics, read_arguments
+from psistats.psicomp import engine_of
 from psistats.rows import Form
 from tests.cases import Unmixed, evaluate, random_case
 from tests.conformance import PAIRS, REDUCTIONS, Conformance, random_problem, run
@@ -231,7 +232,7 @@ class Interface(Forms):
 
         def results(psicomp, Z, q, upstream, weights):
             arguments = read_arguments(kern, Z, q, weights)[0]._replace(psi1_weights=Y)
-            program = psicomp._program(arguments, Outputs(psi1=SUMS))
+            program = engine_of(psicomp).program(arguments, Outputs(psi1=SUMS))
             given = (as_array("upstream", each, device_ok=True) for each in upstream)
             wanted = frozenset(Gradients._fields)
             gradients = program.backward(arguments, Statistics(*given), wanted)

@@ -9,7 +9,9 @@ import pytest
 import psistats as ps
 
 pytest.importorskip("paramz")
+from psistats.backends import Settings
 from psistats.models import load
+from psistats.psicomp import with_options
 from tests.cases import Unmixed
 from tests.models.problems import KINDS, arrays, assert_close, build
 
@@ -121,7 +123,7 @@ def test_the_data_stay_only_within_the_memory_limit(driver, uploaded, limit, out
 @pytest.mark.parametrize("room", [Y_BYTES - 1, Y_BYTES + 7000], ids=["for Y", "for the work"])
 def test_without_room_the_data_pass_through_with_one_warning(driver, monkeypatch, room):
     psicomp = ps.PSICOMP("emulator")
-    psicomp = psicomp._with(settings=psicomp._options.settings._replace(block_rows=32))
+    psicomp = with_options(psicomp, settings=Settings(block_rows=32))
     monkeypatch.setattr(driver, "capacity", driver.used + room)
     with pytest.warns(ps.FallbackWarning, match="Y does not fit on the GPU"):
         model = build("gplvm", WIDE, backend=psicomp)

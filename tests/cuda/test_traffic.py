@@ -11,9 +11,10 @@ from psistats.backends import Settings
 from psistats.backends.cuda import gpu as gpus
 from psistats.backends.cuda.schedule import Schedule
 from psistats.backends.reference import NumpyBackend
-from psistats.expectations.graph import Memory
+from psistats.memory import Memory
 from psistats.program.arguments import SUMMED, Gradients, read_arguments, read_upstream
 from psistats.program.loop import Consumer
+from psistats.psicomp import engine_of
 from psistats.rows import Form, Rows
 from tests.cases import evaluate, random_case
 from tests.conformance import (
@@ -63,7 +64,7 @@ def test_Z_and_its_gradient_cross_once_for_all_terms_and_blocks(emulated, seen, 
     consumer = Consumer(lambda _, results: parts.append(Gradients(*results).Z), Memory())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("psistats.program.tape.Demand.default_rows", lambda *_: 4)
-        program = ps.PSICOMP()._program(arguments, SUMMED)
+        program = engine_of(ps.PSICOMP()).program(arguments, SUMMED)
         dZ = program.backward(arguments, given, consumer=consumer if consumed else None).Z
     assert {int(job["rows"]) for job in jobs(seen, "backward")} == {4, 1}
     assert seen.up.count(Z.shape) == seen.down.count(Z.shape) == 1

@@ -12,7 +12,8 @@ from mpi4py import MPI
 from scipy import sparse
 
 import psistats as ps
-from psistats.models import BayesianGPLVM, load, streaming
+from psistats.models import BayesianGPLVM, load
+from psistats.models.inference.sums import RowSums
 from tests.models.problems import KINDS, arrays, build, informed
 from tests.models.shards import DATA, shard
 
@@ -110,7 +111,7 @@ def minibatches(folder):
 
 def errors(folder):
     """Each goes wrong on the last rank alone. What every rank then raises is returned."""
-    model, forward = build("gplvm", rows=mine(30), comm=COMM), streaming.Stream.sums
+    model, forward = build("gplvm", rows=mine(30), comm=COMM), RowSums.forward
     first, calls = model.log_likelihood(), []
 
     def fit_with(mishap):
@@ -121,7 +122,7 @@ def errors(folder):
             return forward(stream)
 
         calls.clear()
-        streaming.Stream.sums = failing
+        RowSums.forward = failing
         model.optimize(max_iters=20)
 
     def break_down():

@@ -70,7 +70,7 @@ def test_missing_data_equals_a_computation_by_column(kind):
     Y[:, 3], Y[:, 4], Y[2] = Y[:, 0] + 1, np.arange(8) / 8, np.nan  # a shared pattern; an empty row
     pi = np.array([0.3, 0.6])
     model = build(kind, given, **({"pi": pi} if kind == "spike_and_slab" else {}))
-    assert len(model._data.pattern_sizes) == 4
+    assert len(model._elbo.data.pattern_sizes) == 4
     assert_close(model.log_likelihood(), plain_bound(model, pi), 1e-10)
     assert_gradient_of(lambda model: plain_bound(model, pi), model, 1e-8)
 

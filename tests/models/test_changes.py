@@ -99,15 +99,14 @@ def test_restarts_end_at_the_best_run(is_interrupted, tmp_path):
     model.optimize(max_iters=20)
     fitted = model.log_likelihood()
 
-    def interrupt(*_, **__):
-        if is_interrupted and len(model.optimization_runs) == 3 and not interrupted:
+    def interrupt(_):
+        if is_interrupted and len(model.optimization_runs) == 3:
             interrupted.append(True)
             raise KeyboardInterrupt
 
     interrupted = []
-    model.add_observer(model, interrupt, -200)
     with contextlib.suppress(KeyboardInterrupt):
-        model.optimize_restarts(3, verbose=False, max_iters=1, checkpoint=path)
+        model.optimize_restarts(3, verbose=False, max_iters=1, checkpoint=path, callback=interrupt)
     assert bool(interrupted) == is_interrupted
     assert load(path).log_likelihood() == model.log_likelihood() > fitted
 
@@ -118,14 +117,13 @@ def test_a_backend_that_stays_broken_leaves_the_best_in_the_checkpoint(monkeypat
     def broken(*_):
         raise ps.BackendError("the device fell over")
 
-    def watch(*_, **__):
-        seen.append(model.log_likelihood())
+    def watch(progress):
+        seen.append(progress.bound)
         if len(seen) == 5:
             monkeypatch.setattr(np.linalg, "cholesky", broken)
 
-    model.add_observer(model, watch, -200)
     with pytest.raises(ps.BackendError):
-        model.optimize(checkpoint=tmp_path / "fit")
+        model.optimize(checkpoint=tmp_path / "fit", callback=watch)
     monkeypatch.undo()
     assert load(tmp_path / "fit").log_likelihood() == model.log_likelihood() == max(seen)
 

@@ -5,35 +5,34 @@ import pytest
 from scipy import optimize, stats
 
 import psistats as ps
-from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression, load, objective
-from psistats.models.lbfgs import Lbfgs
+from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression, load
+from psistats.models.inference.objective import Objective
+from psistats.models.optimize import lbfgs
 from tests.models.problems import KINDS, arrays, assert_close, build
 
 
 def sabotage(monkeypatch, error, when):
-    """Raise ``error`` in evaluations for which ``when(number, noise)``. Returns the sound ones."""
-    collapse, noises, calls = objective.collapse, [], []
+    """Raise ``error`` in evaluations for which ``when(number, noise)``. Lists the other bounds."""
+    evaluate, bounds, calls = Objective.value_and_grad, [], []
 
-    def failing(sums, Kuu, noise, *rest):
-        calls.append(noise)
-        if when(len(calls), noise):
+    def failing(objective, parameters, *wanted):
+        calls.append(parameters)
+        if when(len(calls), parameters.noise):
             raise error
-        noises.append(noise)
-        return collapse(sums, Kuu, noise, *rest)
+        bounds.append((found := evaluate(objective, parameters, *wanted)).value)
+        return found
 
-    monkeypatch.setattr(objective, "collapse", failing)
-    return noises
+    monkeypatch.setattr(Objective, "value_and_grad", failing)
+    return bounds
 
 
 def test_lbfgs_finds_the_bottom_of_rosenbrocks_valley():
-    run = Lbfgs(500)
-    run.run(
-        np.full(10, -1.2),
-        f_fp=lambda x: (optimize.rosen(x), optimize.rosen_der(x)),
-        metric_at=np.ones_like,
-    )
-    assert run.status == "Converged"
-    assert_close(run.x_opt, np.ones(10), 1e-3)
+    def valley(x):
+        return optimize.rosen(x), optimize.rosen_der(x)
+
+    found = lbfgs.minimize(valley, np.full(10, -1.2), lambda: np.ones(10), 500)
+    assert found.status == "Converged"
+    assert_close(found.x, np.ones(10), 1e-3)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -138,9 +137,8 @@ def test_a_wall_of_failures_is_not_convergence(name, monkeypatch):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_an_interrupted_fit_leaves_the_best_so_far(error, monkeypatch, tmp_path):
-    model, seen = build("gplvm"), []
-    model.add_observer(model, lambda *_, **__: seen.append(model.log_likelihood()), -200)
-    sabotage(monkeypatch, error, lambda number, _: number == 9)
+    model = build("gplvm")
+    seen = sabotage(monkeypatch, error, lambda number, _: number == 9)
     with pytest.raises(error):
         model.optimize(checkpoint=tmp_path / "fit.npz")
     assert model.log_likelihood() == max(seen[:8]) > seen[0]
@@ -150,9 +148,10 @@ def test_an_interrupted_fit_leaves_the_best_so_far(error, monkeypatch, tmp_path)
 def test_a_killed_fit_resumes_from_its_checkpoint(tmp_path):
     model, path, copies = build("regression"), tmp_path / "fit.npz", []
     first = model.log_likelihood()
-    model.add_observer(model, lambda *_, **__: copies.append(path.read_bytes()), -200)
-    model.optimize(checkpoint=path, checkpoint_every=0)
-    path.write_bytes(copies[5])  # what a kill during the sixth evaluation would have left
+    model.optimize(
+        checkpoint=path, checkpoint_every=0, callback=lambda _: copies.append(path.read_bytes())
+    )
+    path.write_bytes(copies[3])  # what a kill after the fourth iteration would have left
     resumed = load(path)
     assert first < resumed.log_likelihood() < model.log_likelihood() - 0.1
     resumed.optimize(checkpoint=path)
@@ -177,3 +176,56 @@ def test_spike_and_slab_recovers_the_active_dimensions():
     assert active.sum() == 2
     found = (model.X.mean * model.X.binary_prob)[:, active]
     assert np.linalg.lstsq(found, truth, rcond=None)[1].sum() < 0.05 * np.sum(truth**2)
+
+
+@pytest.mark.parametrize("name", ["lbfgsb", "scg"])
+@pytest.mark.parametrize(
+    ("error", "number"),
+    [(ValueError("a bug"), 3), (np.linalg.LinAlgError("no first point"), 1)],
+    ids=["a fault", "the first evaluation"],
+)
+def test_an_error_that_no_step_caused_is_raised(error, number, name, monkeypatch):
+    model = build("gplvm")
+    sabotage(monkeypatch, error, lambda calls, _: calls == number)
+    with pytest.raises(type(error), match=str(error)):
+        model.optimize(name)
+
+
+def test_a_step_out_of_a_parameters_range_is_shortened():
+    model = build("regression", noise_variance=0.05, Y=0.01 * arrays()[0])
+    model.likelihood.variance.unconstrain_positive()
+    run = model.optimize(max_iters=30)
+    assert run.failures > 0
+    assert "must be finite and positive" in run.status
+    assert model.likelihood.variance[0] < 1e-3
+
+
+@pytest.mark.parametrize("name", ["lbfgsb", "minibatch", "scg"])
+def test_the_model_is_written_only_for_a_callback_and_at_the_end(name):
+    model, writes = build("gplvm"), []
+    model.add_observer(model, lambda *_, **__: writes.append(model.log_likelihood()), -200)
+    model.optimize(name, max_iters=5)
+    assert writes == [model.log_likelihood()]
+    run = model.optimize(name, max_iters=5, callback=lambda _: None)
+    assert len(writes) == 1 + run.iterations + 1
+
+
+def test_a_callback_that_changes_the_model_is_told_that_this_is_ignored():
+    with pytest.warns(UserWarning, match="ignores the changes"):
+        build("gplvm").optimize(max_iters=1, callback=lambda at: at.model.Z.__iadd__(1) is None)
+
+
+def test_a_subclass_may_add_a_term_to_the_objective():
+    class Penalised(SparseGPRegression):
+        def log_likelihood(self):
+            return super().log_likelihood() - 1e4 * (self.kern.variance[0] - 5) ** 2
+
+        def parameters_changed(self):
+            super().parameters_changed()
+            self.kern.variance.gradient -= 2e4 * (self.kern.variance[0] - 5)
+
+    Y, X, *_ = arrays()
+    model = Penalised(X, Y, seed=0)
+    assert model.checkgrad()
+    assert -model.optimize(max_iters=60).f_opt == model.log_likelihood()
+    assert model.kern.variance[0] == pytest.approx(5, abs=1e-2)

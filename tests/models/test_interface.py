@@ -12,7 +12,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import psistats as ps
-from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression, flat
+from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression
+from psistats.models.inference.objective import Objective
 from tests.models.problems import KINDS, arrays, assert_close, build
 
 WHOLE = np.random.default_rng(0).integers(-9, 9, (12, 3))
@@ -195,12 +196,32 @@ def test_assignments_reach_the_bound(updates):
     np.testing.assert_array_equal(model.gradient, direct.gradient)
 
 
-def test_checkgrad_notices_a_wrong_gradient(monkeypatch):
-    model = build("spike_and_slab")
+@pytest.mark.parametrize("name", ["mean", "variance", "probability", "Z", "theta", "noise"])
+def test_checkgrad_notices_a_gradient_that_is_a_tenth_off(name, monkeypatch, capsys):
+    model, evaluate = build("spike_and_slab", arrays(rows=6)), Objective.value_and_grad
+    before = model.param_array.copy()
     assert model.checkgrad()
-    assert model.X.binary_prob.checkgrad()
-    monkeypatch.setattr(flat, "write_slopes", lambda *_: model.gradient.fill(7.0))
-    assert not model.kern.variance.checkgrad()
+    assert model.X.binary_prob.checkgrad(verbose=True)
+    assert capsys.readouterr().out.count("agrees") == 12
+    np.testing.assert_array_equal(model.param_array, before)
+
+    def spoilt(*arguments):
+        found = evaluate(*arguments)
+        found.gradients.by_name[name] *= 1.1
+        return found
+
+    monkeypatch.setattr(Objective, "value_and_grad", spoilt)
+    assert not model.checkgrad()
+    assert not model.checkgrad(verbose=True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_checkgrad_passes_right_gradients_whatever_the_units_and_the_rounding(seed):
+    rng = np.random.default_rng(seed)
+    t, unit = rng.uniform(-2, 2, (150, 1)), 10.0 ** rng.integers(-8, 9)
+    data = unit * (np.sin(t * [1, 2, 3]) + 0.01 * rng.normal(size=(150, 3)))
+    assert SparseGPRegression(1e9 + 1e5 * t, data, num_inducing=25, seed=seed).checkgrad()
+    assert BayesianGPLVM(data, 1, 25, noise_variance=1e-4 * unit**2, seed=seed).checkgrad()
 
 
 @pytest.mark.parametrize(

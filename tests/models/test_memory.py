@@ -83,11 +83,11 @@ def test_a_prediction_holds_the_limit(is_uncertain):
     ids=["infer_newX", "impute"],
 )
 def test_new_rows_stay_within_the_limit_or_are_refused(infer):
-    model = build("gplvm", arrays(rows=600, points=16, outputs=200))
+    model = build("gplvm", arrays(rows=600, points=16, outputs=200), backend=(own := ps.PSICOMP()))
     rows = WIDE[0][:8]  # with more patterns than the model has
 
     def place(limit):
-        model._psicomp = ps.PSICOMP(memory_limit=limit)
+        own.__init__(memory_limit=limit)  # A model could not be built with so low a limit.
         return traced(lambda: infer(model, rows))
 
     expected, error = place(None)[0], place(1000)[0]

@@ -4,15 +4,11 @@ import numpy as np
 import pytest
 
 import psistats as ps
-from psistats.models import (
-    SSGPLVM,
-    BayesianGPLVM,
-    SparseGPRegression,
-    ascent,
-    load,
-    objective,
-    optimizers,
-)
+from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression, load
+from psistats.models.inference.objective import Objective
+from psistats.models.inference.parameters import ALL
+from psistats.models.inference.sums import RowSums
+from psistats.models.optimize import schedule, svi
 from tests.models.problems import KINDS, arrays, assert_close, build, informed
 
 DATA = arrays(rows=400, points=8)
@@ -31,7 +27,7 @@ def fit(model, passes=10, **options):
 
 
 def sabotage(monkeypatch, error, steps):
-    estimate, calls = objective.Objective.estimate, []
+    estimate, calls = Objective.estimate, []
 
     def failing(*arguments):
         calls.append(1)
@@ -39,7 +35,7 @@ def sabotage(monkeypatch, error, steps):
             raise error
         return estimate(*arguments)
 
-    monkeypatch.setattr(objective.Objective, "estimate", failing)
+    monkeypatch.setattr(Objective, "estimate", failing)
 
 
 @pytest.mark.parametrize("given", [DATA, GAPPY], ids=["complete", "gaps"])
@@ -47,20 +43,19 @@ def sabotage(monkeypatch, error, steps):
 @pytest.mark.parametrize("make", [build, informed])
 def test_the_batches_of_a_pass_average_to_the_collapsed_bound(make, kind, given):
     model = make(kind, given, kernel=ps.RBF(1.3, [0.9, 1.4], [0, 1]) + ps.Linear())
-    problem, point = model._problem(), model._point()
-    bound, slopes = problem.evaluate(point)
-    sums, parts = problem.whitened_sums(point, 1.0), []
-    for rows in np.split(np.arange(400), 4):
-        parts.append(
-            problem.batch(rows).estimate(point._replace(rows=point.rows.cut(rows)), sums, 4)
-        )
-    assert_close(np.mean([part.value for part in parts]), bound.value, 1e-9)
+    objective, parameters = model._elbo, model._present_parameters()
+    exact, sums = objective.value_and_grad(parameters), objective.whitened_sums(parameters)
+    parts = [
+        objective.batch(rows).estimate(parameters.batch(rows), sums, 4, ALL)
+        for rows in np.split(np.arange(400), 4)
+    ]
+    assert_close(np.mean([part.value for part in parts]), exact.value, 1e-9)
     for name in ("theta", "Z", "noise"):
-        found = np.mean([getattr(part.slopes, name) for part in parts], axis=0)
-        assert_close(found, getattr(slopes, name), 1e-7)
+        found = np.mean([part.gradients.by_name[name] for part in parts], axis=0)
+        assert_close(found, exact.gradients.by_name[name], 1e-7)
     if kind != "regression" or make is informed:
-        found = np.concatenate([part.slopes.rows.variance for part in parts])
-        assert_close(found, slopes.rows.variance, 1e-7)
+        found = np.concatenate([part.gradients.rows.variance for part in parts])
+        assert_close(found, exact.gradients.rows.variance, 1e-7)
 
 
 @pytest.mark.parametrize("given", [DATA, GAPPY], ids=["complete", "gaps"])
@@ -90,13 +85,13 @@ def test_every_kind_of_kernel_on_both_host_backends(kind, kernel):
 
 
 def test_a_step_takes_the_single_pass_over_one_batch(monkeypatch):
-    single_pass, sizes = objective.Stream.single_pass, []
+    single_pass, sizes = RowSums.single_pass, []
 
-    def counting(stream, upstream, drows):
+    def counting(stream, upstream, drows, wanted):
         sizes.append(len(drows.mean))
-        return single_pass(stream, upstream, drows)
+        return single_pass(stream, upstream, drows, wanted)
 
-    monkeypatch.setattr(objective.Stream, "single_pass", counting)
+    monkeypatch.setattr(RowSums, "single_pass", counting)
     fit(build("gplvm", DATA), 2)
     assert sizes == [100] * 8
 
@@ -159,17 +154,17 @@ def test_it_never_leaves_the_model_worse():
 
 @pytest.mark.parametrize(("drift", "last_share"), [(-1e6, 0.25), (1e6, 1.0)])
 def test_the_rate_halves_each_time_that_the_bound_falls(drift, last_share, monkeypatch):
-    estimate, move, rates = objective.Objective.estimate, ascent.Ascent._move_shared, []
+    estimate, move, rates = Objective.estimate, svi._State._move_shared, []
 
     def drifting(*arguments):
         return estimate(*arguments)._replace(value=drift * len(rates))
 
-    def noting(self, slopes, rate):
+    def noting(self, gradients, rate):
         rates.append(rate)
-        move(self, slopes, rate)
+        move(self, gradients, rate)
 
-    monkeypatch.setattr(objective.Objective, "estimate", drifting)
-    monkeypatch.setattr(ascent.Ascent, "_move_shared", noting)
+    monkeypatch.setattr(Objective, "estimate", drifting)
+    monkeypatch.setattr(svi._State, "_move_shared", noting)
     fit(build("gplvm", DATA, seed=0), 32)
     assert rates[60] == last_share * rates[0]  # after two comparisons, and before the cooling
 
@@ -184,7 +179,13 @@ def test_failed_steps_are_counted_and_passed_over(monkeypatch):
     assert model.log_likelihood() > first + 100
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_a_fit_in_which_every_step_fails_raises(monkeypatch):
+    sabotage(monkeypatch, np.linalg.LinAlgError("never"), range(1000))
+    with pytest.raises(np.linalg.LinAlgError, match="never"):
+        fit(build("gplvm", DATA, seed=0), 2)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError, ValueError])
 def test_an_interrupted_fit_keeps_its_gains(error, monkeypatch, tmp_path):
     model = build("gplvm", DATA, seed=0)
     first = model.log_likelihood()
@@ -248,8 +249,8 @@ def test_wrong_options_are_named(arguments, error, message):
 def test_the_default_chooses_by_size(
     least_rows, most_polished, options, expected, monkeypatch, capsys
 ):
-    monkeypatch.setattr(optimizers, "_ROWS_FOR_BATCHES", least_rows)
-    monkeypatch.setattr(optimizers, "_MOST_POLISHED", most_polished)
+    monkeypatch.setattr(schedule, "_ROWS_FOR_BATCHES", least_rows)
+    monkeypatch.setattr(schedule, "_MOST_POLISHED", most_polished)
     model = build("gplvm", seed=0)
     run = model.optimize(max_iters=6, messages=True, **options)
     lines = capsys.readouterr().out.splitlines()

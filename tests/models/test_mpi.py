@@ -135,7 +135,7 @@ def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
         "infinite": "ValueError: on rank 1: Y[0, 0] is inf",
         "columns": "is 4 on rank 0 and 3 on rank 1",
         "noise": "on rank 1: Z, the kernel or the noise differs",
-        "refused": "ValueError: on rank 1: X.variance[0, 0] is 0.0",
+        "refused": "ParameterError: on rank 1: X.variance[0, 0] is 0.0",
         "unequal": "ValueError: on rank 1: Z, the kernel or the noise differs",
         "shape": "ValueError: on rank 1: could not broadcast",
         "start": "LinAlgError: on rank 0",

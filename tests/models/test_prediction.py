@@ -134,6 +134,14 @@ def test_at_very_low_noise_a_row_is_placed_alone_as_it_is_among_others(is_curve)
     np.testing.assert_allclose(together.variance[:, 1], 1, atol=1e-2)
 
 
+def test_changes_that_wait_for_their_evaluation_do_not_reach_a_prediction():
+    model, X = build("regression"), arrays()[1]
+    expected = build("regression").predict(X)
+    model.update_model(False)
+    model.Z += 1
+    assert_close(model.predict(X), expected, 0)
+
+
 def test_no_new_rows():
     model = build("gplvm")
     placed = model.infer_newX(np.empty((0, 4)))

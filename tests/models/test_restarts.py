@@ -48,13 +48,12 @@ def test_they_keep_to_the_constraints():
     model.kern.variance.fix()
     model.kern.lengthscale.constrain_bounded(0.89, 1.41, warning=False)
 
-    def note(*_, **__):
+    def note(_):
         assert np.all((model.kern.lengthscale >= 0.89) & (model.kern.lengthscale <= 1.41))
         seen.append(model.param_array[model.constraints["fixed"]])
 
     before = model.param_array[model.constraints["fixed"]]
-    model.add_observer(model, note, -200)
-    assert len(set(values_of(model, optimizer="minibatch"))) == 3
+    assert len(set(values_of(model, optimizer="minibatch", callback=note))) == 3
     np.testing.assert_array_equal(seen, [before] * len(seen))
 
 

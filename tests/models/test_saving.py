@@ -15,7 +15,8 @@ import pytest
 from paramz.transformations import Logexp
 
 import psistats as ps
-from psistats.models import SSGPLVM, archive, load
+from psistats.models import SSGPLVM, load
+from psistats.models.storage import archive
 from tests.models.dense import plain_bound
 from tests.models.problems import KINDS, arrays, assert_close, build, informed
 

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from psistats.models import BayesianGPLVM, load, row_ascent, start
+from psistats.models import BayesianGPLVM, load
+from psistats.models.optimize import row_wise
+from psistats.models.starts import components
 from psistats.sklearn import GPLVM
 from tests.models.problems import KINDS, arrays, assert_close, build
 
@@ -53,8 +55,8 @@ def test_a_bad_one_is_named(given, error, message):
 
 
 def test_the_estimator_and_its_model_never_make_it_dense(monkeypatch):
-    monkeypatch.setattr(row_ascent, "_LEAST_GAIN", np.inf)  # for speed: each row takes one step
-    monkeypatch.setattr(start, "_POWER_STEPS", 1)
+    monkeypatch.setattr(row_wise, "_LEAST_GAIN", np.inf)  # for speed: each row takes one step
+    monkeypatch.setattr(components, "_POWER_STEPS", 1)
     rng, (rows, columns) = np.random.default_rng(0), (6000, 4000)
     places = rng.integers(rows, size=100_000), rng.integers(columns, size=100_000)
     Y = sparse.csr_array((np.ones(100_000), places))

@@ -1,0 +1,1 @@
+"""Reads the outputs, and what is known of their rows, once."""

@@ -1,0 +1,121 @@
+"""All that the scikit-learn estimator needs of the models: reading data, fitting and scoring.
+
+A GPLVM has many local optima, so a fit begins with short pilot fits from several starts. Those see
+only a sample of the rows, on the leading principal components, so their cost does not grow with
+the data. The pilot with the highest bound places every row, and the real fit goes on from there.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from psistats.arrays import Array
+from psistats.covariances.base import Kernel
+from psistats.covariances.kernels import RBF
+from psistats.inputs import as_inputs, read_inputs
+from psistats.machine import one_blas_thread
+from psistats.models.data.arguments import read_data
+from psistats.models.data.observations import ColumnTotals, Observations
+from psistats.models.data.outputs import OutputTable, SparseRows, centred, read_outputs, row_blocks
+from psistats.models.gplvm import BayesianGPLVM
+from psistats.models.inference.latent import Prior
+from psistats.models.inference.likelihood import variational_expectations
+from psistats.models.optimize import diagnosis, schedule
+from psistats.models.starts import manifolds
+from psistats.psicomp import PSICOMP
+
+__all__ = ["STARTS", "OutputTable", "Recipe", "as_table", "mean_score", "read_matrix"]
+
+STARTS = list(manifolds.METHODS)
+_PILOT_ROWS, _PILOT_ITERATIONS = 2000, 30
+_PLACING_STEPS = 8  # A row's first latent point need not be exact.
+_LEAST_ROWS_FOR_MANIFOLDS = 30  # Fewer have no neighbourhoods to go by.
+_FIRST_VARIANCE = 0.01  # More would blur the neighbourhoods that a start has found.
+_WORDING = diagnosis.Wording("X", "or try another init or random_state", "Fit again")
+
+
+def read_matrix(X: Any) -> Any:
+    """``X`` as a NumPy array with NaN for the gaps, or as a sparse matrix. It shares no memory."""
+    outputs = read_outputs("X", X, may_borrow=False)
+    return outputs.matrix if isinstance(outputs, SparseRows) else outputs
+
+
+def as_table(matrix: Any) -> OutputTable:
+    """The result of `read_matrix` in the form that a model takes without reading it again."""
+    is_dense = isinstance(matrix, np.ndarray)
+    return OutputTable("X", matrix if is_dense else SparseRows("X", matrix, copy=False))
+
+
+@dataclass
+class Recipe:
+    """The settings of one fit. ``init`` is "auto", one of `STARTS`, or the first latent means."""
+
+    columns: int
+    points: int
+    kernel: Kernel | None
+    init: str | Array
+    max_iters: int | None
+    per_column_noise: bool
+    backend: str | PSICOMP
+    verbose: bool
+    generator: np.random.Generator
+
+    def __post_init__(self) -> None:
+        self._seed = int(self.generator.integers(2**63))  # All models of the fit share it.
+
+    def fit(self, table: OutputTable) -> tuple[BayesianGPLVM, str]:
+        """The fitted model, and the name of its start."""
+        data = read_data(table)
+        name, start = "given", {"X": self.init}
+        if isinstance(self.init, str):
+            with one_blas_thread():
+                name, start = self._choose_start(data, self.init)
+        model = self._build(data, per_column_noise=self.per_column_noise, **start)
+        options = schedule.options_for_a_picture(data.total_rows, self.max_iters)
+        with diagnosis.worded(_WORDING):
+            model.optimize(messages=self.verbose, **options)
+        return model, name
+
+    def _choose_start(self, data: Observations, init: str) -> tuple[str, dict[str, Any]]:
+        """The best start's name, and the model's arguments for it."""
+        names = [init]
+        if init == "auto":
+            names = STARTS if data.total_rows >= _LEAST_ROWS_FOR_MANIFOLDS else ["pca"]
+        sample = scores = manifolds.principal_scores(data, self.columns, self.generator)
+        if self.verbose:
+            print(f"Trying the starts {', '.join(names)}", flush=True)
+        if len(scores) > _PILOT_ROWS:
+            sample = scores[np.sort(self.generator.choice(len(scores), _PILOT_ROWS, replace=False))]
+        pilots = self._fit_pilots(read_data(sample), names)
+        name, pilot = max(pilots.items(), key=lambda item: item[1].log_likelihood())
+        placed = pilot.infer_newX(scores, max_iters=_PLACING_STEPS)
+        shared = {"kernel": pilot.kern.to_kernel(), "Z": pilot.Z.values}
+        return name, {"X": placed.mean, "X_variance": placed.variance, **shared}
+
+    def _fit_pilots(self, scores: Observations, names: list[str]) -> dict[str, BayesianGPLVM]:
+        pilots = {}
+        for name in names:
+            X, lengths = manifolds.latent_points(name, scores, self.columns, self.generator)
+            kernel = RBF(scores.mean_square, lengths) if self.kernel is None else self.kernel
+            pilots[name] = self._build(scores, X=X, kernel=kernel)
+            with diagnosis.worded(None):  # The real fit will warn of any fault.
+                pilots[name].optimize("lbfgsb", max_iters=_PILOT_ITERATIONS)
+        return pilots
+
+    def _build(self, data: Any, **start: Any) -> BayesianGPLVM:
+        start = {"kernel": self.kernel, "X_variance": _FIRST_VARIANCE, **start}
+        return BayesianGPLVM(
+            data, self.columns, self.points, backend=self.backend, seed=self._seed, **start
+        )
+
+
+def mean_score(model: BayesianGPLVM, table: Any) -> float:
+    """The mean over a table's rows of E log p(y | f) - KL(q(x) ‖ p(x)), at each one's best q(x)."""
+    rows, errors = read_inputs(model.infer_newX(table)), np.zeros(len(table.counts))
+    for block in row_blocks(table.Y):
+        mean, variance = model.predict(as_inputs(rows.cut(block)), include_noise=False)
+        errors += np.nansum(centred(table.Y, block, mean) ** 2 + variance, axis=0)
+    totals = ColumnTotals(table.counts, squares=0 * errors, log_scales=0 * errors)
+    expectation = variational_expectations(totals, 1 / model.likelihood.variance.values, errors)[0]
+    return float(expectation - Prior().kl(rows, rows.zeros()).sum()) / len(table.Y)

@@ -1,0 +1,1 @@
+"""The variational bound as a function of plain arrays. Start at `objective`."""

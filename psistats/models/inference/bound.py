@@ -1,0 +1,112 @@
+"""The part of the bound that the inducing variables enter, from the sums of psi-statistics:
+
+    E log p(Y | F) - KL(q(u) ‖ p(u))
+
+`collapsed` takes the best q(u) for those sums (Titsias and Lawrence, 2010). `Uncollapsed` takes a
+given one, which makes this a sum over rows that a minibatch can estimate (Hensman et al., 2013).
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+
+from psistats.arrays import Array
+from psistats.memory import floats
+from psistats.models.data.observations import ColumnTotals, Observations
+from psistats.models.inference.inducing import InducingPosterior, WhitenedSums, patterns_at_once
+from psistats.models.inference.jitter import EPSILON, KuuFactor, jitters_to_try
+from psistats.models.inference.likelihood import gradient_for_sums, variational_expectations
+from psistats.models.inference.sums import Sums
+from psistats.rows import diagonal
+
+
+class Collapsed(NamedTuple):
+    value: float
+    dsums: Sums
+    dKuu: Array  # (M, M)
+    dnoise: Array  # (D,)
+    posterior: InducingPosterior
+    trace_term: float  # Σ β (psi0 - tr A) / 2, the cost of what the inducing points do not explain
+
+
+def working_bytes(points: int, data: Observations, is_collapsed: bool) -> int:
+    """The most memory that either form needs for M ``points``, beside the sums."""
+    patterns = len(data.pattern_sizes)
+    held = min(patterns, patterns_at_once(points)) if is_collapsed else patterns
+    return floats(points**2 * (10 + 8 * held) + 12 * points * len(data.pattern))
+
+
+def collapsed(
+    sums: Sums, Kuu: Array, noise: Array, jitter: float | None, data: Observations
+) -> Collapsed:
+    """The value at the best q(u), and its gradients. That for psi2 is written over psi2."""
+    if not all(np.isfinite([array.min(), array.max()]).all() for array in (*sums, Kuu)):
+        raise np.linalg.LinAlgError("the psi-statistics or Kuu overflow at these parameters")
+    for amount in jitters_to_try(Kuu, jitter, data.total_rows):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return _collapsed(sums, KuuFactor(Kuu, amount), noise, data)
+    raise np.linalg.LinAlgError(
+        f"the Cholesky factorisation fails with any reasonable jitter, at a noise variance of "
+        f"{noise.min():.3g} and a kernel variance of {Kuu.diagonal().mean():.3g}"
+    )
+
+
+def _collapsed(sums: Sums, factor: KuuFactor, noise: Array, data: Observations) -> Collapsed:
+    beta = np.broadcast_to(1 / noise, data.pattern.shape)
+    # Once the rounding in β A rivals the I of I + β A, the value is noise and mostly too high.
+    rounding = EPSILON * np.max(diagonal(sums.psi2) @ factor.inverse_T**2, axis=1)
+    if np.max(beta * rounding[data.pattern]) > 1:
+        raise np.linalg.LinAlgError("Kuu is too near singular")
+
+    whitened, pattern_beta = WhitenedSums.of(sums, factor, data), np.bincount(data.pattern, beta)
+    unexplained = sums.psi0 - diagonal(whitened.A).sum(axis=1)  # (K,): psi0 - tr A
+    doubled_dKuu = np.zeros(factor.L.shape)  # It comes to Σ (I - S - m mᵀ - β A) over the outputs.
+    for patterns, _ in data.pattern_groups(patterns_at_once(len(factor.L))):
+        doubled_dKuu -= np.tensordot(pattern_beta[patterns], whitened.A[patterns], 1)
+    posterior = InducingPosterior(factor, whitened, noise, data)
+
+    # Nothing can fail from here on, so psi2 will not be needed for another jitter.
+    for patterns, summed, weighted in posterior.moment_gaps():
+        doubled_dKuu += summed
+        sums.psi2[patterns] = weighted
+    # At the best q(u), the squared errors are these plus tr(I - S - m mᵀ) / β. That trace cancels
+    # against the same one in the KL term, which leaves only its log determinant.
+    errors = data.totals.squares + (unexplained[data.pattern] - posterior.explained)
+    expectation, dlog_noise = variational_expectations(data.totals, beta, errors)
+    return Collapsed(
+        value=expectation - float(posterior.log_det) / 2,
+        dsums=gradient_for_sums(posterior, data.pattern, sums.psi2),
+        dKuu=factor.dKuu(doubled_dKuu),
+        dnoise=beta * (dlog_noise + posterior.gap_traces() / 2),
+        posterior=posterior,
+        trace_term=float(pattern_beta @ unexplained / 2),
+    )
+
+
+class Uncollapsed:
+    """The value at a given q(u), which is held whitened so that it stays apt as the kernel moves.
+
+    Its gradient for the sums, ``dsums``, is known before the sums are. So one pass over the rows
+    gives both those and the gradients for the parameters.
+    """
+
+    def __init__(self, posterior: InducingPosterior) -> None:
+        self._posterior = posterior
+        self._gaps = np.concatenate([weighted for _, _, weighted in posterior.moment_gaps()])
+        self.dsums = gradient_for_sums(posterior, posterior.pattern, self._gaps.copy())
+
+    def value(self, sums: WhitenedSums, psi0: Array, totals: ColumnTotals) -> tuple[float, Array]:
+        """The value for rows with these sums, and its gradient (D,) for the noise variances."""
+        posterior = self._posterior
+        errors = totals.squares + psi0[posterior.pattern]
+        errors -= 2 * np.einsum("dm,dm->d", posterior.means, sums.c) + posterior.gap_traces(sums.A)
+        expectation, dlog_noise = variational_expectations(totals, posterior.beta, errors)
+        return expectation - posterior.kl(), posterior.beta * dlog_noise
+
+    def dKuu(self, sums: WhitenedSums) -> Array:
+        """The gradient for Kuu, which enters only through the factor that whitens the sums."""
+        posterior = self._posterior
+        of_psi2 = np.tensordot(self._gaps, sums.A, ([0, 1], [0, 1]))
+        lower = np.tril(of_psi2 + (posterior.beta[:, None] * posterior.means).T @ sums.c)
+        return posterior.factor.dKuu(-lower - np.tril(lower, -1).T)

@@ -1,0 +1,202 @@
+"""What a model maximises: the evidence lower bound,
+
+    E log p(Y | F) - KL(q(u) ‖ p(u)) - KL(q(X) ‖ p(X)).
+
+`sums` adds the psi-statistics up over the rows, `bound` turns those sums into the first two terms,
+and `latent` gives the third.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psistats.arrays import Array, Indices, require
+from psistats.covariances.base import Kernel
+from psistats.errors import ParameterError
+from psistats.labels import Names
+from psistats.models.data.observations import ColumnTotals, Observations
+from psistats.models.inference import bound
+from psistats.models.inference.inducing import InducingPosterior, WhitenedSums
+from psistats.models.inference.jitter import KuuFactor, jitter_for_a_step
+from psistats.models.inference.kernel import KernelTemplate, relevance
+from psistats.models.inference.latent import Latent, with_covariates
+from psistats.models.inference.parameters import ALL, Parameters
+from psistats.models.inference.sums import RowSums, Sums
+from psistats.prediction.process import Process
+from psistats.psicomp import PSICOMP, engine_of
+from psistats.rows import Rows
+
+# An evaluation raises these at parameters that are merely bad. Any other error is a fault.
+BAD_STEP = ParameterError, np.linalg.LinAlgError
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The collapsed bound at some parameters, which nobody may edit afterwards."""
+
+    objective: "Objective"
+    parameters: Parameters
+    value: float
+    gradients: Parameters | None  # None once they have been dropped to save memory
+    posterior: InducingPosterior
+    kernel: Kernel  # the model's kernel, or the mixture of RBFs that stood in for it
+    trace_term: float
+
+    def without_gradients(self) -> "Evaluation":
+        return replace(self, gradients=None)
+
+    @functools.cached_property
+    def process(self) -> Process:
+        """The fitted GP, in the form that `psistats.predict` reads."""
+        data, Z = self.objective.data, self.parameters.Z
+        trend = np.zeros((Z.shape[1] + 1, len(data.pattern)))
+        trend[-1] = data.offset
+        reductions, which = self.posterior.variance_reductions()
+        return Process(
+            kernel=self.kernel,
+            Z=Z.copy(),
+            weights=np.ascontiguousarray(self.posterior.weights.T),
+            factor=np.ascontiguousarray(self.posterior.factor.L),
+            cores=reductions,
+            noise=self.parameters.noise.squeeze().copy(),
+            pattern=which,
+            trend=trend,
+            names=self.objective.column_names,
+        )
+
+
+class Estimate(NamedTuple):
+    """What a batch says of the whole data. Only its own rows' gradients are not scaled up."""
+
+    value: float
+    gradients: Parameters
+    sums: WhitenedSums
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The bound as a function of the `Parameters`. All ranks call its methods together."""
+
+    data: Observations
+    latent: Latent
+    template: KernelTemplate
+    psicomp: PSICOMP
+    jitter: float | None
+
+    def value_and_grad(self, parameters: Parameters, wanted: frozenset[str] = ALL) -> Evaluation:
+        """The bound on all rows, at the best q(u). Gradients not ``wanted`` may be incomplete."""
+        data, gradients = self.data, parameters.zeros()
+        with data.ranks.together(), np.errstate(all="ignore"):
+            data.require_unchanged()
+            rows = self.row_sums(parameters, bound.working_bytes(len(parameters.Z), data, True))
+            sums = Sums(*data.ranks.sum(*rows.forward()))
+            found = bound.collapsed(sums, rows.Kuu(), parameters.noise, self.jitter, data)
+            shared = rows.backward(found.dsums, gradients.rows, wanted)
+            value, dnoise = -self.latent.kl(parameters, gradients, rows.blocks), 0 * found.dnoise
+            if data.ranks.rank == 0:  # Every rank has these terms, and they must be counted once.
+                rows.add_Kuu_gradients(found.dKuu, shared)
+                value, dnoise = value + found.value, found.dnoise
+            total, dtheta, dZ, dnoise = self._finite_sums(value, shared.theta, shared.Z, dnoise)
+        self._fill_shared(gradients, dtheta, dZ, dnoise)
+        return Evaluation(
+            self,
+            parameters,
+            float(total),
+            gradients,
+            found.posterior,
+            rows.kernel,
+            found.trace_term,
+        )
+
+    def estimate(
+        self, parameters: Parameters, q_sums: WhitenedSums, scale: float, wanted: frozenset[str]
+    ) -> Estimate:
+        """The bound at the q(u) that is best for ``q_sums``, from one pass over a `batch`.
+
+        The whole data has ``scale`` times as many rows as the batch.
+        """
+        data, gradients = self.data, parameters.zeros()
+        with data.ranks.together():
+            rows, factor = self._for_a_step(parameters)
+            spare = q_sums._replace(A=q_sums.A.copy())
+            terms = bound.Uncollapsed(InducingPosterior(factor, spare, parameters.noise, data))
+            own, shared = rows.single_pass(terms.dsums, gradients.rows, wanted)
+            sums = WhitenedSums.of(own, factor, data)
+            for array in sums.A, sums.c, shared.theta, shared.Z:
+                array *= scale
+            rows.add_Kuu_gradients(terms.dKuu(sums), shared)
+            kl = self.latent.kl(parameters, gradients, rows.blocks)
+            by_rows = (scale * part for part in (kl, own.psi0, *data.local_totals()[0]))
+            dtheta, dZ, A, c, total_kl, psi0, *totals = self._finite_sums(
+                shared.theta, shared.Z, sums.A, sums.c, *by_rows
+            )
+        value, dnoise = terms.value(WhitenedSums(A, c), psi0, ColumnTotals(*totals))
+        self._fill_shared(gradients, dtheta, dZ, dnoise)
+        return Estimate(value - float(total_kl), gradients, WhitenedSums(A, c))
+
+    def whitened_sums(self, parameters: Parameters) -> WhitenedSums:
+        """An estimate of the whole data's sums from this `batch`, for the first q(u) of a fit."""
+        rows, factor = self._for_a_step(parameters)
+        sums = WhitenedSums.of(rows.forward(), factor, self.data)
+        scale = self.data.total_rows / self.data.total(len(self.data.Y))
+        return WhitenedSums(*self._finite_sums(scale * sums.A, scale * sums.c))
+
+    def batch(self, rows: Indices) -> "Objective":
+        """The objective on some of this process's rows. It takes a `Parameters.batch`."""
+        return replace(self, data=self.data.batch(rows), latent=self.latent.batch(rows))
+
+    def inputs(self, parameters: Parameters) -> Rows:
+        """What the kernel is given, (N, Q + C): the marginals of q(X), and the covariates."""
+        return with_covariates(self.latent.marginals(parameters), self.data.side.covariates)
+
+    @property
+    def column_names(self) -> Names:
+        """The names of the columns of `inputs` and of Z, if all of them have names."""
+        return self.data.side.after(self.latent.names)
+
+    def relevance(self, parameters: Parameters, standardized: bool) -> Array:
+        """(Q,): how much each column of X matters."""
+        columns, units = len(self.latent.deviations), np.ones(parameters.Z.shape[1])
+        if standardized:
+            units[:columns] = self.latent.deviations
+        return relevance(self.template.at(parameters.theta), units)[:columns]
+
+    def row_sums(self, parameters: Parameters, reserved: int, by_row: bool = False) -> RowSums:
+        """Prepares the sums at these parameters, or raises a `ParameterError`."""
+        kernel, Z, prior = self.template.at(parameters.theta), parameters.Z, self.latent.prior
+        try:
+            require("Z", Z, "finite")
+            require("likelihood.variance", parameters.noise, "finite and positive")
+            kernel.flatten(Z.shape[1])
+            if prior and parameters.rows:
+                prior.require_finite_kl(parameters.rows)
+        except ValueError as error:
+            raise ParameterError(str(error)) from None
+        return RowSums(
+            engine_of(self.psicomp),
+            kernel,
+            Z,
+            self.inputs(parameters),
+            self.data,
+            reserved=reserved,
+            is_certain=self.latent.is_certain,
+            by_row=by_row,
+        )
+
+    def _for_a_step(self, parameters: Parameters) -> tuple[RowSums, KuuFactor]:
+        rows = self.row_sums(parameters, bound.working_bytes(len(parameters.Z), self.data, False))
+        Kuu = rows.Kuu()
+        return rows, KuuFactor(Kuu, jitter_for_a_step(Kuu, self.jitter, self.data.total_rows))
+
+    def _fill_shared(self, gradients: Parameters, dtheta: Array, dZ: Array, dnoise: Array) -> None:
+        """Adds up the gradients for each use of a kernel's leaf, and of a shared noise variance."""
+        gradients.theta[:], gradients.Z[:] = np.bincount(self.template.places, dtheta), dZ
+        gradients.noise[:] = dnoise.reshape(len(gradients.noise), -1).sum(axis=1)
+
+    def _finite_sums(self, *parts: Any) -> list[Array]:
+        totals = self.data.ranks.sum(*parts)
+        if not all(np.isfinite(total).all() for total in totals):
+            raise np.linalg.LinAlgError("the bound or its gradient overflows at these parameters")
+        return totals

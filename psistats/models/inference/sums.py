@@ -1,0 +1,188 @@
+"""The sums of psi-statistics that the bound needs, and their gradients, in blocks of rows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psistats.arrays import Array
+from psistats.covariances.base import Kernel
+from psistats.engine import Engine
+from psistats.memory import OVERHEAD, Memory, floats
+from psistats.models.data.observations import Observations
+from psistats.program.arguments import (
+    ROW_GRADIENTS,
+    STATISTICS,
+    SUMS,
+    USUAL_GRADIENTS,
+    Arguments,
+    Gradients,
+    Outputs,
+    Statistics,
+)
+from psistats.program.loop import Consumer, Saved
+from psistats.program.residence import Residence
+from psistats.rows import Rows, blocks
+
+_BY_ROW = ROW_GRADIENTS | {"psi1_weights", "psi2_weights"}
+
+
+class Sums(NamedTuple):
+    """Sums over the observed entries of Y, each over its noise scale; or the gradients for them."""
+
+    psi0: Array  # (K,), over the rows that have each pattern's columns
+    psi1: Array  # (D, M): Yᵀ psi1
+    psi2: Array  # (K, M, M), over the same rows as psi0
+
+
+class RowSums:
+    """Computes `Sums` for this process's rows of ``data``, whose ``inputs`` (N, Q + C) are given.
+
+    The caller's ``reserved`` bytes count against the memory limit. Only with ``by_row`` may
+    `row_values` be called.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        kernel: Kernel,
+        Z: Array,
+        inputs: Rows,
+        data: Observations,
+        *,
+        reserved: int,
+        is_certain: bool,
+        by_row: bool = False,
+    ) -> None:
+        weights = np.ones((len(data.Y), 1)) if by_row and data.weights is None else data.weights
+        self._data, self._arguments = data, Arguments.of(kernel, Z, inputs, data.values, weights)
+        self._program = engine.program(self._arguments, Outputs(psi1=SUMS, certain=is_certain))
+        self._mixture = mixture = self._program.formulas.mixture
+        # Kuu must come from the kernel whose statistics these are, or a fit could climb the gap.
+        self.kernel = kernel = mixture.kernel(kernel, self._arguments.theta) if mixture else kernel
+        self._saved: Saved | None = None
+        self._is_limited = bool(engine.budget.limit)
+        self.blocks: list[slice] = []  # The latest gradients were taken in these blocks of rows.
+        of_sums = len(Z) * (len(data.pattern) + len(data.pattern_sizes) * len(Z))
+        of_Kuu = (10 + 2 * len(kernel.leaves())) * len(Z) * sum(Z.shape)
+        of_kl = 4 + 7 * Z.shape[1]
+        memory = Memory(
+            fixed=reserved + floats(of_sums + of_Kuu) + 4 * OVERHEAD,
+            per_row=floats(of_kl) + data.bytes_to_read_a_row,
+        )
+        if self._is_limited:  # Planning refuses a limit that is too low, before memory is taken.
+            wanted = _BY_ROW | {STATISTICS} if by_row else USUAL_GRADIENTS
+            self._program.plan(self._arguments, caller=memory, wanted=wanted)
+        self._memory, self._residence = (
+            memory,
+            Residence(self._program, self._arguments, memory, data),
+        )
+
+    def forward(self) -> Sums:
+        return self._residence.run(self._forward)
+
+    def backward(self, dsums: Sums, drows: Rows | None, wanted: frozenset[str]) -> Gradients:
+        """The gradients for theta and Z. Those for the rows are written to ``drows``.
+
+        Those that are not ``wanted`` are left at 0.
+        """
+        return self._residence.run(
+            lambda arguments, memory: self._backward(arguments, memory, dsums, drows, wanted, None)
+        )
+
+    def single_pass(
+        self, dsums: Sums, drows: Rows | None, wanted: frozenset[str]
+    ) -> tuple[Sums, Gradients]:
+        """`forward` and `backward` at once, for a caller that knows ``dsums`` beforehand."""
+        if self._is_limited:  # Two passes hold less at a time.
+            return self.forward(), self.backward(dsums, drows, wanted)
+
+        def both(arguments: Arguments, memory: Memory) -> tuple[Sums, Gradients]:
+            sums = self._zeros()
+            return sums, self._backward(arguments, memory, dsums, drows, wanted, sums)
+
+        return self._residence.run(both)
+
+    def row_values(self, dsums: Sums, drows: Rows) -> Array:
+        """(N,): each row's part of the sums' inner product with ``dsums``. It fills ``drows``."""
+        weights: Any = self._arguments.psi2_weights
+        upstream, values = self._upstream(dsums), np.empty(len(drows.mean))
+
+        def take(block: slice, results: list[Any]) -> None:
+            gradients, statistics = Gradients.split(results)
+            self._take_rows(block, gradients, drows)
+            # The sums are linear in their weights, so a row's part is its weights × their gradient.
+            values[block] = upstream.psi0[block] * statistics.psi0
+            values[block] += np.einsum("nd,nd->n", gradients.psi1_weights, self._data.values[block])
+            values[block] += np.einsum("nk,nk->n", gradients.psi2_weights, weights[block])
+
+        self._program.single_pass(self._arguments, upstream, _BY_ROW, Consumer(take, self._memory))
+        return values
+
+    def Kuu(self) -> Array:
+        return self.kernel.covariance(self._arguments.Z, None)
+
+    def add_Kuu_gradients(self, dKuu: Array, into: Gradients) -> None:
+        """Carries the gradient for Kuu back to theta and Z."""
+        dtheta = self.kernel.covariance_vjp(dKuu, self._arguments.Z, None, into.Z, into.Z)
+        mixture = self._mixture
+        into.theta[...] += mixture.vjp(self._arguments.theta, dtheta) if mixture else dtheta
+
+    def _forward(self, arguments: Arguments, memory: Memory) -> Sums:
+        sums = self._zeros()
+        consumer = Consumer(lambda block, found: self._add(block, Statistics(*found), sums), memory)
+        _, self._saved = self._program.forward(arguments, keep=True, consumer=consumer)
+        return sums
+
+    def _backward(
+        self,
+        arguments: Arguments,
+        memory: Memory,
+        dsums: Sums,
+        drows: Rows | None,
+        wanted: frozenset[str],
+        sums: Sums | None,
+    ) -> Gradients:
+        """With ``sums``, the same pass adds the statistics to them."""
+        shared = Gradients(theta=np.zeros(arguments.theta.shape), Z=np.zeros(arguments.Z.shape))
+        self.blocks = []
+
+        def take(block: slice, results: list[Any]) -> None:
+            gradients, statistics = Gradients.split(results)
+            for total, part in (shared.theta, gradients.theta), (shared.Z, gradients.Z):
+                total += 0.0 if part is None else part
+            self._take_rows(block, gradients, drows)
+            if sums:
+                self._add(block, statistics, sums)
+
+        wanted &= USUAL_GRADIENTS if drows else USUAL_GRADIENTS - ROW_GRADIENTS
+        upstream, consumer = self._upstream(dsums), Consumer(take, memory)
+        if sums:
+            self._program.single_pass(arguments, upstream, wanted, consumer)
+        else:
+            self._program.backward(arguments, upstream, wanted, self._saved, consumer)
+        return shared
+
+    def _zeros(self) -> Sums:
+        points, patterns = len(self._arguments.Z), len(self._data.pattern_sizes)
+        psi1 = np.zeros((len(self._data.pattern), points))
+        return Sums(np.zeros(patterns), psi1, np.zeros((patterns, points, points)))
+
+    def _add(self, block: slice, part: Statistics, sums: Sums) -> None:
+        weights = self._data.weights
+        sums.psi0[...] += part.psi0.sum() if weights is None else part.psi0 @ weights[block]
+        sums.psi1[...] += part.psi1[:, 0]
+        sums.psi2[...] += part.psi2
+
+    def _take_rows(self, block: slice, gradients: Gradients, drows: Rows | None) -> None:
+        self.blocks.append(block)
+        for name, target in drows.arrays().items() if drows else ():
+            found = getattr(gradients, name)  # Its further columns are those of the covariates.
+            target[block] = 0.0 if found is None else found[:, : target.shape[1]]
+
+    def _upstream(self, dsums: Sums) -> Statistics:
+        """The same gradients in the shapes of a program's results, where psi0 is by row."""
+        weights, dpsi0 = self._data.weights, np.full(len(self._data.Y), dsums.psi0[0])
+        if weights is not None:
+            for block in blocks(len(dpsi0), 1 + OVERHEAD // floats(len(self._data.pattern))):
+                dpsi0[block] = weights[block] @ dsums.psi0
+        return Statistics(dpsi0, dsums.psi1[:, None], dsums.psi2)

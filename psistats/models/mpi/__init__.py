@@ -1,0 +1,1 @@
+"""Shares the rows of a model among MPI ranks."""

@@ -1,0 +1,56 @@
+"""What the work on new rows is given: the rows, and the fitted GP."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psistats.arrays import Array
+from psistats.models.data.observations import SideInformation
+from psistats.models.inference.latent import Prior
+from psistats.models.inference.objective import Evaluation
+from psistats.psicomp import engine_of
+from psistats.rows import Rows
+
+_LANDMARKS = 2000
+_USUAL_BYTES = 2**26  # New rows are taken in blocks that need at most about this much memory.
+
+
+class NewRows(NamedTuple):
+    """Their outputs (N, D), with NaN for the gaps, and all else that is known of them."""
+
+    Y: Any
+    side: SideInformation
+    prior: Prior  # with a mean and a variance for each row
+
+    def cut(self, rows: Any) -> "NewRows":
+        return NewRows(self.Y[rows], self.side.cut(rows), self.prior.cut(rows))
+
+
+class FittedGP:
+    """A fitted model, with Q latent ``columns``. All ranks construct it together.
+
+    Its ``landmarks`` (L, Q + C) are the inputs of some training rows, evenly spaced through the
+    data. New rows start from those.
+    """
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        self.objective, self.parameters = evaluation.objective, evaluation.parameters
+        self.posterior, self.process = evaluation.posterior, evaluation.process
+        self.columns = len(self.objective.latent.deviations)
+        self.budget, data = engine_of(self.objective.psicomp).budget, self.objective.data
+        self.offset, count = data.offset, min(data.total_rows, _LANDMARKS)
+        chosen = np.arange(count) * data.total_rows // count
+        inputs = self.objective.inputs(self.parameters).arrays().values()
+        self.landmarks = Rows(*(data.pick(array, chosen) for array in inputs))
+
+    def features(self, X: Array) -> Array:
+        """(N, M): k(x, Z) at certain inputs (N, Q + C)."""
+        return self.process.kernel.covariance(X, self.process.Z)
+
+    def means(self, X: Array) -> Array:
+        """(N, D): the predicted means at certain inputs, without the cost of their variances."""
+        return self.features(X) @ self.process.weights + self.offset
+
+    def rows_at_once(self, bytes_for_a_row: int, parts: int = 4) -> int:
+        """How many such rows fit in one of so many equal ``parts`` of the memory budget."""
+        return self.budget.rows(bytes_for_a_row, _USUAL_BYTES, parts)

@@ -1,0 +1,86 @@
+"""Recognises fits that have ended without being of use, and names the remedy."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
+
+from psistats.errors import FitWarning, warn
+from psistats.models.data.residuals import Residuals
+from psistats.models.inference.objective import Evaluation
+
+_ALL_NOISE = 0.9  # Noise that takes this share of the data's variance leaves no signal.
+_RELEVANT = 0.1  # A dimension is in use if it has this share of the greatest relevance.
+_MOST_TRACE_TERM = 0.1  # This is in nats for each observed value.
+
+
+class Wording(NamedTuple):
+    """The words of a warning that depend on the interface that the user called."""
+
+    data: str = "Y"
+    other_starts: str = (
+        "start from a lower noise_variance and a kernel on the data's scale, or call "
+        "optimize_restarts"
+    )
+    rebuild: str = "Build the model"
+
+
+_wording = ContextVar[Wording | None]("psistats_wording", default=Wording())  # noqa: B039
+
+
+@contextlib.contextmanager
+def worded(wording: Wording | None) -> Iterator[None]:
+    """Fits in this block and thread warn in these words, or with None are not diagnosed."""
+    token = _wording.set(wording)
+    try:
+        yield
+    finally:
+        _wording.reset(token)
+
+
+def diagnose(fitted: Evaluation) -> None:
+    """Warns of the first fault that it finds. All ranks come to the same verdict."""
+    words = _wording.get()
+    if words and (fault := _explains_nothing(fitted, words) or _lacks_points(fitted, words)):
+        warn(fault, FitWarning)
+
+
+def _explains_nothing(fitted: Evaluation, words: Wording) -> str | None:
+    data, noises = fitted.objective.data, fitted.parameters.noise
+    counts, variances = data.totals.counts, Residuals(data).mean_squares()
+    if len(noises) == 1:
+        variances = np.full(len(counts), np.average(variances, weights=counts))
+    noises = noises * data.typical_noise_scale
+    if not variances.all() or np.any(noises < _ALL_NOISE * variances):
+        return None
+    # A weak signal in many rows is real, and shows as a bound above that of noise alone.
+    if fitted.value > -counts @ (np.log(2 * np.pi * variances) + 1) / 2:
+        return None
+    return (
+        f"the fit explains nothing: its noise variance is {noises.mean():.3g}, and the data's "
+        f"variance is {variances.mean():.3g}. Unless {words.data} is pure noise, standardise its "
+        f"columns, {words.other_starts}"
+    )
+
+
+def _lacks_points(fitted: Evaluation, words: Wording) -> str | None:
+    data, points, leaves = fitted.objective.data, len(fitted.parameters.Z), fitted.kernel.leaves()
+    if points >= data.total_rows or not any(leaf.is_nonlinear for leaf in leaves):
+        return None
+    relevance = fitted.objective.relevance(fitted.parameters, standardized=True)
+    relevant = int(np.sum(relevance > _RELEVANT * relevance.max()))
+    cost = fitted.trace_term / data.count
+    if points <= 2 * relevant:  # A curve needs two points beside the centre; a plane needs one.
+        reason = f"they cannot describe a curve in each of the {relevant} dimensions in use"
+    elif cost > _MOST_TRACE_TERM and not any(leaf.is_white_noise for leaf in leaves):
+        reason = (
+            f"what they miss of the process costs {cost:.2g} nats for each value of {words.data}"
+        )
+    else:
+        return None
+    return (
+        f"the bound is held down by having only {points} inducing points: {reason}. "
+        f"{words.rebuild} with more, such as num_inducing={3 * points}"
+    )

@@ -1,0 +1,135 @@
+"""Stochastic variational inference: maximises the bound a minibatch of rows at a time.
+
+One step estimates the bound's gradients from a batch, and then moves three things. q(u) takes a
+natural step, which is a running average of its whitened sums. The batch's own rows of q(X) take
+natural steps. The kernel's parameters, Z and the noise take a step of Adam.
+"""
+
+import math
+
+import numpy as np
+
+from psistats.arrays import Array, Indices
+from psistats.models.inference.kernel import shortest_lengthscales
+from psistats.models.inference.objective import BAD_STEP
+from psistats.models.inference.parameters import Parameters
+from psistats.models.optimize import natural
+from psistats.models.optimize.fit import Ending, Fit
+from psistats.models.optimize.lbfgs import MAX_ITERS_REACHED
+
+_ADAM_RATE, _INDUCING_RATE, _ROW_RATE = 0.03, 0.3, 0.7
+_ROWS_A_POINT = 60  # The running average of q(u) spans at least this many rows for each point.
+_LAST_COOLING = 0.02  # The rates fall to this share over the second half of the steps.
+_STEPS_COMPARED = 20  # The estimates of at least this many steps are averaged to judge progress.
+_RECOVERY = 1.2  # Halved rates grow back by this factor each time that the bound has risen.
+_STEPS_TO_SETTLE = 500
+
+
+class Svi:
+    """The optimiser "minibatch", whose ``max_iters`` counts passes over the rows."""
+
+    name, unit = "Minibatches", "passes"
+
+    def __init__(self, max_iters: int, batch_size: int, generator: np.random.Generator) -> None:
+        self.max_iters, self._batch_size, self._generator = max_iters, batch_size, generator
+
+    def maximize(self, fit: Fit) -> Ending:
+        data, first_bound = fit.objective.data, fit.best.value
+        batches = math.ceil(data.total_rows / self._batch_size)  # in one pass
+        total, done, estimates, failures = self.max_iters * batches, 0, [], fit.failures
+        state = _State(fit, batches, self._generator)
+        for _ in range(self.max_iters):
+            for rows in np.array_split(self._generator.permutation(len(data.Y)), batches):
+                done += 1
+                cooling = min(1.0, 2 * (1 - done / total) + _LAST_COOLING)
+                estimates.append(state.try_step(np.sort(rows), cooling))
+                if fit.failures - failures == done == min(total, _STEPS_COMPARED):
+                    raise fit.last_failure  # No step has worked, so their length is not at fault.
+                fit.reach(state.parameters)
+                fit.save_if_due()
+                if done % batches == 0:
+                    if len(estimates) >= _STEPS_COMPARED:
+                        state.review(float(np.mean(estimates)))
+                        estimates.clear()
+                    fit.evaluations += 1
+                    fit.end_iteration()
+                fit.show(done % batches / batches, state.bound if state.bound > -math.inf else None)
+        fit.catch_up()
+        stalled = "Stalled: the passes did not improve the bound"
+        status = MAX_ITERS_REACHED if fit.best.value > first_bound else stalled
+        return Ending(status, is_settled=total >= _STEPS_TO_SETTLE)
+
+
+class _State:
+    """All that the steps change. A pass over the rows has so many ``batches``."""
+
+    def __init__(self, fit: Fit, batches: int, generator: np.random.Generator) -> None:
+        self._fit, self._batches, objective = fit, batches, fit.objective
+        self.parameters = parameters = fit.best.parameters.copy()
+        self.bound = -math.inf  # as the latest steps estimate it
+        self._last_sound = parameters.shared.copy()  # A failed step goes back to these.
+        self._rate_scale, self._adam = 1.0, _Adam()
+        self._spread = objective.data.moments(objective.inputs(parameters).mean, 1.0)[1]
+        count = len(objective.data.Y)
+        rows = np.sort(generator.permutation(count)[: math.ceil(min(1.0, 3 / batches) * count)])
+        self._q_sums = objective.batch(rows).whitened_sums(parameters.batch(rows))
+
+    def review(self, bound: float) -> None:
+        """Halves the rates if the estimated bound has fallen since the last review."""
+        has_risen, self.bound = bound > self.bound, bound
+        self._rate_scale = min(1.0, self._rate_scale * (_RECOVERY if has_risen else 0.5))
+
+    def try_step(self, rows: Indices, cooling: float) -> float:
+        """Takes a step on these rows, and returns their estimate of the bound."""
+        fit, here = self._fit, self.parameters.batch(rows)
+        batch = fit.objective.batch(rows)
+        try:
+            found = batch.estimate(here, self._q_sums, self._batches, fit.constraints.wanted)
+        except BAD_STEP as error:
+            fit.count_failure(error)
+            self.parameters.shared[:], self._rate_scale = self._last_sound, self._rate_scale / 2
+            return self.bound
+        self._last_sound = here.shared
+
+        batch_size = batch.data.total_rows / self._batches
+        share = min(_INDUCING_RATE, batch_size / (_ROWS_A_POINT * len(here.Z))) * cooling
+        self._q_sums = self._q_sums.toward(found.sums, max(share, 1 / self._batches))
+        prior, every, drows = batch.latent.prior, self.parameters.rows, found.gradients.rows
+        if prior and every and here.rows and drows:
+            longest = natural.longest_steps(here.rows, prior.variance)
+            moved = natural.natural_step(
+                here.rows, drows, _ROW_RATE * self._rate_scale**0.5, longest
+            )
+            every.put(rows, fit.constraints.project_rows(here.rows, moved, rows))
+        self._move_shared(found.gradients, _ADAM_RATE * cooling * self._rate_scale)
+        return found.value
+
+    def _move_shared(self, gradients: Parameters, rate: float) -> None:
+        """Positive parameters move by a factor, and Z by a share of the kernel's lengthscales."""
+        Z, theta, noise = self.parameters.Z, self.parameters.theta, self.parameters.noise
+        gradient = Parameters.of(
+            None, gradients.Z, theta * gradients.theta, noise * gradients.noise
+        )
+        step = gradient.with_flat(rate * self._adam.direction(gradient.flat))
+        kernel, project = self._fit.objective.template.at(theta), self._fit.constraints.project
+        width = np.minimum(self._spread, shortest_lengthscales(kernel, Z.shape[1]))
+        Z[:] = project("Z", Z, Z + width * step.Z)
+        theta[:] = project("theta", theta, theta * np.exp(step.theta))
+        noise[:] = project("noise", noise, noise * np.exp(step.noise))
+
+
+class _Adam:
+    """Adam's running averages (Kingma and Ba, 2015), with no epsilon, which would have units."""
+
+    _BETA_1, _BETA_2 = 0.9, 0.99
+
+    def __init__(self) -> None:
+        self._mean, self._square, self._steps = np.zeros(1), np.zeros(1), 0
+
+    def direction(self, gradient: Array) -> Array:
+        """The next step at a rate of 1. Its entries are at most about 1."""
+        self._steps += 1
+        self._mean = self._mean + (1 - self._BETA_1) * (gradient - self._mean)
+        self._square = self._square + (1 - self._BETA_2) * (gradient * gradient - self._square)
+        typical = np.sqrt(self._square / (1 - self._BETA_2**self._steps))
+        return self._mean / (1 - self._BETA_1**self._steps) / np.where(typical > 0, typical, 1.0)

@@ -1,0 +1,48 @@
+"""A fresh start for a restart: the first values of a new model, scattered at random."""
+
+import numpy as np
+
+from psistats.models.inference.latent import with_covariates
+from psistats.models.inference.objective import Objective
+from psistats.models.inference.parameters import Parameters
+from psistats.models.optimize.constraints import Constraints
+from psistats.models.starts.first_values import FirstValues
+
+_MEAN_SCATTER = 0.3  # Latent means are scattered by this many of their prior's deviations.
+_KERNEL_SCATTER = 0.5  # This is the deviation of the logarithm of each kernel parameter.
+
+
+def fresh_parameters(
+    objective: Objective, old: Parameters, constraints: Constraints, seed: list[int]
+) -> Parameters:
+    """New values that follow from ``seed``, and keep to the constraints that ``old`` meets."""
+    data, latent, new = objective.data, objective.latent, old.copy()
+    # Minibatches take the streams of random numbers that are below the number of ranks.
+    streams = data.ranks.size, data.ranks.size + 1 + data.ranks.rank
+    shared, own = (np.random.default_rng([*seed, stream]) for stream in streams)
+    first, rows = FirstValues(data, shared), latent.marginals(old)
+    if latent.measured:
+        rows, lengths = latent.measured, data.moments(latent.measured.mean, if_constant=1.0)[1]
+    elif prior := latent.prior:
+        on = None if rows.probability is None else np.full(rows.mean.shape, 0.5)
+        rows, lengths = first.latent_points(prior, rows.mean.shape[1])
+        rows.mean[...] += (
+            _MEAN_SCATTER * np.sqrt(prior.variance) * own.standard_normal(rows.mean.shape)
+        )
+        rows = rows._replace(probability=on)
+    if new.rows and old.rows:
+        new.rows.put(..., rows := constraints.project_rows(old.rows, rows))
+    inputs = with_covariates(rows, data.side.covariates).mean
+    new.Z[:] = constraints.project("Z", old.Z, first.inducing_points(inputs, len(old.Z)))
+    new.noise[:] = constraints.project("noise", old.noise, first.noise(len(old.noise) > 1))
+
+    centre, spread = data.moments(inputs, if_constant=1.0)
+    places = objective.template.places
+    kernel = objective.template.kernel.with_theta(old.theta[places])
+    kernel.rescale(
+        data.mean_square, np.append(lengths, spread[len(lengths) :]), centre**2 + spread**2
+    )
+    scatter = shared.lognormal(0, _KERNEL_SCATTER, len(places))
+    new.theta[places] = kernel.flatten(len(spread))[1] * scatter
+    new.theta[:] = constraints.project("theta", old.theta, new.theta)
+    return new

@@ -1,0 +1,85 @@
+"""Keeps a caller's weights, such as a model's data, on its GPU from one run to the next."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from psistats.backends.cuda.array_functions import DeviceFunctions
+from psistats.backends.cuda.gpu import SUM_BYTES, Gpu
+from psistats.backends.cuda.startup import StartsGpus
+from psistats.device import DeviceArray
+from psistats.errors import FallbackWarning, MemoryLimitError, warn
+from psistats.memory import Memory, floats
+from psistats.program.arguments import Arguments
+from psistats.program.program import Program
+from psistats.rows import blocks
+
+_UPLOAD_BYTES = 2**21  # Weights that are made on demand are sent in blocks of this size.
+_Result = TypeVar("_Result")
+
+# These are held beside their owners, so that no copy or pickle of an owner meets them.
+_copies = weakref.WeakKeyDictionary[Any, dict[Gpu, dict[str, Any]]]()
+_too_large = weakref.WeakSet[Any]()
+
+
+class Residence:
+    """Places the rows of ``arguments`` on the GPU, if ``program`` uses one and it has room.
+
+    The weights belong to ``owner``, and stay there for as long as that lives.
+    """
+
+    def __init__(self, program: Program, arguments: Arguments, memory: Memory, owner: Any) -> None:
+        self._program, self._arguments, self._memory = program, arguments, memory
+        self._owner = owner
+        self._on_gpu: tuple[Arguments, Memory] | None = None
+
+    def run(self, work: Callable[[Arguments, Memory], _Result]) -> _Result:
+        """Calls ``work`` with the arguments where they lie, and the memory that they take."""
+        try:
+            self._on_gpu = self._on_gpu or self._move_in()
+            if self._on_gpu:
+                return work(*self._on_gpu)
+        except MemoryError as error:
+            self._on_gpu = None
+            _copies.pop(self._owner, None)
+            _too_large.add(self._owner)
+            message = "Y does not fit on the GPU, so it is sent there in blocks at each evaluation"
+            warn(f"{message}: {error}", FallbackWarning)
+        if self._program.options.direct:  # Such a program sends all rows to the device at once.
+            return work(self._arguments.cut(slice(None)), self._memory)
+        return work(self._arguments, self._memory)
+
+    def _move_in(self) -> tuple[Arguments, Memory] | None:
+        program, arguments, count = self._program, self._arguments, len(self._arguments.mean)
+        dispatch, formulas = program.dispatch(count, ())
+        if not (isinstance(dispatch.backend, StartsGpus) and formulas.primitives and count):
+            return None
+        if formulas.forward(False).on_host_only or self._owner in _too_large:
+            return None
+        rows = arguments.rows.arrays()
+        weights = {name: getattr(arguments, name) for name in ("psi1_weights", "psi2_weights")}
+        weights = {name: array for name, array in weights.items() if array is not None}
+        # The gradient for psi0 has one more number for each row.
+        held = floats(count + sum(array.size for array in (rows | weights).values()))
+        if dispatch.settings.memory_limit:
+            try:  # As much again must be left over, or the blocks would be tiny.
+                program.plan(arguments, caller=self._memory.plus(Memory(2 * held + SUM_BYTES)))
+            except MemoryLimitError:
+                return None
+        gpu = dispatch.backend.gpu(dispatch.settings.device)
+        with gpu.session():
+            if gpu not in _copies.get(self._owner, ()):
+                _copies[self._owner] = {gpu: {k: _uploaded(v, gpu) for k, v in weights.items()}}
+            moved: Any = {name: gpu.packed(array) for name, array in rows.items()}
+        placed = arguments._replace(**moved, **_copies[self._owner][gpu])
+        return placed, self._memory.plus(Memory(held))
+
+
+def _uploaded(array: Any, gpu: Gpu) -> DeviceArray:
+    if hasattr(array, "dtype"):  # It is a real array, and not one that makes rows on demand.
+        return gpu.packed(array)
+    functions = DeviceFunctions(gpu)
+    whole = functions.zeros(array.shape)
+    for block in blocks(array.shape[0], max(1, _UPLOAD_BYTES // floats(array.shape[1]))):
+        functions.add_to(whole[block], gpu.packed(array[block]))
+    return whole
