@@ -56,3 +56,20 @@ def test_a_fit_that_has_hardly_begun_is_not_judged():
     model.optimize("minibatch", max_iters=3)
     with pytest.warns(FitWarning):
         model.optimize()
+
+
+@pytest.mark.filterwarnings("ignore::psistats.models.JitterWarning")
+@pytest.mark.parametrize("count", [1, 3])
+def test_huge_outliers_are_named(count):
+    Y = np.sin(X[:100] @ NOISE[:2])
+    Y[40 : 40 + count, 1] = 1e6 / np.arange(1, count + 1)
+    with pytest.warns(FitWarning, match="ruled by outliers: row 40 "):
+        BayesianGPLVM(Y, 2, 20, seed=0).optimize(max_iters=120)
+
+
+@pytest.mark.filterwarnings("ignore::psistats.models.JitterWarning")
+@pytest.mark.parametrize("points", [10, 30])
+def test_data_that_is_fitted_exactly_is_not_told_to_use_more_points(points):
+    model = BayesianGPLVM(np.tile(NOISE[:7], (10, 1)), 2, points, seed=0)
+    model.optimize(max_iters=300)
+    assert model.likelihood.variance[0] < 1e-5

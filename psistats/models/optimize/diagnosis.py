@@ -1,6 +1,7 @@
 """Recognises fits that have ended without being of use, and names the remedy."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -14,6 +15,10 @@ from psistats.models.inference.objective import Evaluation
 _ALL_NOISE = 0.9  # Noise that takes this share of the data's variance leaves no signal.
 _RELEVANT = 0.1  # A dimension is in use if it has this share of the greatest relevance.
 _MOST_TRACE_TERM = 0.1  # This is in nats for each observed value.
+_JITTER_SHARE = (
+    0.2  # If the jitter's own variance is this share of what is missed, it is the cause.
+)
+_MOST_OUTLIERS, _OUTLIERS_SHARE = 5, 0.9  # So few rows must not hold so much of the variance.
 
 
 class Wording(NamedTuple):
@@ -42,9 +47,27 @@ def worded(wording: Wording | None) -> Iterator[None]:
 
 def diagnose(fitted: Evaluation) -> None:
     """Warns of the first fault that it finds. All ranks come to the same verdict."""
-    words = _wording.get()
-    if words and (fault := _explains_nothing(fitted, words) or _lacks_points(fitted, words)):
-        warn(fault, FitWarning)
+    if words := _wording.get():
+        faults = (find(fitted, words) for find in (_has_outliers, _explains_nothing, _lacks_points))
+        if fault := next(filter(None, faults), None):
+            warn(fault, FitWarning)
+
+
+def _has_outliers(fitted: Evaluation, words: Wording) -> str | None:
+    data = fitted.objective.data
+    squares = [np.einsum("nd,nd->n", values, values) for _, values in Residuals(data)]
+    scale = 1.0 if data.side.noise_scale is None else data.side.noise_scale
+    by_row = np.concatenate([np.empty(0), *squares]) / scale
+    few, total = min(_MOST_OUTLIERS, data.total_rows // 20), data.total(by_row.sum())
+    own = [(by_row[row], data.first_row + row) for row in np.argsort(-by_row)[:few]]
+    worst = sorted(itertools.chain(*data.ranks.collect(own)), reverse=True)[:few]
+    if sum(square for square, _ in worst) <= _OUTLIERS_SHARE * total:
+        return None
+    return (
+        f"the fit is ruled by outliers: row {worst[0][1]} alone holds {worst[0][0] / total:.0%} of "
+        f"the variance of {words.data}. Drop such rows, write NaN for their wrong values, or "
+        "transform the data to lighter tails"
+    )
 
 
 def _explains_nothing(fitted: Evaluation, words: Wording) -> str | None:
@@ -72,9 +95,13 @@ def _lacks_points(fitted: Evaluation, words: Wording) -> str | None:
     relevance = fitted.objective.relevance(fitted.parameters, standardized=True)
     relevant = int(np.sum(relevance > _RELEVANT * relevance.max()))
     cost = fitted.trace_term / data.count
+    # At very low noise the trace term is the jitter's, and more points would only lower the noise.
+    jitter, precisions = fitted.posterior.factor.jitter, fitted.posterior.beta * data.totals.counts
+    of_jitter = (jitter.base + jitter.added) * precisions.sum() / data.typical_noise_scale / 2
+    is_costly = cost > _MOST_TRACE_TERM and of_jitter < _JITTER_SHARE * fitted.trace_term
     if points <= 2 * relevant:  # A curve needs two points beside the centre; a plane needs one.
         reason = f"they cannot describe a curve in each of the {relevant} dimensions in use"
-    elif cost > _MOST_TRACE_TERM and not any(leaf.is_white_noise for leaf in leaves):
+    elif is_costly and not any(leaf.is_white_noise for leaf in leaves):
         reason = (
             f"what they miss of the process costs {cost:.2g} nats for each value of {words.data}"
         )
