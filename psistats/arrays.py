@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from psistats import tensors
 from psistats.device import DeviceArray
+from psistats.errors import type_name
 from psistats.frames import data_columns
 
 Array = NDArray[np.float64]
@@ -62,7 +63,7 @@ def as_array(name: str, value: Any, device_ok: bool = False) -> Array:
     if array.dtype.kind == "O":
         for item in array.flat:
             if not isinstance(item, _REAL) or isinstance(item, np.timedelta64):
-                came = "text" if isinstance(item, str | bytes) else type(item).__name__
+                came = "text" if isinstance(item, str | bytes) else type_name(item)
                 raise TypeError(f"{name} holds {came} ({item!r}); expected real numbers")
     elif array.dtype.kind not in "biuf":
         came = _KINDS.get(array.dtype.kind, "other data")
@@ -116,7 +117,7 @@ def _require_numbers_inside(name: str, container: Any) -> None:
     if isinstance(item, list | tuple):
         raise ValueError(f"{name} is nested more than {_MOST_AXES} deep; expected an array")
     verb = "is of type" if type(item) is type(container) else "holds"
-    raise TypeError(f"{name} {verb} {type(item).__name__}; expected an array of numbers{remedy}")
+    raise TypeError(f"{name} {verb} {type_name(item)}; expected an array of numbers{remedy}")
 
 
 def as_shaped(

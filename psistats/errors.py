@@ -16,7 +16,7 @@ class FallbackWarning(RuntimeWarning):
 
 
 class ApproximationWarning(RuntimeWarning):
-    """Quadrature is used, a mixture misses its tolerance, or a predicted variance is inaccurate."""
+    """Quadrature is used, a mixture misses its tolerance, or a prediction may be inaccurate."""
 
 
 class JitterWarning(RuntimeWarning):
@@ -24,7 +24,7 @@ class JitterWarning(RuntimeWarning):
 
 
 class FitWarning(RuntimeWarning):
-    """A fit explains nothing, or has too few inducing points. The message gives the remedy."""
+    """A fit explains nothing, is ruled by outliers, or has too few inducing points."""
 
 
 class ParameterError(ValueError):
@@ -49,7 +49,7 @@ def type_name(value: object) -> str:
     """Its type for a message, with the package, since many libraries have an ``RBF`` too."""
     kind = type(value)
     package = str(kind.__module__).partition(".")[0]
-    return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
+    return kind.__name__ if package == "builtins" else f"{kind.__name__} (from {package})"
 
 
 def user_frame() -> tuple[FrameType, int]:

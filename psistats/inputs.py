@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from psistats import foreign, labels, tensors
 from psistats.arrays import Array, as_array, as_points, as_shaped, is_clean, require
 from psistats.device import DeviceArray, devices_of
+from psistats.errors import type_name
 from psistats.rows import Rows, blocks
 
 # What each array of independent inputs must be, in the order of Rows.
@@ -159,7 +160,7 @@ def read_inputs(q: Any, device_ok: bool = False) -> Rows:
         return rows
     if (found := foreign.read("inputs", q)) is None:
         raise TypeError(
-            f"q is of type {type(q).__name__}; expected psistats.Gaussian, SpikeAndSlab or "
+            f"q is of type {type_name(q)}; expected psistats.Gaussian, SpikeAndSlab or "
             "FullGaussian, or GPy's NormalPosterior or SpikeAndSlabPosterior"
         )
     return found

@@ -282,9 +282,9 @@ def test_later_edits_are_checked_too():
 
 def test_another_librarys_kernel_is_named_with_its_package():
     kern = type("RBF", (), {"__module__": "gpjax.kernels.stationary.rbf"})()
-    with pytest.raises(TypeError, match=r"kern is of type gpjax\.RBF; expected a psistats or GPy"):
+    with pytest.raises(TypeError, match=r"kern is of type RBF \(from gpjax\); expected a psistats"):
         ps.psicomputations(kern, *random_case()[:2])
-    with pytest.raises(TypeError, match=r"no GPy kernel in this gpjax\.RBF"):
+    with pytest.raises(TypeError, match=r"no GPy kernel in this RBF \(from gpjax\)"):
         ps.accelerate(kern)
 
 

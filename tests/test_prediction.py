@@ -254,7 +254,7 @@ def test_what_is_refused():
         ps.predict(ps.RBF(), q)
     with pytest.raises(ValueError, match="the GP takes Q = 2"):
         ps.predict(MODELS["exact"](), ps.Gaussian(Y, 0.1))
-    with pytest.raises(ValueError, match=r"mean function GPy\.MLP"):
+    with pytest.raises(ValueError, match=r"mean function MLP \(from GPy\)"):
         ps.predict(GPy.models.GPRegression(X, Y, mean_function=MAPS.MLP(2, 3)), q)
     with pytest.raises(ValueError, match="empty list"):
         ps.predict([], q)

@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_checks
 
 import psistats as ps
-from psistats.models import embedding
+from psistats.models import BayesianGPLVM, FitWarning, embedding
 from psistats.models.optimize import schedule
 from psistats.sklearn import GPLVM
 from tests.models.problems import arrays, assert_close
@@ -139,15 +139,59 @@ def test_a_search_over_a_pipeline_finds_the_dimension():
         np.ma.masked_invalid,
         lambda X: list(np.ma.masked_equal(np.nan_to_num(X, nan=99), 99)),
         lambda X: pd.DataFrame(X).convert_dtypes(),
+        lambda X: pd.DataFrame(X).convert_dtypes().astype(object),
+        lambda X: pd.DataFrame(X).convert_dtypes().to_numpy(),
+        lambda X: np.where(np.isnan(X), None, X).tolist(),
         sparse.coo_array,
     ],
-    ids=["float32", "fortran", "masked", "masked rows", "nullable", "sparse"],
+    ids=["float32", "F", "masked", "masked rows", "nullable", "objects", "NA", "None", "sparse"],
 )
 def test_data_as_users_hold_it(convert, short_pilots):
     X = arrays(rows=40, gaps=0.1)[0].clip(0).astype(np.float32).astype(float)
     plain, fitted = (quick(init="auto", max_iter=3).fit(each) for each in (X, convert(X)))
     assert_close(fitted.embedding_, plain.embedding_, 1e-4)
     assert fitted.score(convert(X)) == pytest.approx(plain.score(X), rel=1e-6)
+
+
+def test_a_table_from_a_filtered_frame_loses_its_stored_index(short_pilots):
+    pyarrow = pytest.importorskip("pyarrow", reason=".ci/run installs it")
+    frame = pd.DataFrame(Y, columns=[*"abcdef"])[Y[:, 0] > -0.5]
+    plain = quick().fit(frame)
+    for table in map(pyarrow.Table.from_pandas, (frame, frame.rename_axis("id"))):
+        assert table.num_columns == 7
+        np.testing.assert_array_equal(quick().fit(table).embedding_, plain.embedding_)
+        np.testing.assert_array_equal(BayesianGPLVM(table, 1).Y, frame)
+        np.testing.assert_array_equal(ps.Gaussian(table, 1.0).mean, frame)
+
+
+@pytest.mark.parametrize("convert", [np.array, sparse.csr_array])
+def test_a_feature_with_no_values_is_left_out(convert, short_pilots):
+    gappy, whole = (np.insert(Y, 2, value, axis=1) for value in (np.nan, 7.0))
+    with pytest.warns(UserWarning, match=r"features \[2\] of X are all NaN"):
+        fitted, plain = pickle.loads(pickle.dumps(quick().fit(convert(gappy)))), quick().fit(Y)
+    assert_close(fitted.transform(convert(whole)), plain.embedding_, 1e-4)
+    assert fitted.score(whole) == pytest.approx(plain.score(Y), rel=1e-6)
+    expected = np.insert(plain.inverse_transform(plain.embedding_), 2, np.nan, axis=1)
+    np.testing.assert_allclose(fitted.inverse_transform(plain.embedding_), expected, atol=1e-6)
+
+
+def test_a_search_survives_a_fold_in_which_a_feature_has_no_values(short_pilots):
+    rare = np.c_[Y, np.where(np.arange(60) < 3, 1.0 * np.arange(60), np.nan)]
+    with pytest.warns(UserWarning, match="all NaN"):
+        search = GridSearchCV(quick(), {"n_components": [1, 2]}, cv=2).fit(rare)
+    assert np.isfinite(search.cv_results_["mean_test_score"]).all()
+
+
+@pytest.mark.parametrize("power", [-216, -96, 96, 216])
+def test_the_start_does_not_depend_on_extreme_units(power, short_pilots):
+    plain, scaled = (quick(init="tsne", max_iter=3).fit(Y * unit) for unit in (1, 2.0**power))
+    assert_close(scaled.embedding_, plain.embedding_, 1e-6)
+
+
+def test_a_warning_advises_only_what_the_estimator_has():
+    noise = np.random.default_rng(0).normal(size=(60, 30))
+    with pytest.warns(FitWarning, match="explains nothing.* X .*another init or random_state$"):
+        quick(1, max_iter=200).fit(noise)
 
 
 def test_the_data_may_change_after_a_fit():
@@ -188,7 +232,17 @@ def test_many_rows_take_a_sample_and_minibatches(monkeypatch):
         ({"init": "umap"}, Y, "init is 'umap'; expected 'auto', 'pca'"),
         ({"init": Y}, Y, "init has shape"),
         ({}, 0 * Y, "every feature of X is constant"),
-        ({}, np.c_[Y, np.nan * Y[:, 0]], "column 6 .* is all NaN"),
+        ({}, np.full((60, 4), 0.1), "every feature of X is constant"),
+        ({"init": Y[:, :2]}, np.resize([0.3, 0.1 + 0.2, np.nan], (60, 4)), "is constant"),
+        ({}, np.nan * Y, "every feature of X is constant or all NaN"),
+        ({"per_column_noise": True}, np.c_[np.nan * Y, Y, Y[:, 0] * 0], "column 12 of X is const"),
+        ({}, 1e80 * Y, r"vary by 1e\+80, so their fourth"),
+        ({}, 1e-100 * Y, "vary by 1e-100, so their fourth"),
+        ({}, [Y, Y[:, :2]], "list of matrices.*MRD"),
+        ({}, np.full((60, 2), "NaT", "datetime64[s]"), "X holds dates"),
+        ({}, pd.DataFrame({"a": pd.to_timedelta([1, None, 3])}), "X holds durations"),
+        ({}, pd.DataFrame({"a": pd.to_datetime([1, None, 3]), "b": 1.0}), "X holds Timestamp"),
+        ({}, pd.DataFrame(Y[:, :2], columns=["a", "__index_level_0__"]), "holds row labels"),
     ],
 )
 def test_bad_input_is_named(options, X, message):
@@ -212,6 +266,10 @@ def test_the_result_goes_into_an_h5ad_file(tmp_path):
     cells.obsm["gplvm_variance"] = fitted.embedding_variance_
     cells.uns["gplvm_relevance"] = fitted.relevance_
     cells.write_h5ad(tmp_path / "cells.h5ad")
+    on_disk = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r").X
+    for attempt in quick().fit, lambda Y: BayesianGPLVM(Y, 2):
+        with pytest.raises(TypeError, match=r"pass its \.to_memory\(\)"):
+            attempt(on_disk)
     stored = anndata.read_h5ad(tmp_path / "cells.h5ad")
     np.testing.assert_array_equal(stored.obsm["X_gplvm"], fitted.embedding_)
     np.testing.assert_array_equal(stored.obsm["gplvm_variance"], fitted.embedding_variance_)

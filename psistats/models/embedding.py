@@ -10,22 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from psistats.arrays import Array
+from psistats.arrays import Array, Indices
 from psistats.covariances.base import Kernel
 from psistats.covariances.kernels import RBF
+from psistats.errors import warn
 from psistats.inputs import as_inputs, read_inputs
 from psistats.machine import one_blas_thread
-from psistats.models.data.arguments import read_data
+from psistats.models.data.arguments import read_data, require_moderate_scale, require_varying
 from psistats.models.data.observations import ColumnTotals, Observations
-from psistats.models.data.outputs import OutputTable, SparseRows, centred, read_outputs, row_blocks
+from psistats.models.data.outputs import (
+    OutputTable,
+    SparseRows,
+    are_constant,
+    centred,
+    read_outputs,
+    row_blocks,
+)
 from psistats.models.gplvm import BayesianGPLVM
 from psistats.models.inference.latent import Prior
 from psistats.models.inference.likelihood import variational_expectations
 from psistats.models.optimize import diagnosis, schedule
 from psistats.models.starts import manifolds
 from psistats.psicomp import PSICOMP
-
-__all__ = ["STARTS", "OutputTable", "Recipe", "as_table", "mean_score", "read_matrix"]
 
 STARTS = list(manifolds.METHODS)
 _PILOT_ROWS, _PILOT_ITERATIONS = 2000, 30
@@ -41,10 +47,25 @@ def read_matrix(X: Any) -> Any:
     return outputs.matrix if isinstance(outputs, SparseRows) else outputs
 
 
-def as_table(matrix: Any) -> OutputTable:
-    """The result of `read_matrix` in the form that a model takes without reading it again."""
+def as_table(matrix: Any, features: Indices | None = None) -> OutputTable:
+    """Some ``features`` of a `read_matrix`, in a form that a model need not read again."""
+    matrix = matrix if features is None else matrix[:, features]
     is_dense = isinstance(matrix, np.ndarray)
     return OutputTable("X", matrix if is_dense else SparseRows("X", matrix, copy=False))
+
+
+def observed_features(table: OutputTable, per_column_noise: bool) -> Indices | None:
+    """The features that have any values, or None if all do. It refuses what cannot be fitted."""
+    is_empty, is_constant = table.counts == 0, are_constant(table.least, table.greatest)
+    if (is_empty | is_constant).all():
+        raise ValueError("every feature of X is constant or all NaN, so there is nothing to embed")
+    if per_column_noise:
+        require_varying(is_constant, None, "X")
+    if not is_empty.any():
+        return None
+    empty = np.array2string(np.flatnonzero(is_empty), threshold=10, separator=", ")
+    warn(f"the features {empty} of X are all NaN, so they are left out", UserWarning)
+    return np.flatnonzero(~is_empty)
 
 
 @dataclass
@@ -67,6 +88,7 @@ class Recipe:
     def fit(self, table: OutputTable) -> tuple[BayesianGPLVM, str]:
         """The fitted model, and the name of its start."""
         data = read_data(table)
+        require_moderate_scale(data, "X")
         name, start = "given", {"X": self.init}
         if isinstance(self.init, str):
             with one_blas_thread():

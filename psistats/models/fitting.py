@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array, as_count, as_shaped
-from psistats.errors import warn
+from psistats.errors import type_name, warn
 from psistats.machine import one_blas_thread
 from psistats.models.adapter.constraints import Positive, for_optimizers
 from psistats.models.adapter.model import ParamzModel
@@ -135,9 +135,7 @@ class Trainable(ParamzModel):
     ) -> _Result:
         with one_blas_thread(), self._together():
             if callback is not None and not callable(callback):
-                raise TypeError(
-                    f"callback is of type {type(callback).__name__}; expected a function"
-                )
+                raise TypeError(f"callback is of type {type_name(callback)}; expected a function")
             iterations = None if max_iters is None else as_count("max_iters", max_iters)
             every = read_number("checkpoint_every", checkpoint_every, "finite and non-negative")
             self._turn_updates_on()

@@ -6,7 +6,7 @@ import numpy as np
 
 from psistats import foreign
 from psistats.arrays import Array
-from psistats.errors import ApproximationWarning, warn
+from psistats.errors import ApproximationWarning, type_name, warn
 from psistats.inputs import read_inputs
 from psistats.labels import Names, require_columns_in_step
 from psistats.prediction import scikit
@@ -179,7 +179,7 @@ def _read_process(name: str, gp: Any, include_noise: bool) -> Process:
     if found := foreign.read("posterior", gp, include_noise) or scikit.read_regressor(gp):
         return found
     raise TypeError(
-        f"{name} is of type {type(gp).__name__}; expected a psistats.Posterior or model, a GPy GP, "
+        f"{name} is of type {type_name(gp)}; expected a psistats.Posterior or model, a GPy GP, "
         "scikit-learn's GaussianProcessRegressor, or a list of them"
     )
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from psistats.arrays import Array, as_array, as_points, as_shaped, require
 from psistats.cache import make_key
 from psistats.covariances.base import Kernel
+from psistats.errors import type_name
 from psistats.labels import Names, names_of
 from psistats.locks import LOCK
 from psistats.prediction.process import (
@@ -198,7 +199,7 @@ def _read_mean(mean: Any, columns: int, outputs: int) -> Array | None:
         return None
     if not isinstance(mean, tuple | list) or len(mean) != 2:
         raise TypeError(
-            f"mean is of type {type(mean).__name__}; expected a pair (A, b), for x @ A + b. "
+            f"mean is of type {type_name(mean)}; expected a pair (A, b), for x @ A + b. "
             "For a constant pass (None, b)"
         )
     trend = np.zeros((columns + 1, outputs))

@@ -11,7 +11,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from psistats import frames
-from psistats.arrays import Array, as_count, as_shaped
+from psistats.arrays import Array, Indices, as_count, as_shaped
 from psistats.covariances.base import Kernel
 from psistats.models import embedding, load
 from psistats.psicomp import PSICOMP
@@ -22,7 +22,8 @@ _ROWS_A_POINT, _LEAST_POINTS, _MOST_POINTS = 8, 20, 100
 class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """A nonlinear embedding with uncertainty, by the Bayesian GPLVM.
 
-    The data may be an array, a frame or a sparse matrix, and NaN means missing.
+    The data may be an array, a frame or a sparse matrix, and NaN means missing. A feature with no
+    values in the training data is left out, with a warning.
 
     Parameters
     ----------
@@ -69,6 +70,8 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         (D,): the columns' names, if the data was a frame with names that are text.
     """
 
+    _features: Indices | None = None  # The model has these features, or with None all of them.
+
     def __init__(
         self,
         n_components: int = 2,
@@ -94,7 +97,10 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: ArrayLike, y: Any = None) -> "GPLVM":
         """Fit the model to ``X`` (N, D), and return the estimator. ``y`` is ignored."""
-        table: Any = self._read(X, reset=True)
+        matrix = self._read(X, reset=True)
+        table: Any = embedding.as_table(matrix)
+        if (features := embedding.observed_features(table, self.per_column_noise)) is not None:
+            table = embedding.as_table(matrix, features)
         columns, rows = as_count("n_components", self.n_components), len(table.Y)
         recipe = embedding.Recipe(
             columns=columns,
@@ -107,7 +113,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             verbose=bool(self.verbose),
             generator=np.random.default_rng(check_random_state(self.random_state).randint(2**31)),
         )
-        self.model_, self.init_ = recipe.fit(table)
+        (self.model_, self.init_), self._features = recipe.fit(table), features
         self.n_iter_, relevance = (
             self.model_.optimization_runs[-1].iterations,
             self.model_.relevance(),
@@ -125,19 +131,22 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: ArrayLike) -> Array:
         """The latent means (N, n_components) of the rows ``X`` (N, D)."""
         check_is_fitted(self)
-        return self._ordered(self.model_.infer_newX(self._read(X, reset=False)).mean)
+        return self._ordered(self.model_.infer_newX(self._read_new(X)).mean)
 
     def inverse_transform(self, X: ArrayLike) -> Array:
         """The expected data (N, D) at the latent points ``X`` (N, n_components)."""
         check_is_fitted(self)
         points = check_array(embedding.read_matrix(X))
         as_shaped("X", points, NQ=(len(points), len(self.order_)))
-        return self.model_.predict(points[:, np.argsort(self.order_)])[0]
+        expected = np.full((len(points), self.n_features_in_), np.nan)
+        fitted = slice(None) if self._features is None else self._features
+        expected[:, fitted] = self.model_.predict(points[:, np.argsort(self.order_)])[0]
+        return expected
 
     def score(self, X: ArrayLike, y: Any = None) -> float:
         """A lower bound on the log likelihood of the rows ``X`` (N, D), as a mean over them."""
         check_is_fitted(self)
-        return embedding.mean_score(self.model_, self._read(X, reset=False))
+        return embedding.mean_score(self.model_, self._read_new(X))
 
     def _read(self, X: Any, reset: bool) -> Any:
         """Reads the data as the models do. scikit-learn checks only its shape and its names."""
@@ -158,7 +167,10 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
         named = matrix if frames.column_labels(X) is None else X
         validate_data(self, named, reset=reset, skip_check_array=True)
-        return embedding.as_table(matrix)
+        return matrix
+
+    def _read_new(self, X: Any) -> Any:
+        return embedding.as_table(self._read(X, reset=False), self._features)
 
     def _points(self, rows: int, columns: int) -> int:
         if self.num_inducing != "auto":

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from psistats import labels
 from psistats.arrays import Array, as_array, as_points, as_shaped, require
+from psistats.errors import type_name
 from psistats.inputs import Gaussian, Inputs, names_of_inputs, read_inputs
 from psistats.labels import Names
 from psistats.models.data.observations import Observations, SideInformation
@@ -51,6 +52,16 @@ def read_data(
     if not np.isfinite(data.mean_square + data.totals.squares.sum()):
         raise ValueError("the squares of Y overflow; divide Y by its largest value")
     return data
+
+
+def require_moderate_scale(data: Observations, name: str = "Y") -> None:
+    """A kernel on the data's scale puts their fourth power into psi2, which must not overflow."""
+    size = np.maximum(data.greatest - data.offset, data.offset - data.least).max()
+    if size and not 1e-75 < size < 1e76:
+        raise ValueError(
+            f"the values of {name} vary by {size:.1g}, so their fourth powers do not fit in "
+            "float64; divide them by that"
+        )
 
 
 def read_new_outputs(value: Any, data: Observations) -> OutputTable:
@@ -137,7 +148,7 @@ def read_prior(value: Any, shape: tuple[int, int], names: Names) -> tuple[Array,
     """The means and variances (N, Q) of a Gaussian that has N rows, or one for all."""
     if type(value) is not Gaussian:
         raise TypeError(
-            f"X_prior is of type {type(value).__name__}; expected psistats.Gaussian(mean, variance)"
+            f"X_prior is of type {type_name(value)}; expected psistats.Gaussian(mean, variance)"
         )
     rows = read_inputs(value)
     as_shaped("X_prior", rows.mean, **{"NQ": shape, "1Q": (1, shape[1])})

@@ -121,11 +121,6 @@ class Observations:
         """The geometric mean of the observed values' noise scales."""
         return np.exp(self.totals.log_scales.sum() / self.count)
 
-    @property
-    def is_constant(self) -> Any:
-        """(D,): whether each column's values are the same but for rounding."""
-        return self.greatest - self.least <= 1e-14 * np.abs(self.means)
-
     def local_totals(self) -> tuple[ColumnTotals, float]:
         """The totals of this process's rows alone, and the sum of all their y²."""
         squares, square = np.zeros(len(self.pattern)), 0.0

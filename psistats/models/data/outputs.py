@@ -67,6 +67,11 @@ class OutputTable:
                 self.gaps.append(np.packbits(~is_seen, axis=0))
 
 
+def are_constant(least: Array, greatest: Array) -> Any:
+    """(D,): whether the columns with these extremes are constant but for rounding."""
+    return np.abs(greatest / 2 - least / 2) <= 1e-14 * np.abs(least)
+
+
 def can_borrow(Y: Any) -> bool:
     """Whether ``Y`` is of a kind that users choose to save memory, and so is read where it lies."""
     if isinstance(Y, np.memmap):
@@ -86,6 +91,11 @@ def centred(Y: Any, rows: Any, offset: Array | float) -> Array:
 
 def read_outputs(name: str, value: Any, may_borrow: bool = True) -> Any:
     """`SparseRows`, or an array with NaN for the gaps, which is new unless it is borrowed."""
+    if isinstance(value, list | tuple) and value and len(getattr(value[0], "shape", ())) == 2:
+        raise ValueError(
+            f"{name} is a list of matrices; expected one, (N, D). Join views of the same rows with "
+            "numpy.hstack, or give each its own kernel in GPy's MRD with psistats.accelerate"
+        )
     outputs = _with_nan(frames.data_columns(name, value))
     if sparse.issparse(outputs):
         return SparseRows(name, outputs)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.errors import ParameterError
+from psistats.errors import ParameterError, type_name
 from psistats.models.mpi.channel import EXITED, FAILED, PRESENT, channel_of
 from psistats.rows import blocks
 
@@ -37,7 +37,7 @@ class Ranks:
 
     def __init__(self, comm: Any = None) -> None:
         if comm is not None and not hasattr(comm, "Allreduce"):
-            raise TypeError(f"comm is of type {type(comm).__name__}; expected an mpi4py Intracomm")
+            raise TypeError(f"comm is of type {type_name(comm)}; expected an mpi4py Intracomm")
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
         self._comm: Any = None

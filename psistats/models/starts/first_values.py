@@ -11,6 +11,7 @@ from psistats.covariances.kernels import RBF, Bias, Linear
 from psistats.labels import Names
 from psistats.models.data import arguments
 from psistats.models.data.observations import Observations
+from psistats.models.data.outputs import are_constant
 from psistats.models.data.residuals import Residuals
 from psistats.models.inference.latent import Prior
 from psistats.models.starts.components import NEGLIGIBLE, lengthscales, principal_components
@@ -76,6 +77,7 @@ class FirstValues:
     def kernel(self, lengths: Array) -> Kernel:
         """An RBF with these lengthscales. Covariates add a linear term, and a bias as intercept."""
         data, names = self.data, self.data.side.covariate_names
+        arguments.require_moderate_scale(data)
         if data.side.covariates is None:
             return RBF(data.mean_square, lengths)
         centre, spread = data.moments(data.side.covariates)
@@ -98,7 +100,7 @@ class FirstValues:
         data, choices = self.data, (bool(per_column), given is None)
         data.ranks.require_same("per_column_noise, and whether noise_variance is given,", choices)
         if per_column:
-            arguments.require_varying(data.is_constant, data.names)
+            arguments.require_varying(are_constant(data.least, data.greatest), data.names)
         if given is not None:
             return arguments.read_noise(given, per_column, data)
         is_plain = not per_column and data.side.covariates is None

@@ -49,8 +49,7 @@ METHODS = {"pca": _pca, "isomap": _isomap, "tsne": _tsne}
 def principal_scores(data: Observations, columns: int, generator: np.random.Generator) -> Array:
     """The leading scores (N, R), scaled to the data's mean square so that one kernel suits both."""
     scores, variances = principal_components(Residuals(data), max(columns, _COMPONENTS), generator)
-    if not (found := variances > 0).any():
-        raise ValueError("every feature of X is constant, so there is nothing to embed")
+    found = variances > 0
     return scores[:, found] * np.sqrt(data.mean_square * variances[found] / variances[found].mean())
 
 
@@ -58,7 +57,9 @@ def latent_points(
     method: str, scores: Observations, columns: int, generator: np.random.Generator
 ) -> tuple[Array, Array]:
     """Standardised points (N, Q) for the rows of `principal_scores`, and lengthscales (Q,)."""
-    X = METHODS[method](scores.Y, min(columns, scores.Y.shape[1], _MOST_UNFOLDED), generator)
+    # t-SNE works in float32. An exact power of 2 brings extreme units within its range.
+    unit = 2.0 ** (24 * round(np.log2(scores.mean_square) / 48))
+    X = METHODS[method](scores.Y / unit, min(columns, scores.Y.shape[1], _MOST_UNFOLDED), generator)
     X = X[:, X.std(axis=0) > 1e-8 * X.std(axis=0).max()]
     shares = np.ones(X.shape[1])
     if lacking := columns - X.shape[1]:
