@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks.analyses import read_table
 from benchmarks.large_fits import IMAGES, pixels
 from benchmarks.models import neighbour_errors, timed
-from psistats.machine import one_blas_thread
 from psistats.sklearn import GPLVM
+from psistats.system.machine import one_blas_thread
 
 _GPY_SECONDS, _GPY_ITERATIONS = 90, 500
 _GPY_MOST_ROWS = 5000  # it holds arrays of N × M × M, which for 60,000 rows take 4.8 GB each

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import psistats as ps
-from psistats import tracing
-from psistats.machine import one_blas_thread
+from psistats.system import tracing
+from psistats.system.machine import one_blas_thread
 
 
 class _Stopwatch(tracing.Listener):

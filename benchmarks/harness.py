@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.arrays import relative_error
-from psistats.machine import default_threads
+from psistats.system.machine import default_threads
 
 _SETTLE = 0.15  # seconds for the last side's threads to stop spinning
 

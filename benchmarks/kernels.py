@@ -11,7 +11,7 @@ import psistats as ps
 from benchmarks import sides
 from benchmarks.harness import Data, Workload, race
 from psistats.covariances.kernels import Exponential
-from psistats.machine import one_blas_thread
+from psistats.system.machine import one_blas_thread
 
 _REST = slice(1, None)
 _KERNELS = {

@@ -20,10 +20,10 @@ from scipy.spatial import KDTree
 
 import psistats as ps
 from benchmarks.harness import resident
-from psistats.machine import default_threads, one_blas_thread
 from psistats.models import SSGPLVM, BayesianGPLVM
 from psistats.models.mpi.channel import channel_of
 from psistats.rows import blocks
+from psistats.system.machine import default_threads, one_blas_thread
 
 PARTS = ("oil", "spike", "million", "ranks")
 POINTS, COLUMNS, OUTPUTS = 100, 10, 12  # M, Q and D of the large problem

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import sides
 from benchmarks.harness import Workload, multiply_adds, race
-from psistats.machine import default_threads
+from psistats.system.machine import default_threads
 
 BASE = Workload(4000, 100, 10)
 AXES = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import psistats as ps
 from benchmarks.harness import Data
-from psistats.machine import default_threads, one_blas_thread
+from psistats.system.machine import default_threads, one_blas_thread
 
 Run = Callable[[], Any]
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from psistats.locks import LOCK
-from psistats.machine import total_memory
+from psistats.system.locks import LOCK
+from psistats.system.machine import total_memory
 
 DEFAULT_BYTES = 64 * 2**20
 _ENTRY_OVERHEAD = 1024  # bytes of Python objects, which would otherwise let tiny entries pile up

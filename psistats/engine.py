@@ -4,11 +4,11 @@ from typing import Any
 
 from psistats.errors import ApproximationWarning, warn
 from psistats.expectations.widths import narrowest_rule, tightened
-from psistats.memory import Budget
 from psistats.program.arguments import Arguments, Outputs
 from psistats.program.dispatch import Options
 from psistats.program.formulas import Structure
 from psistats.program.program import Program, compile_program
+from psistats.system.memory import Budget
 
 
 class Engine:

@@ -6,9 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats import foreign, labels, tensors
-from psistats.arrays import Array, as_array, as_points, as_shaped, is_clean, require
-from psistats.device import DeviceArray, devices_of
+from psistats import foreign
+from psistats.arrays import (
+    Array,
+    as_array,
+    as_points,
+    as_shaped,
+    is_clean,
+    labels,
+    require,
+    tensors,
+)
+from psistats.arrays.device import DeviceArray, devices_of
 from psistats.errors import type_name
 from psistats.rows import Rows, blocks
 

@@ -14,10 +14,10 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.experimental.buffer_callback import buffer_callback
 
 from psistats.arrays import as_array
+from psistats.arrays.tensors import tensors_in
 from psistats.bridge import batches
 from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework, Reader
 from psistats.bridge.operations import Operands, Operation, Place, Shape
-from psistats.tensors import tensors_in
 
 __all__ = ["cross_psi2", "predict", "psi1", "psicomputations", "rbf"]
 

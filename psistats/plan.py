@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from psistats.machine import format_bytes
+from psistats.system.machine import format_bytes
 
 
 class Bytes(NamedTuple):

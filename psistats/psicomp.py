@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats import backends, tracing
+from psistats import backends
 from psistats.arrays import Array, as_count, relative_error
+from psistats.arrays.device import devices_of
 from psistats.backends import Settings
 from psistats.cache import Cache, CacheInfo, make_key
 from psistats.covariances.base import Pair, Sum
 from psistats.covariances.mixtures import finer_tolerances
-from psistats.device import devices_of
 from psistats.engine import Engine
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.expectations.peaks import peaks
@@ -40,6 +40,7 @@ from psistats.program.dispatch import Options
 from psistats.program.formulas import Structure
 from psistats.program.program import Program, compile_program
 from psistats.results import PsiStatistics
+from psistats.system import tracing
 
 _PICKLE_FORMAT = 2
 _REFERENCE_TOLERANCE = 1e-10  # of the mixture that `quadrature_error` would like to compare with

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from psistats.arrays import as_array
+from psistats.arrays.tensors import tensors_in
 from psistats.bridge import batches
 from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework, Reader
 from psistats.bridge.operations import Expectations, Moments, Operands, Operation, Place
 from psistats.psicomp import PSICOMP
-from psistats.tensors import tensors_in
 
 __all__ = ["cross_psi2", "predict", "psi1", "psicomputations", "rbf"]
 

@@ -18,7 +18,7 @@ PLUGIN = """
 import numpy as np
 import psistats as ps
 from GPy.kern.src import linear, psi_comp, rbf
-from psistats import tracing
+from psistats.system import tracing
 
 rbf.PSICOMP_RBF = lambda: ps.PSICOMP_RBF(backend="cpu")
 linear.PSICOMP_Linear = lambda: ps.PSICOMP_Linear(backend="cpu")

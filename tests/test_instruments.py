@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 import psistats as ps
-from psistats import backends, tracing
+from psistats import backends
 from psistats.backends.reference import NumpyBackend
 from psistats.models import BayesianGPLVM
 from psistats.program import dispatch
 from psistats.program.program import compile_program
+from psistats.system import tracing
 from tests.cases import evaluate, random_case
 from tests.oracles import assert_all_close, assert_close
 

@@ -13,8 +13,8 @@ import pytest
 import threadpoolctl
 
 import psistats as ps
-from psistats import machine
 from psistats.gpy.accelerate import _one_library_thread
+from psistats.system import machine
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

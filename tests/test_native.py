@@ -16,8 +16,8 @@ import psistats as ps
 from psistats.backends import Problem, Sensitivities, Settings, native
 from psistats.backends.cpu import CpuBackend, _as_batch
 from psistats.backends.reference import NumpyBackend
-from psistats.machine import default_threads
 from psistats.rows import Form, Rows
+from psistats.system.machine import default_threads
 from tests.conformance import PAIRS, random_problem, run
 from tests.oracles import assert_all_close
 

@@ -32,10 +32,9 @@ LAYERS = [
     "program",
     "expectations results",
     "covariances inputs backends cache plan",
-    "rows labels",
-    "arrays machine memory tracing",
-    "device tensors frames",
-    "errors files foreign locks",
+    "rows",
+    "arrays system",
+    "errors foreign",
 ]
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from psistats import tracing
 from psistats.arrays import Array
 from psistats.backends import native
 from psistats.backends.base import (
@@ -20,8 +19,9 @@ from psistats.backends.base import (
 from psistats.backends.batch import Batch, Expectation, RbfSum
 from psistats.backends.packing import Packing
 from psistats.errors import BackendError, MemoryLimitError
-from psistats.machine import default_threads, format_bytes
 from psistats.rows import Rows
+from psistats.system import tracing
+from psistats.system.machine import default_threads, format_bytes
 
 
 class CpuBackend(Backend):

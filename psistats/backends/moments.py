@@ -11,8 +11,8 @@ from psistats import backends
 from psistats.arrays import Array, Indices
 from psistats.backends import native
 from psistats.backends.base import Settings
-from psistats.machine import default_threads
 from psistats.rows import Rows
+from psistats.system.machine import default_threads
 
 _POSTERIOR = struct.Struct("4q2d10q")
 _FORWARD, _BACKWARD = struct.Struct("15q"), struct.Struct("13q")

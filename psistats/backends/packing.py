@@ -9,8 +9,8 @@ from psistats.arrays import Array
 from psistats.backends.base import DEFAULT_MEMORY_LIMIT, Settings
 from psistats.backends.batch import Batch, Expectation
 from psistats.backends.native import METHODS, addresses
-from psistats.machine import default_threads
 from psistats.rows import Rows
+from psistats.system.machine import default_threads
 
 _ONE_THREAD_WORK = 2e4  # too little to ask how many cores there are
 _LEAST_ROWS = 32  # fewer may be padded, and take as long

@@ -7,7 +7,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from psistats import backends, tensors
+from psistats import backends
+from psistats.arrays import tensors
+from psistats.arrays.labels import names_of, require_columns_in_step
 from psistats.bridge.operations import Expectations, Moments, Operands, Operation, Shape
 from psistats.covariances.base import Combination, Kernel, Leaf, read_dims
 from psistats.inputs import (
@@ -18,7 +20,6 @@ from psistats.inputs import (
     has_single_covariance,
     read_inputs,
 )
-from psistats.labels import names_of, require_columns_in_step
 from psistats.prediction.moments import Prediction, read_ensemble
 from psistats.program.arguments import ROWS, SUMS, read_kernel
 from psistats.psicomp import PSICOMP

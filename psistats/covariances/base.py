@@ -10,8 +10,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats import tensors
-from psistats.arrays import Array, Indices, all_meet, as_array, as_points, require
+from psistats.arrays import Array, Indices, all_meet, as_array, as_points, require, tensors
 
 MOST_LEAVES, MOST_DEPTH = 4096, 64
 

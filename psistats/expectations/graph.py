@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from psistats.backends.base import Order
-from psistats.memory import Memory, floats
+from psistats.system.memory import Memory, floats
 
 N = -1  # in a shape: the number of rows, which is known only when a program runs
 _TYPICAL_ROWS = 1000

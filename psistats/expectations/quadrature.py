@@ -16,8 +16,8 @@ from psistats.expectations.graph import Joint, N, Node, memory_of
 from psistats.expectations.operands import InputNodes
 from psistats.expectations.placement import PLACEMENTS, GaussianPlacement
 from psistats.expectations.rules import RuleSize, normal_rule
-from psistats.memory import Memory, floats
 from psistats.rows import Form, Rows, blocks
+from psistats.system.memory import Memory, floats
 
 PSI0, PSI1, PSI2 = range(3)
 _CHUNK = 2**15  # kernel values at a time, which keeps them in the cache

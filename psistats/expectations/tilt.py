@@ -13,7 +13,7 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.expectations.graph import Joint, N, Node
 from psistats.expectations.operands import InputNodes
-from psistats.memory import Memory, floats
+from psistats.system.memory import Memory, floats
 
 
 class Tilt(NamedTuple):

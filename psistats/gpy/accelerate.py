@@ -9,9 +9,9 @@ from psistats import backends
 from psistats.errors import type_name
 from psistats.gpy.inputs import is_distribution
 from psistats.gpy.kernels import gpy_kernels
-from psistats.machine import one_blas_thread, one_openmp_thread
 from psistats.program.arguments import ROW_GRADIENTS, USUAL_GRADIENTS
 from psistats.psicomp import PSICOMP, usual_gradients
+from psistats.system.machine import one_blas_thread, one_openmp_thread
 
 _Target = TypeVar("_Target")
 

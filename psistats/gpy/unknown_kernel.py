@@ -13,7 +13,7 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.cache import make_key
 from psistats.covariances.base import Leaf, Spec
-from psistats.locks import LOCK
+from psistats.system.locks import LOCK
 
 # Attributes of paramz and GPy that have no bearing on a kernel's values.
 _BOOKKEEPING = re.compile(

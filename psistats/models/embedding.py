@@ -15,7 +15,6 @@ from psistats.covariances.base import Kernel
 from psistats.covariances.kernels import RBF
 from psistats.errors import warn
 from psistats.inputs import as_inputs, read_inputs
-from psistats.machine import one_blas_thread
 from psistats.models.data.arguments import read_data, require_moderate_scale, require_varying
 from psistats.models.data.observations import ColumnTotals, Observations
 from psistats.models.data.outputs import (
@@ -32,6 +31,7 @@ from psistats.models.inference.likelihood import variational_expectations
 from psistats.models.optimize import diagnosis, schedule
 from psistats.models.starts import manifolds
 from psistats.psicomp import PSICOMP
+from psistats.system.machine import one_blas_thread
 
 STARTS = list(manifolds.METHODS)
 _PILOT_ROWS, _PILOT_ITERATIONS = 2000, 30

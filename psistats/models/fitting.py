@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from psistats.arrays import Array, as_count, as_shaped
 from psistats.errors import type_name, warn
-from psistats.machine import one_blas_thread
 from psistats.models.adapter.constraints import Positive, for_optimizers
 from psistats.models.adapter.model import ParamzModel
 from psistats.models.adapter.runs import ParamzOptimizer, Run, record
@@ -21,6 +20,7 @@ from psistats.models.optimize.diagnosis import diagnose
 from psistats.models.optimize.fit import Fit, Hooks
 from psistats.models.optimize.schedule import choose_optimizers
 from psistats.models.starts.restart import fresh_parameters
+from psistats.system.machine import one_blas_thread
 
 Path = str | os.PathLike[str]
 _OBJECTIVE_METHODS = (

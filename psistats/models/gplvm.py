@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array, as_count
+from psistats.arrays.labels import Names, require_rows_in_step, unless_series
 from psistats.covariances.base import Kernel
 from psistats.inputs import Gaussian, SpikeAndSlab, as_inputs
-from psistats.labels import Names, require_rows_in_step, unless_series
-from psistats.machine import one_blas_thread
 from psistats.models.adapter.parts import rows_of
 from psistats.models.base import SparseGP
 from psistats.models.data import arguments
@@ -23,6 +22,7 @@ from psistats.models.starts.first_values import VARIANCE_SHARE, FirstValues
 from psistats.models.storage.pickles import register_parts
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows, mean_of
+from psistats.system.machine import one_blas_thread
 
 
 class Gplvm(SparseGP):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array
-from psistats.labels import Names
+from psistats.arrays.labels import Names
 
 _MOST_CLASSES = 20  # Numeric labels with more values than this get a colour bar.
 _MARKERS = "o^sDv"

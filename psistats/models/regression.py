@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats import labels
+from psistats.arrays import labels
 from psistats.covariances.base import Kernel
 from psistats.inputs import Gaussian
 from psistats.models.adapter.parts import LatentSpace

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from psistats import backends, tracing
+from psistats import backends
 from psistats.backends.moments import RbfPosterior, moments, moments_vjp, thread_bytes
 from psistats.covariances.base import Product, Spec
 from psistats.covariances.kernels import White
@@ -22,6 +22,7 @@ from psistats.expectations.terms import (
 from psistats.prediction.parts import Parts, Request, Upstream
 from psistats.prediction.process import Process
 from psistats.rows import Rows
+from psistats.system import tracing
 
 _MOST_PRECISION = 1e100
 

@@ -8,13 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from psistats import tracing
 from psistats.arrays import Array, Indices
 from psistats.covariances.base import Kernel, Sum
 from psistats.expectations.placement import PLACEMENTS, GaussianPlacement
 from psistats.expectations.rules import Rule, RuleSize, normal_rule
 from psistats.expectations.widths import narrowest_rule, unresolved_rows
-from psistats.memory import floats
 from psistats.prediction.parts import (
     ROUNDING,
     Parts,
@@ -28,6 +26,8 @@ from psistats.prediction.parts import (
 )
 from psistats.prediction.process import Process
 from psistats.rows import Rows, blocks, covariance_of, diagonal, mean_of
+from psistats.system import tracing
+from psistats.system.memory import floats
 
 _MOST_POINTS = 1024  # at a time, as some GPy kernels take their diagonal from a square matrix
 _USUAL_BYTES = 2**27

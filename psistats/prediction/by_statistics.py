@@ -14,7 +14,6 @@ from psistats.covariances.base import Pair
 from psistats.covariances.kernels import Linear
 from psistats.engine import Engine
 from psistats.errors import ApproximationWarning, warn
-from psistats.memory import Memory, floats
 from psistats.prediction.parts import (
     ROUNDING,
     Parts,
@@ -37,6 +36,7 @@ from psistats.program.arguments import (
 from psistats.program.loop import Consumer
 from psistats.program.program import Program
 from psistats.rows import Rows, blocks, covariance_of, diagonal
+from psistats.system.memory import Memory, floats
 
 _CROSS = Outputs(False, None, ROWS)
 _UPSTREAM_BYTES = 2**24

@@ -6,9 +6,9 @@ import numpy as np
 
 from psistats import foreign
 from psistats.arrays import Array
+from psistats.arrays.labels import Names, require_columns_in_step
 from psistats.errors import ApproximationWarning, type_name, warn
 from psistats.inputs import read_inputs
-from psistats.labels import Names, require_columns_in_step
 from psistats.prediction import scikit
 from psistats.prediction.parts import (
     Request,

@@ -6,9 +6,9 @@ import numpy as np
 
 from psistats.arrays import Array
 from psistats.engine import Engine
-from psistats.memory import BLOCK_BYTES, floats
 from psistats.prediction.process import Ensemble
 from psistats.rows import Rows, covariance_of, diagonal
+from psistats.system.memory import BLOCK_BYTES, floats
 
 # The error of a contraction with an explicit inverse, over the sum of its diagonal's terms.
 ROUNDING = 4e-16

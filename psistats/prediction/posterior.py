@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array, as_array, as_points, as_shaped, require
+from psistats.arrays.labels import Names, names_of
 from psistats.cache import make_key
 from psistats.covariances.base import Kernel
 from psistats.errors import type_name
-from psistats.labels import Names, names_of
-from psistats.locks import LOCK
 from psistats.prediction.process import (
     Process,
     is_stale,
@@ -23,6 +22,7 @@ from psistats.prediction.process import (
     unwhiten,
 )
 from psistats.program.arguments import read_kernel
+from psistats.system.locks import LOCK
 
 
 class Posterior:

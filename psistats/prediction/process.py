@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from psistats.arrays import Array, Indices
+from psistats.arrays.labels import Names
 from psistats.covariances.base import Kernel, Spec
 from psistats.covariances.mixtures import has_mixtures
 from psistats.errors import ApproximationWarning, warn
-from psistats.labels import Names
-from psistats.locks import LOCK
 from psistats.program.arguments import read_kernel
+from psistats.system.locks import LOCK
 
 _prepared: weakref.WeakKeyDictionary[Any, tuple[Hashable, "Process"]] = weakref.WeakKeyDictionary()
 

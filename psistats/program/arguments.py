@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from psistats import foreign
 from psistats.arrays import Array, as_array, as_points, as_shaped, require
+from psistats.arrays.labels import names_of, require_columns_in_step
 from psistats.covariances.base import Kernel, Spec
 from psistats.errors import type_name
 from psistats.inputs import Inputs, read_inputs
-from psistats.labels import names_of, require_columns_in_step
 from psistats.results import Layout, layout_of
 from psistats.rows import Rows
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from psistats.backends import Footprint
 from psistats.backends.cuda.gpu import SUM_BYTES
-from psistats.memory import OVERHEAD, Budget
 from psistats.program.arguments import Arguments
 from psistats.program.dispatch import Dispatch
 from psistats.program.formulas import Formulas
 from psistats.program.tape import Demand
+from psistats.system.memory import OVERHEAD, Budget
 
 
 class Blocking(NamedTuple):

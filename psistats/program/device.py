@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from psistats.arrays import RANGES, refuse_entry
+from psistats.arrays.device import DeviceArray
 from psistats.backends.cuda import covariances
 from psistats.backends.cuda.array_functions import DeviceFunctions
 from psistats.backends.cuda.gpu import Gpu
-from psistats.device import DeviceArray
 from psistats.inputs import CONDITIONS, allowances, require_covariances
 from psistats.program.arguments import Arguments, Gradients
 from psistats.program.loop import Consumer

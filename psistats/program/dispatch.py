@@ -9,9 +9,9 @@ from psistats import backends
 from psistats.backends import Backend, Settings
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.expectations.rules import RuleSize
-from psistats.machine import default_threads
 from psistats.program.arguments import SUMS
 from psistats.program.formulas import Formulas, Structure
+from psistats.system.machine import default_threads
 
 _LEAST_GPU_WORK = 1e9  # N M² Q for which "auto" looks for a GPU, which takes seconds to start
 # Float64 multiply-adds a second that a GPU needs to match one core: AVX2 at 3.75 GHz.

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from psistats.arrays.device import DeviceArray
 from psistats.backends import Batch
 from psistats.backends.base import Order
 from psistats.covariances.base import Spec
 from psistats.covariances.mixtures import Mixture, has_mixtures
-from psistats.device import DeviceArray
 from psistats.expectations.graph import Graph, N, Node, differentiate, in_order, memory_of
 from psistats.expectations.operands import InputNodes, Reduction
 from psistats.expectations.pairs import ONE, ClosedForm
@@ -18,7 +18,6 @@ from psistats.expectations.primitive import Primitive
 from psistats.expectations.quadrature import PSI0, PSI1, PSI2, Quadrature
 from psistats.expectations.rules import RuleSize
 from psistats.expectations.terms import NoClosedFormError, Term, terms_of
-from psistats.memory import BLOCK_BYTES
 from psistats.program.arguments import (
     ROWS,
     STATISTICS,
@@ -30,6 +29,7 @@ from psistats.program.arguments import (
 )
 from psistats.program.tape import Demand, Tape
 from psistats.rows import Form, form_of
+from psistats.system.memory import BLOCK_BYTES
 
 _FEW_PRODUCTS = 2**17  # of N M Q
 _MOST_MIXED_TERMS = 256

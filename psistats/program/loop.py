@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from psistats.backends import array_functions
 from psistats.expectations.graph import N, with_rows
-from psistats.memory import Memory
 from psistats.program.arguments import Arguments, Statistics
 from psistats.program.dispatch import Dispatch
 from psistats.program.formulas import Formulas
 from psistats.program.tape import Tape
 from psistats.rows import blocks
+from psistats.system.memory import Memory
 
 
 class Saved(NamedTuple):

@@ -7,15 +7,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from psistats import tracing
+from psistats.arrays.device import DeviceArray, devices_of
 from psistats.backends import Footprint, array_functions
 from psistats.backends.cuda.array_functions import DeviceFunctions
 from psistats.backends.cuda.gpu import SUM_BYTES
-from psistats.device import DeviceArray, devices_of
 from psistats.errors import FallbackWarning, warn
 from psistats.expectations.graph import with_rows
-from psistats.machine import format_bytes, one_blas_thread, total_memory
-from psistats.memory import Memory
 from psistats.plan import Bytes, Plan
 from psistats.program import device
 from psistats.program.arguments import STATISTICS, USUAL_GRADIENTS, Arguments, Gradients, Statistics
@@ -24,6 +21,9 @@ from psistats.program.dispatch import Dispatch, Options, choose, tuned
 from psistats.program.formulas import Formulas, Structure
 from psistats.program.loop import Consumer, Loop, Saved
 from psistats.program.tape import Demand, Tape
+from psistats.system import tracing
+from psistats.system.machine import format_bytes, one_blas_thread, total_memory
+from psistats.system.memory import Memory
 
 _MOST_KEPT_BYTES = 2**24
 

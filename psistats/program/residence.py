@@ -4,15 +4,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from psistats.arrays.device import DeviceArray
 from psistats.backends.cuda.array_functions import DeviceFunctions
 from psistats.backends.cuda.gpu import SUM_BYTES, Gpu
 from psistats.backends.cuda.startup import StartsGpus
-from psistats.device import DeviceArray
 from psistats.errors import FallbackWarning, MemoryLimitError, warn
-from psistats.memory import Memory, floats
 from psistats.program.arguments import Arguments
 from psistats.program.program import Program
 from psistats.rows import blocks
+from psistats.system.memory import Memory, floats
 
 _UPLOAD_BYTES = 2**21  # Weights that are made on demand are sent in blocks of this size.
 _Result = TypeVar("_Result")

@@ -10,7 +10,7 @@ import numpy as np
 
 from psistats.backends import array_functions
 from psistats.expectations.graph import Joint, N, Node, in_order, memory_of
-from psistats.memory import BLOCK_BYTES, Memory
+from psistats.system.memory import BLOCK_BYTES, Memory
 
 _VIEWS = (None, "constant", "same", "packed", "take", "reshape", "transpose")
 

@@ -10,8 +10,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from psistats import frames
-from psistats.arrays import Array, Indices, as_count, as_shaped
+from psistats.arrays import Array, Indices, as_count, as_shaped, frames
 from psistats.covariances.base import Kernel
 from psistats.models import embedding, load
 from psistats.psicomp import PSICOMP

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from psistats.arrays import as_count
 from psistats.backends.native import METHODS
-from psistats.files import replacing
 from psistats.program.dispatch import tuned
+from psistats.system.files import replacing
 
 _FORMAT, _VERSION = "psistats tuning", 2
 _COUNTS = ("threads", "block_rows", "launch_threads", "launch_blocks")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array, relative_error
-from psistats.device import devices_of
+from psistats.arrays.device import devices_of
 from psistats.program.arguments import SUMMED, Arguments, Statistics, read_arguments
 from psistats.psicomp import PSICOMP, engine_of
 from psistats.tools.table import format_table

@@ -6,11 +6,11 @@ import time
 import tracemalloc
 from dataclasses import dataclass, field
 
-from psistats import tracing
-from psistats.locks import LOCK
-from psistats.machine import format_bytes
+from psistats.system import tracing
+from psistats.system.locks import LOCK
+from psistats.system.machine import format_bytes
+from psistats.system.tracing import Trace
 from psistats.tools.table import format_seconds, format_table
-from psistats.tracing import Trace
 
 _HEADER = (
     *("site", "stage", "backend", "calls", "time", "share", "hits", "transfers"),

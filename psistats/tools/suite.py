@@ -11,8 +11,8 @@ from psistats import backends as registry
 from psistats.arrays import Array, as_count, relative_error
 from psistats.errors import type_name
 from psistats.gpy.accelerate import install, kernels_of
-from psistats.machine import one_blas_thread
 from psistats.psicomp import PSICOMP, with_options
+from psistats.system.machine import one_blas_thread
 from psistats.tools.table import format_seconds, format_table
 
 SPACES = ("linked", "not_linked")

@@ -8,16 +8,16 @@ import numpy as np
 
 from psistats import backends
 from psistats.arrays import Array, relative_error
+from psistats.arrays.device import devices_of
 from psistats.backends.base import DEFAULT_MEMORY_LIMIT
 from psistats.backends.cuda.array_functions import DeviceFunctions
-from psistats.device import devices_of
 from psistats.errors import BackendError
 from psistats.expectations.graph import with_rows
 from psistats.program.arguments import Arguments, Statistics
 from psistats.program.dispatch import Options
 from psistats.program.program import Program, compile_program
+from psistats.system.tracing import Trace
 from psistats.tools.choices import TuningChoices
-from psistats.tracing import Trace
 
 Choice = dict[str, Any]
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from psistats import tracing
+from psistats.system import tracing
+from psistats.system.tracing import Trace
 from psistats.tools.choices import TuningChoices
 from psistats.tools.table import format_seconds, format_table
 from psistats.tools.trials import Outcome, search
-from psistats.tracing import Trace
 
 _LEAST_SHARE = 0.1  # of the function's time
 

@@ -12,16 +12,16 @@ import numpy as np
 import pytest
 
 import psistats as ps
-from psistats import tracing
 from psistats.arrays import as_array
+from psistats.arrays.device import DeviceArray
 from psistats.backends import Settings
 from psistats.backends.reference import NumpyBackend
-from psistats.device import DeviceArray
 from psistats.errors import MemoryLimitError
 from psistats.gpy.constructors import PSICOMP_RBF_GPU, PSICOMP_SSRBF_GPU
 from psistats.program.arguments import SUMS, Gradients, Outputs, Statistics, read_arguments
 from psistats.psicomp import engine_of
 from psistats.rows import Form
+from psistats.system import tracing
 from tests.cases import Unmixed, evaluate, random_case
 from tests.conformance import PAIRS, REDUCTIONS, Conformance, random_problem, run
 from tests.oracles import assert_all_close

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import psistats as ps
+from psistats.arrays.device import DeviceArray
 from psistats.bridge.operations import Expectations, Operands, Place
-from psistats.device import DeviceArray
 from psistats.program.arguments import ROWS, SUMS
 from psistats.rows import Form
 from tests.cases import random_case

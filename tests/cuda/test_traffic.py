@@ -11,11 +11,11 @@ from psistats.backends import Settings
 from psistats.backends.cuda import gpu as gpus
 from psistats.backends.cuda.schedule import Schedule
 from psistats.backends.reference import NumpyBackend
-from psistats.memory import Memory
 from psistats.program.arguments import SUMMED, Gradients, read_arguments, read_upstream
 from psistats.program.loop import Consumer
 from psistats.psicomp import engine_of
 from psistats.rows import Form, Rows
+from psistats.system.memory import Memory
 from tests.cases import evaluate, random_case
 from tests.conformance import (
     PAIRS,

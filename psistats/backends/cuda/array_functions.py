@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from psistats.arrays import Array
+from psistats.arrays.device import DeviceArray
 from psistats.backends import array_functions as on_host
 from psistats.backends.cuda import covariances
 from psistats.backends.cuda.gpu import PRODUCT, QUOTIENT, WIDTH, Gpu
-from psistats.device import DeviceArray
 
 _AXES = "abcd"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from psistats import tracing
 from psistats.arrays import Array
 from psistats.backends.base import Footprint, Problem, Sensitivities, Settings, add_parameters
 from psistats.backends.batch import Batch
@@ -11,6 +10,7 @@ from psistats.backends.cuda.schedule import WARPS_PER_PROCESSOR, Schedule, Sums
 from psistats.backends.cuda.startup import StartsGpus
 from psistats.backends.cuda.transfers import Run
 from psistats.errors import MemoryLimitError
+from psistats.system import tracing
 
 
 class CudaBackend(StartsGpus):

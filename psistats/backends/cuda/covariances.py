@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from psistats.arrays.device import DeviceArray
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.layouts import factoring_work, triangle
 from psistats.backends.cuda.programs import COVARIANCES
-from psistats.device import DeviceArray
 from psistats.rows import blocks
 
 _MOST_CHECK_BYTES = 2**26

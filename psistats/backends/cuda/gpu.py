@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from psistats import tracing
 from psistats.arrays import Array
+from psistats.arrays.device import DeviceArray, c_strides
 from psistats.backends.cuda import programs
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.programs import ARRAYS, KEPT_AXES, OPERANDS, SUMMED_AXES, Program
-from psistats.device import DeviceArray, c_strides
 from psistats.errors import BackendError
-from psistats.machine import format_bytes
+from psistats.system import tracing
+from psistats.system.machine import format_bytes
 
 _THREADS = 128  # a block, in array operations
 _BLOCKS_PER_PROCESSOR = 32

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from psistats.arrays.device import DeviceArray
 from psistats.backends.base import Problem
 from psistats.backends.batch import Expectation
 from psistats.backends.cuda import layouts
@@ -9,7 +10,6 @@ from psistats.backends.cuda.geometry import LEFT, RIGHT, active_columns
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.programs import LANES
 from psistats.backends.cuda.schedule import Grid
-from psistats.device import DeviceArray
 from psistats.rows import Rows, blocks
 
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from psistats.arrays.device import DeviceArray
 from psistats.backends.base import Footprint, Problem, Settings
 from psistats.backends.cuda import geometry
 from psistats.backends.cuda import gpu as gpus
 from psistats.backends.cuda.layouts import row_work, scratch_lines
 from psistats.backends.cuda.programs import LANES
-from psistats.device import DeviceArray
 
 DEFAULT_DEVICE_LIMIT = 2**29
 _LEAST_SPARE_BYTES = 2**26  # with no limit given, so that even a huge result leaves room for a grid

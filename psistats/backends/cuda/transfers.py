@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from psistats.arrays import Array
+from psistats.arrays.device import DeviceArray
 from psistats.backends.base import Problem
 from psistats.backends.cuda import geometry
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.passes import Pass, Targets
 from psistats.backends.cuda.schedule import Schedule, Sums
-from psistats.device import DeviceArray
 from psistats.rows import Rows, blocks
 
 

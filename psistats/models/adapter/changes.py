@@ -10,7 +10,7 @@ import numpy as np
 import paramz
 from paramz.param import ParamConcatenation
 
-from psistats.labels import Names
+from psistats.arrays.labels import Names
 
 
 @contextlib.contextmanager

@@ -10,15 +10,15 @@ import paramz
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array, as_shaped
+from psistats.arrays.labels import Names
 from psistats.errors import JitterWarning, warn
-from psistats.labels import Names
-from psistats.machine import one_blas_thread
 from psistats.models.adapter.changes import Branch, Part, one_change
 from psistats.models.adapter.constraints import for_optimizers, set_constraints
 from psistats.models.adapter.parts import LatentSpace, rows_of, values_in
 from psistats.models.inference.objective import Evaluation, Objective
 from psistats.models.inference.parameters import Parameters
 from psistats.models.optimize.gradient_check import GradientCheck
+from psistats.system.machine import one_blas_thread
 
 # The attributes that paramz gives a model. It sets the ones that are spelt out only when needed.
 PARAMZ_ATTRIBUTES = frozenset(vars(paramz.Model("model"))) | {

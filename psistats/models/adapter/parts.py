@@ -7,8 +7,7 @@ import numpy as np
 import paramz
 from paramz.transformations import Logexp
 
-from psistats import labels
-from psistats.arrays import Array, Indices, as_array
+from psistats.arrays import Array, Indices, as_array, labels
 from psistats.covariances.base import Combination, Kernel, Product, Sum
 from psistats.models.adapter.changes import Branch, Part
 from psistats.models.adapter.constraints import Positive, from_plain, set_constraints, to_plain

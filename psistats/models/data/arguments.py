@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats import labels
-from psistats.arrays import Array, as_array, as_points, as_shaped, require
+from psistats.arrays import Array, as_array, as_points, as_shaped, labels, require
+from psistats.arrays.labels import Names
 from psistats.errors import type_name
 from psistats.inputs import Gaussian, Inputs, names_of_inputs, read_inputs
-from psistats.labels import Names
 from psistats.models.data.observations import Observations, SideInformation
 from psistats.models.data.outputs import OutputTable, can_borrow, read_outputs
 from psistats.models.mpi.ranks import Ranks

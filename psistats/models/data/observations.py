@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.arrays import Array, Indices
+from psistats.arrays.labels import Names
 from psistats.cache import make_key
-from psistats.labels import Names
-from psistats.memory import floats
 from psistats.models.data.outputs import OutputTable, SparseRows, centred, row_blocks
 from psistats.models.mpi.ranks import Ranks
 from psistats.rows import blocks
+from psistats.system.memory import floats
 
 _MOST_KEPT_BYTES = 2**25  # A larger Y is centred again each time that it is read.
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from psistats import frames, labels
-from psistats.arrays import Array, as_array
-from psistats.memory import floats
+from psistats.arrays import Array, as_array, frames, labels
 from psistats.rows import blocks
+from psistats.system.memory import floats
 
 _BLOCK_BYTES = 2**21  # A block of this size stays in the cache while it is scanned.
 

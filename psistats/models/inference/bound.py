@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.memory import floats
 from psistats.models.data.observations import ColumnTotals, Observations
 from psistats.models.inference.inducing import InducingPosterior, WhitenedSums, patterns_at_once
 from psistats.models.inference.jitter import EPSILON, KuuFactor, jitters_to_try
 from psistats.models.inference.likelihood import gradient_for_sums, variational_expectations
 from psistats.models.inference.sums import Sums
 from psistats.rows import diagonal
+from psistats.system.memory import floats
 
 
 class Collapsed(NamedTuple):

@@ -15,11 +15,11 @@ import numpy as np
 from scipy.linalg import lapack
 
 from psistats.arrays import Array, Indices
-from psistats.memory import floats
 from psistats.models.data.observations import Observations
 from psistats.models.inference.jitter import KuuFactor
 from psistats.models.inference.sums import Sums
 from psistats.rows import diagonal
+from psistats.system.memory import floats
 
 _GROUP_BYTES = 2**17  # The matrices of the patterns that are solved together stay in the cache.
 

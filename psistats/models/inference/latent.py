@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.arrays import Array, Indices, require
-from psistats.labels import Names
+from psistats.arrays.labels import Names
 from psistats.models.data.observations import Observations
 from psistats.models.inference.parameters import Parameters
 from psistats.rows import Rows

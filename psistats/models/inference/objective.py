@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.arrays import Array, Indices, require
+from psistats.arrays.labels import Names
 from psistats.covariances.base import Kernel
 from psistats.errors import ParameterError
-from psistats.labels import Names
 from psistats.models.data.observations import ColumnTotals, Observations
 from psistats.models.inference import bound
 from psistats.models.inference.inducing import InducingPosterior, WhitenedSums

@@ -7,7 +7,6 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.covariances.base import Kernel
 from psistats.engine import Engine
-from psistats.memory import OVERHEAD, Memory, floats
 from psistats.models.data.observations import Observations
 from psistats.program.arguments import (
     ROW_GRADIENTS,
@@ -22,6 +21,7 @@ from psistats.program.arguments import (
 from psistats.program.loop import Consumer, Saved
 from psistats.program.residence import Residence
 from psistats.rows import Rows, blocks
+from psistats.system.memory import OVERHEAD, Memory, floats
 
 _BY_ROW = ROW_GRADIENTS | {"psi1_weights", "psi2_weights"}
 

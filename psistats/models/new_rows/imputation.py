@@ -10,12 +10,12 @@ from scipy.spatial import KDTree
 from scipy.special import softmax
 
 from psistats.arrays import Array, Indices
-from psistats.memory import floats
 from psistats.models.inference.latent import Prior
 from psistats.models.new_rows.fitted import FittedGP, NewRows
 from psistats.models.new_rows.landmarks import LandmarkSearch
 from psistats.models.new_rows.laplace import Laplace
 from psistats.rows import blocks, covariance_of, diagonal, mean_of
+from psistats.system.memory import floats
 
 _COMPONENTS = 16
 _LEAST_NEIGHBOURS, _WIDENING = 10, 2.0  # A component has this multiple of its neighbours' scatter.

@@ -7,9 +7,9 @@ a row to the landmarks' predictions are expanded in those. Only the columns with
 import numpy as np
 
 from psistats.arrays import Array, Indices
-from psistats.memory import floats
 from psistats.models.new_rows.fitted import FittedGP, NewRows
 from psistats.rows import blocks, mean_of
+from psistats.system.memory import floats
 
 _SAMPLE_SEED = 2**61 - 1  # A common seed would tie the sample to data that was simulated with it.
 

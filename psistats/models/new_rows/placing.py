@@ -6,7 +6,6 @@ import numpy as np
 
 from psistats.arrays import Array, Indices
 from psistats.errors import MemoryLimitError
-from psistats.memory import floats
 from psistats.models.data.observations import Observations
 from psistats.models.data.outputs import OutputTable
 from psistats.models.inference.latent import Prior
@@ -17,6 +16,7 @@ from psistats.models.new_rows.fitted import FittedGP, NewRows
 from psistats.models.new_rows.landmarks import LandmarkSearch
 from psistats.models.optimize import natural, row_wise
 from psistats.rows import Rows, blocks
+from psistats.system.memory import floats
 
 _ROUNDING = 4e-15  # This is the error of an entry of psi2, as a share of the largest it can be.
 

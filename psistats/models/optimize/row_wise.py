@@ -12,10 +12,10 @@ from collections.abc import Callable
 import numpy as np
 
 from psistats.arrays import Array, Indices
-from psistats.memory import floats
 from psistats.models.optimize import natural
 from psistats.models.optimize.lbfgs import Step, two_loops
 from psistats.rows import Rows
+from psistats.system.memory import floats
 
 _HISTORY = 8
 _LEAST_GAIN = 1e-10  # A row has arrived when its next step promises fewer nats than this.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from psistats.arrays import Array, as_count
+from psistats.arrays.labels import Names
 from psistats.covariances.base import Kernel
 from psistats.covariances.kernels import RBF, Bias, Linear
-from psistats.labels import Names
 from psistats.models.data import arguments
 from psistats.models.data.observations import Observations
 from psistats.models.data.outputs import are_constant

@@ -6,10 +6,10 @@ import numpy as np
 from sklearn.manifold import TSNE, Isomap
 
 from psistats.arrays import Array
-from psistats.machine import one_openmp_thread
 from psistats.models.data.observations import Observations
 from psistats.models.data.residuals import Residuals
 from psistats.models.starts.components import lengthscales, principal_components
+from psistats.system.machine import one_openmp_thread
 
 _COMPONENTS = 50  # The methods see at most this many principal components of the data.
 _MOST_UNFOLDED = 2  # A method gives this many dimensions. The rest are principal components.

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from psistats.files import replacing
 from psistats.models.data.outputs import SparseRows
 from psistats.models.mpi.ranks import Ranks
+from psistats.system.files import replacing
 
 FORMAT, VERSION = "psistats.models", 2
 Arrays = Mapping[str, Any]

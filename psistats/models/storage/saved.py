@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from psistats.arrays.labels import Names
 from psistats.expectations.rules import RuleSize
 from psistats.inputs import Gaussian
-from psistats.labels import Names
 from psistats.models.inference.objective import Evaluation, Objective
 from psistats.models.mpi.ranks import Ranks
 from psistats.models.storage import archive, encoding

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from psistats.arrays import Array
+from psistats.arrays.frames import column_labels, data_columns
 from psistats.errors import warn
-from psistats.frames import column_labels, data_columns
 
 Names = list[str] | None  # of columns; None for a plain array
 _SHOWN = 5

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from psistats.locks import LOCK
+from psistats.system.locks import LOCK
 
 _PROCESS = Path("/proc/self")
 

@@ -1,4 +1,7 @@
-"""Turns what users pass into clean float64 arrays, or says what is wrong with it."""
+"""Turns what users pass into clean float64 arrays, or says what is wrong with it.
+
+The modules in this folder know the arrays and frames of other libraries.
+"""
 
 import contextlib
 import decimal
@@ -11,10 +14,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from psistats import tensors
-from psistats.device import DeviceArray
+from psistats.arrays import tensors
+from psistats.arrays.device import DeviceArray
+from psistats.arrays.frames import data_columns
 from psistats.errors import type_name
-from psistats.frames import data_columns
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
