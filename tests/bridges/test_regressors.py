@@ -7,8 +7,8 @@ import pytest
 
 import psistats as ps
 from tests.cases import random_case
-from tests.moments import ALL, adjoint, assert_as_promised, integrated, objective_of
 from tests.oracles import assert_all_close, assert_close, finite_differences
+from tests.prediction.moments import ALL, adjoint, assert_as_promised, integrated, objective_of
 from tests.test_package import ROOT, run_page
 
 sk = pytest.importorskip("sklearn.gaussian_process", reason="scikit-learn is not installed")

@@ -8,7 +8,7 @@ import psistats as ps
 from psistats.backends import Problem, Settings
 from psistats.backends.cuda import covariances, programs
 from psistats.rows import Form, Rows
-from tests import test_full_covariance as on_the_host
+from tests.backends import test_full_covariance as on_the_host
 from tests.cases import evaluate, random_case
 from tests.cuda.emulator import EmulatedBackend
 from tests.cuda.suites import REFERENCE, Foreign, evaluate_on, on_host

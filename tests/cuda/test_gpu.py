@@ -1,4 +1,4 @@
-"""The same suites on a real GPU, and what only one can show. `benchmarks/gpu.py` runs them."""
+"""The same suites on a real GPU, and what only one can show. `benchmarks.gpu` runs them."""
 
 import os
 import subprocess

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks import gpu_peers, gpu_timings
+from benchmarks.gpu import peers, timings
 from benchmarks.harness import Workload
 from tests.cuda import double
 
@@ -83,17 +83,17 @@ def test_with_no_gpu(tmp_path):
 
 def test_a_side_that_disagrees_is_not_timed():
     def wrong(data):
-        return gpu_timings.Case._field_defaults["reference"](data._replace(variance=1.31))
+        return timings.Case._field_defaults["reference"](data._replace(variance=1.31))
 
-    record = gpu_timings.measure(gpu_timings.Case(Workload(5, 3, 2), "wrong", [wrong]))
+    record = timings.measure(timings.Case(Workload(5, 3, 2), "wrong", [wrong]))
     assert list(record) == ["failed"]
     assert "off by" in record["failed"]
 
 
 def test_the_plain_cupy_peer_is_right_over_several_blocks(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", np)
-    side = partial(gpu_peers.plain_cupy, block_rows=3)
-    assert "milliseconds" in gpu_timings.measure(gpu_timings.Case(Workload(7, 4, 3), "", [side]))
+    side = partial(peers.plain_cupy, block_rows=3)
+    assert "milliseconds" in timings.measure(timings.Case(Workload(7, 4, 3), "", [side]))
 
 
 def test_gpys_side_with_its_cpu_code_standing_in(monkeypatch):
@@ -104,5 +104,5 @@ def test_gpys_side_with_its_cpu_code_standing_in(monkeypatch):
     monkeypatch.setattr(kind, "__init__", lambda self: None)
     for name in "psicomputations", "psiDerivativecomputations":
         monkeypatch.setattr(kind, f"_{name}", getattr(on_cpu, name))
-    case = gpu_timings.Case(Workload(5, 3, 2), "GPy", [gpu_peers.gpys_cuda_kernel])
-    assert list(gpu_timings.measure(case)) == ["milliseconds"]
+    case = timings.Case(Workload(5, 3, 2), "GPy", [peers.gpys_cuda_kernel])
+    assert list(timings.measure(case)) == ["milliseconds"]

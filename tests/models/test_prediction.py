@@ -8,7 +8,7 @@ import psistats as ps
 from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression
 from tests.models.dense import optimal_inducing
 from tests.models.problems import arrays, assert_close, build
-from tests.moments import ALL, Collapsed, assert_as_promised, integrated
+from tests.prediction.moments import ALL, Collapsed, assert_as_promised, integrated
 
 
 def test_certain_prediction_equals_the_exact_gp():

@@ -14,7 +14,7 @@ import pytest
 from psistats.models import load
 from tests.models.problems import KINDS, arrays, assert_close, build
 
-ROOT, SECONDS = Path(__file__).parents[2], 120
+ROOT, SECONDS = Path(__file__).parents[3], 120
 
 
 def launch(size, *arguments, folder=ROOT):
@@ -40,7 +40,7 @@ def launch(size, *arguments, folder=ROOT):
 
 
 def results_of(job, size, folder):
-    status, output = launch(size, "-m", "tests.models.on_ranks", job, folder)
+    status, output = launch(size, "-m", "tests.models.mpi.on_ranks", job, folder)
     assert status == 0, output
     return [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(size)]
 
@@ -156,7 +156,7 @@ def test_no_array_crosses_ranks_inside_a_pickle_and_ranks_may_end_apart(tmp_path
 
 @pytest.mark.parametrize("how", ["raise", "exit", "finalize"])
 def test_a_rank_that_ends_early_ends_the_job(how, tmp_path):
-    status, output = launch(2, "-m", "tests.models.on_ranks", "end_early", tmp_path, how)
+    status, output = launch(2, "-m", "tests.models.mpi.on_ranks", "end_early", tmp_path, how)
     assert status != 0
     assert ("rank 1 has exited" in output) == (how != "raise")
     assert "a slip in the user's script" in output or how == "finalize"

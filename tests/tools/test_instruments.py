@@ -21,7 +21,7 @@ from psistats.system import tracing
 from tests.cases import evaluate, random_case
 from tests.oracles import assert_all_close, assert_close
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 Y = np.random.default_rng(0).normal(size=(12, 4))
 
 

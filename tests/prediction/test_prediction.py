@@ -12,9 +12,9 @@ import psistats as ps
 from psistats.prediction.moments import read_ensemble
 from psistats.rows import Form
 from tests.cases import inputs_of, random_case, random_rows
-from tests.moments import ALL, Collapsed, Exact, assert_as_promised, integrated
 from tests.oracles import assert_all_close, assert_close, sample
-from tests.random_gps import KINDS, SHAPES, random_gp
+from tests.prediction.moments import ALL, Collapsed, Exact, assert_as_promised, integrated
+from tests.prediction.random_gps import KINDS, SHAPES, random_gp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no closed-form:psistats.ApproximationWarning")
 RNG = np.random.default_rng(0)

@@ -15,9 +15,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import psistats as ps
-from benchmarks import gpu_paths as paths
-from benchmarks import gpu_peers as peers
-from benchmarks.gpu_paths import Place
+from benchmarks.gpu import paths, peers
+from benchmarks.gpu.paths import Place
 from benchmarks.harness import Data, Side, Workload, check_agreement
 from psistats import backends
 

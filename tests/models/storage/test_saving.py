@@ -21,7 +21,7 @@ from tests.models.dense import plain_bound
 from tests.models.problems import KINDS, arrays, assert_close, build, informed
 
 # `elaborate("spike_and_slab")`, saved by two ranks in format 1. Never write it again.
-VERSION_1 = Path(__file__).parent / "data" / "version1.npz"
+VERSION_1 = Path(__file__).parent / "version1.npz"
 # `labelled()`, saved in format 2. Never write it again.
 VERSION_2 = VERSION_1.with_name("version2.npz")
 APPROXIMATE = pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")

@@ -21,10 +21,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.gpu_timings import OPTIONS
+from benchmarks.gpu.timings import OPTIONS
 from psistats import backends
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _SECONDS, _TIMING_SECONDS, _LEAST_SECONDS = 460, 240, 40  # in all; for all timings; for each run
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
 _UNPOOLED = ["env", "PSISTATS_CUDA_CHECKS=sanitizer"]  # which tests/cuda/test_gpu.py reads
@@ -88,7 +88,7 @@ def _timings(names: list[str], options: list[str], deadline: float) -> list[Outc
     runs[1:1] = [(name, section) for name in names[:1] for section in ("paths", "libraries")]
     outcomes = []
     for number, (name, section) in enumerate(runs):
-        command = [sys.executable, "-m", "benchmarks.gpu_timings", name, section, *options]
+        command = [sys.executable, "-m", "benchmarks.gpu.timings", name, section, *options]
         # A run may take what those before it left, and must leave a little to those after it.
         limit = deadline - _LEAST_SECONDS * (len(runs) - 1 - number)
         outcomes.append(_run(f"{name}: {section}", command, limit))

@@ -165,7 +165,7 @@ def test_rbf_times_linear_under_a_singular_covariance(backend, name, seen):
 @pytest.mark.parametrize("correlation", [0.0, 0.6])
 @pytest.mark.parametrize("scales", [(1e6, 1e-3, 1.0), (1e-3, 1.0, 1e6)], ids=str)
 def test_quadrature_keeps_a_small_variance_beside_a_large_one(scales, correlation):
-    from tests.test_quadrature import DisguisedRBF  # here, to spare the sanitizers GPy
+    from tests.expectations.test_quadrature import DisguisedRBF  # here, to spare the sanitizers GPy
 
     scales = np.array(scales)
     unit = (1 - correlation) * np.eye(3) + correlation

@@ -11,8 +11,8 @@ from psistats.covariances.kernels import Exponential
 from psistats.models import SparseGPRegression
 from psistats.rows import Form
 from tests.cases import evaluate, random_case
-from tests.moments import integrated
 from tests.oracles import assert_all_close, assert_close, average, integrate
+from tests.prediction.moments import integrated
 
 K = GPy.kern
 forms = pytest.mark.parametrize("form", list(Form), ids=lambda form: form.name.lower())

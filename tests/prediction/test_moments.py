@@ -14,8 +14,15 @@ from psistats.prediction import by_expansion, routes
 from psistats.prediction.moments import Prediction
 from psistats.rows import Form
 from tests.cases import Unmixed, random_case
-from tests.moments import ALL, Exact, adjoint, assert_as_promised, integrated, objective_of
 from tests.oracles import assert_all_close, assert_close, finite_differences
+from tests.prediction.moments import (
+    ALL,
+    Exact,
+    adjoint,
+    assert_as_promised,
+    integrated,
+    objective_of,
+)
 
 quietly = pytest.mark.filterwarnings("ignore:.*no closed-form:psistats.ApproximationWarning")
 

@@ -21,7 +21,7 @@ from psistats.system.machine import default_threads
 from tests.conformance import PAIRS, random_problem, run
 from tests.oracles import assert_all_close
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(
     "cpu" not in ps.available_backends() and "CI" not in os.environ,
     reason="the native backend was not built",

@@ -14,8 +14,8 @@ from scipy import sparse
 import psistats as ps
 from psistats.models import BayesianGPLVM, load
 from psistats.models.inference.sums import RowSums
+from tests.models.mpi.shards import DATA, shard
 from tests.models.problems import KINDS, arrays, build, informed
-from tests.models.shards import DATA, shard
 
 COMM = MPI.COMM_WORLD
 IS_LAST = COMM.rank == COMM.size - 1

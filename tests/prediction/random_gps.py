@@ -10,7 +10,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import psistats as ps
 from psistats.models import SSGPLVM, BayesianGPLVM, SparseGPRegression
-from tests.moments import Exact
+from tests.prediction.moments import Exact
 
 # A kernel's shape is a sum of products of these names.
 SHAPES = [

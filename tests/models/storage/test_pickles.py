@@ -15,7 +15,7 @@ import psistats.models
 from psistats.models.storage import pickles
 from tests.models.problems import KINDS, assert_close, build, informed
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"  # `write_models.py` shows what they hold.
+FIXTURES = Path(__file__).parents[2] / "fixtures"  # `write_models.py` shows what they hold.
 
 
 def stored(version):

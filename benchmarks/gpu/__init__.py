@@ -1,0 +1,1 @@
+"""The checks and timings that need a GPU. ``python -m benchmarks.gpu`` runs them all."""
