@@ -185,9 +185,7 @@ class Trainable(ParamzModel):
             written = self._evaluation().parameters.flat
             wants_stop = callback(Progress(self, iteration, self.log_likelihood(), seconds))
             if not np.array_equal(written, self._evaluation().parameters.flat):
-                warn(
-                    "the fit ignores the changes that its callback makes to the model", UserWarning
-                )
+                warn("the fit ignores its callback's changes to the model", UserWarning)
             return bool(wants_stop)
 
         save = None if checkpoint is None else functools.partial(self.save, checkpoint)

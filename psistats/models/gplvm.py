@@ -78,7 +78,7 @@ class Gplvm(SparseGP):
                 first,
                 Latent.of(data, prior, None, names, columns),
                 rows,
-                Z=first.inducing_points(inputs, num_inducing, Z, data.side.after(names)),
+                Z=first.inducing_points(inputs, num_inducing, Z, data.side.column_names(names)),
                 kernel=first.kernel(lengths) if kernel is None else kernel,
                 noise=first.noise(per_column_noise, noise_variance),
                 jitter=jitter,
@@ -129,9 +129,8 @@ class Gplvm(SparseGP):
         ``dims`` names one or two dimensions; the default is the two of greatest `relevance`.
         """
         strongest = np.argsort(-self.relevance(standardized=True), kind="stable")[:2].tolist()
-        return plot_latent(
-            mean_of(rows_of(self.X)), strongest if dims is None else dims, labels, ax
-        )
+        points = mean_of(rows_of(self.X))
+        return plot_latent(points, strongest if dims is None else dims, labels, ax)
 
     def _with_new_rows(
         self, Y_new: Any, covariates: Any, X_prior: Any, noise_scale: Any
@@ -144,9 +143,7 @@ class Gplvm(SparseGP):
                 require_rows_in_step(Y_new=Y_new, covariates=covariates, noise_scale=noise_scale)
             side = arguments.read_new_side_information(len(Y), data.side, covariates, noise_scale)
             shape, pooled = (len(Y), self.X.shape[1]), latent.prior.pooled(data)
-            mean, variance = (
-                np.broadcast_to(each, shape) for each in (pooled.mean, pooled.variance)
-            )
+            mean, variance = (np.broadcast_to(x, shape) for x in (pooled.mean, pooled.variance))
             if X_prior is not None:
                 mean, variance = arguments.read_prior(X_prior, shape, latent.names)
             return FittedGP(self._evaluation()), NewRows(Y, side, Prior(mean, variance, pooled.pi))

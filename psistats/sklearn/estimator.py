@@ -113,10 +113,8 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             generator=np.random.default_rng(check_random_state(self.random_state).randint(2**31)),
         )
         (self.model_, self.init_), self._features = recipe.fit(table), features
-        self.n_iter_, relevance = (
-            self.model_.optimization_runs[-1].iterations,
-            self.model_.relevance(),
-        )
+        self.n_iter_ = self.model_.optimization_runs[-1].iterations
+        relevance = self.model_.relevance()
         self.order_ = np.argsort(-relevance, kind="stable")
         self.relevance_, placed = relevance[self.order_], self.model_.infer_newX(table)
         self.embedding_ = self._ordered(placed.mean)

@@ -15,7 +15,7 @@ from psistats.arrays.labels import Names
 
 @contextlib.contextmanager
 def one_change(part: "Part | _Selection") -> Iterator[None]:
-    """What is done within is evaluated once, at the end, and is accepted or undone as a whole."""
+    """All changes in this block are evaluated once, at its end, and kept or undone together."""
     root = part._highest_parent_
     if not root.update_model():
         yield

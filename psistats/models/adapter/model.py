@@ -27,7 +27,7 @@ PARAMZ_ATTRIBUTES = frozenset(vars(paramz.Model("model"))) | {
 
 
 class ParamzModel(Branch, paramz.Model):
-    """Its ``parts`` hold the `Parameters` of ``elbo``, in their order."""
+    """A model whose ``parts`` hold the `Parameters` of the objective ``elbo``, in their order."""
 
     _accepted: Evaluation | None = None  # the last evaluation, to which a refused change goes back
     _kept_constraints: dict[Any, Any] | None = None  # as they were when updates were turned off
@@ -123,9 +123,9 @@ class ParamzModel(Branch, paramz.Model):
         return evaluation
 
     def _write(self, evaluation: Evaluation) -> None:
-        """Takes on its parameters, and evaluates them again only if it has no gradients.
+        """Puts an evaluation into the model, and repeats it only if its gradients were dropped.
 
-        The model keeps those parameters even if that fails.
+        The model keeps the new parameters even if that fails.
         """
         self._accepted = evaluation.without_gradients()
         self._ready = evaluation if evaluation.gradients else None
@@ -136,7 +136,7 @@ class ParamzModel(Branch, paramz.Model):
         self.trigger_update()
 
     def _as_reported(self, parameters: Parameters, wanted: Any = None) -> Evaluation:
-        """Moves there, and reads the public methods, to which a subclass may have added terms."""
+        """Evaluates through the public methods, to which a subclass may have added terms."""
         self._move_to(parameters)
         gradients = parameters.with_flat(-self.objective_function_gradients())
         return replace(self._evaluation(), value=-self.objective_function(), gradients=gradients)
@@ -165,9 +165,8 @@ class ParamzModel(Branch, paramz.Model):
             for index in chosen:
                 found = check.entry(index, step, tolerance)
                 verdict, agree = "agrees" if found.agrees else "DIFFERS", agree and found.agrees
-                print(
-                    f"{-found.analytic:14.6g} {-found.numeric:14.6g}  {verdict:7}  {names[index]}"
-                )
+                numbers = f"{-found.analytic:14.6g} {-found.numeric:14.6g}"
+                print(f"{numbers}  {verdict:7}  {names[index]}")
             return agree
         finally:
             self._move_to(start.parameters)

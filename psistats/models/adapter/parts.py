@@ -131,9 +131,8 @@ def from_state(state: dict[str, Any]) -> Any:
     """The inverse of `to_state`. The part belongs to no model."""
     if "values" in state:
         parameter = Parameter(state["name"], state["values"])
-        set_constraints(
-            parameter, {from_plain(key): at for key, at in state["constraints"].items()}
-        )
+        constraints = {from_plain(key): at for key, at in state["constraints"].items()}
+        set_constraints(parameter, constraints)
         return parameter
     if "kernel" in state:
         return KernelParameters(_kernel_from(state["kernel"]), *state["parts"])

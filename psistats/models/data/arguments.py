@@ -82,7 +82,7 @@ def read_new_outputs(value: Any, data: Observations) -> OutputTable:
 def read_new_side_information(
     count: int, trained: SideInformation, covariates: Any, noise_scale: Any = None
 ) -> SideInformation:
-    """That of ``count`` new rows, with the covariates in the order of the ``trained`` ones."""
+    """Reads the covariates of ``count`` new rows in the ``trained`` order, and their noise."""
     if trained.covariates is None:
         if covariates is not None:
             raise ValueError("the model was built without covariates, so it takes none")

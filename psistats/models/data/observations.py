@@ -34,13 +34,12 @@ class SideInformation(NamedTuple):
     noise_scale: Array | None = None  # (N,) factors on the noise variance
     covariate_names: Names = None
 
-    def after(self, latent_names: Names) -> Names:
+    def column_names(self, latent_names: Names) -> Names:
         """The names of the latent columns and then of the covariates, if all of them have names."""
         if self.covariates is None:
             return latent_names
-        return (
-            latent_names + self.covariate_names if latent_names and self.covariate_names else None
-        )
+        names = self.covariate_names
+        return latent_names + names if latent_names and names else None
 
     def cut(self, rows: Any) -> "SideInformation":
         return self._replace(
@@ -58,7 +57,7 @@ class ColumnTotals(NamedTuple):
 
 
 class Observations:
-    """This process's N rows of D outputs, which the model sees less an ``offset`` (D,).
+    """This process's N rows of D outputs. The model fits Y minus an ``offset`` (D,).
 
     Columns with the same gaps have the same psi2, so they are grouped into K patterns. The
     patterns and all totals are those of the whole data, whose other rows the other ``ranks`` hold.

@@ -35,10 +35,8 @@ class Residuals:
 
     def _fit(self, design: Array) -> Array:
         data, width, examples = self.data, design.shape[1], self.data.example_columns
-        grams, products = (
-            np.zeros((len(examples), width, width)),
-            np.zeros((width, len(data.means))),
-        )
+        grams = np.zeros((len(examples), width, width))
+        products = np.zeros((width, len(data.means)))
         for block in row_blocks(data.Y):
             values = centred(data.Y, block, data.means)
             for gram, is_missing in zip(grams, np.isnan(values[:, examples]).T, strict=True):

@@ -67,7 +67,7 @@ def _collapsed(sums: Sums, factor: KuuFactor, noise: Array, data: Observations) 
     posterior = InducingPosterior(factor, whitened, noise, data)
 
     # Nothing can fail from here on, so psi2 will not be needed for another jitter.
-    for patterns, summed, weighted in posterior.moment_gaps():
+    for patterns, summed, weighted in posterior.deficits():
         doubled_dKuu += summed
         sums.psi2[patterns] = weighted
     # At the best q(u), the squared errors are these plus tr(I - S - m mᵀ) / β. That trace cancels
@@ -78,7 +78,7 @@ def _collapsed(sums: Sums, factor: KuuFactor, noise: Array, data: Observations) 
         value=expectation - float(posterior.log_det) / 2,
         dsums=gradient_for_sums(posterior, data.pattern, sums.psi2),
         dKuu=factor.dKuu(doubled_dKuu),
-        dnoise=beta * (dlog_noise + posterior.gap_traces() / 2),
+        dnoise=beta * (dlog_noise + posterior.deficit_traces() / 2),
         posterior=posterior,
         trace_term=float(pattern_beta @ unexplained / 2),
     )
@@ -93,20 +93,22 @@ class Uncollapsed:
 
     def __init__(self, posterior: InducingPosterior) -> None:
         self._posterior = posterior
-        self._gaps = np.concatenate([weighted for _, _, weighted in posterior.moment_gaps()])
-        self.dsums = gradient_for_sums(posterior, posterior.pattern, self._gaps.copy())
+        self._deficits = np.concatenate([weighted for _, _, weighted in posterior.deficits()])
+        self.dsums = gradient_for_sums(posterior, posterior.pattern, self._deficits.copy())
 
     def value(self, sums: WhitenedSums, psi0: Array, totals: ColumnTotals) -> tuple[float, Array]:
         """The value for rows with these sums, and its gradient (D,) for the noise variances."""
         posterior = self._posterior
         errors = totals.squares + psi0[posterior.pattern]
-        errors -= 2 * np.einsum("dm,dm->d", posterior.means, sums.c) + posterior.gap_traces(sums.A)
+        errors -= 2 * np.einsum("dm,dm->d", posterior.means, sums.c) + posterior.deficit_traces(
+            sums.A
+        )
         expectation, dlog_noise = variational_expectations(totals, posterior.beta, errors)
         return expectation - posterior.kl(), posterior.beta * dlog_noise
 
     def dKuu(self, sums: WhitenedSums) -> Array:
         """The gradient for Kuu, which enters only through the factor that whitens the sums."""
         posterior = self._posterior
-        of_psi2 = np.tensordot(self._gaps, sums.A, ([0, 1], [0, 1]))
+        of_psi2 = np.tensordot(self._deficits, sums.A, ([0, 1], [0, 1]))
         lower = np.tril(of_psi2 + (posterior.beta[:, None] * posterior.means).T @ sums.c)
         return posterior.factor.dKuu(-lower - np.tril(lower, -1).T)

@@ -5,7 +5,8 @@ noise precision β, let A = L⁻¹ psi2 L⁻ᵀ and c = L⁻¹ psi1ᵀ y. The be
 
     S = (I + β A)⁻¹  and  m = β S c.
 
-Outputs with the same gaps share A. If they differ in β, the eigenvectors of A serve them all.
+Outputs whose missing values are in the same rows have the same psi2, and so share A. Each such set
+of outputs is called a pattern.
 """
 
 from collections.abc import Iterator
@@ -52,8 +53,8 @@ class WhitenedSums(NamedTuple):
 class InducingPosterior:
     """The best q(v) of every output for the given sums, whose A it overwrites to save memory.
 
-    The bound needs the prior's second moment less the posterior's, I - S - m mᵀ, which is called
-    the moment gap here.
+    The bound depends on q(v) mostly through I - S - m mᵀ. That is how far the second moment of v
+    falls short of the prior's, so it is called the deficit here.
     """
 
     def __init__(
@@ -72,25 +73,25 @@ class InducingPosterior:
             self.log_det += np.broadcast_to(group.log_dets, group.columns.shape).sum()
         self.weights = self.means @ factor.inverse  # (D, M): the mean at x is weights @ k(Z, x)
 
-    def moment_gaps(self) -> Iterator[tuple[slice, Array, Array]]:
-        """Yields some patterns, the sum (M, M) of their outputs' gaps, and each one's Σ β gap."""
+    def deficits(self) -> Iterator[tuple[slice, Array, Array]]:
+        """Yields k patterns, their outputs' Σ deficit (M, M), and Σ β deficit (k, M, M)."""
         for group in self._groups:
-            plain = group.moment_gaps(np.ones(group.beta.shape))
+            plain = group.deficits(np.ones(group.beta.shape))
             if group.shares_noise:
                 yield group.patterns, plain.sum(axis=0), group.beta[:, :1, None] * plain
             else:
-                yield group.patterns, plain.sum(axis=0), group.moment_gaps(group.beta)
+                yield group.patterns, plain.sum(axis=0), group.deficits(group.beta)
 
-    def gap_traces(self, A: Array | None = None) -> Array:
-        """(D,): the trace of each output's gap, or of its product with its pattern's ``A``."""
+    def deficit_traces(self, A: Array | None = None) -> Array:
+        """(D,): each output's tr(deficit), or tr(deficit A) if ``A`` (K, M, M) is given."""
         traces = np.empty(len(self.pattern))
         for group in self._groups:
-            traces[group.columns] = group.gap_traces(None if A is None else A[group.patterns])
+            traces[group.columns] = group.deficit_traces(None if A is None else A[group.patterns])
         return traces
 
     def kl(self) -> float:
         """KL(q(u) ‖ p(u)) = Σ (log det S⁻¹ + tr S + mᵀm - M) / 2, over the outputs."""
-        return float(self.log_det - self.gap_traces().sum()) / 2
+        return float(self.log_det - self.deficit_traces().sum()) / 2
 
     def variance_reductions(self) -> tuple[Array, Indices]:
         """The distinct values of I - S, and (D,) which of them each output has."""
@@ -99,11 +100,11 @@ class InducingPosterior:
         reductions = np.empty((which.max() + 1, points, points))
         for group in self._groups:
             shape = *group.columns.shape, points
-            for root, shrinkages, columns in zip(
-                group.roots, np.broadcast_to(group.shrinkages, shape), group.columns, strict=True
+            for R, shrinkages, columns in zip(
+                group.R, np.broadcast_to(group.shrinkages, shape), group.columns, strict=True
             ):
                 for at, column in enumerate(columns[:1] if is_shared else columns):
-                    half = np.sqrt(shrinkages[at, :, None]) * root
+                    half = np.sqrt(shrinkages[at, :, None]) * R
                     reductions[which[column]] = np.eye(points) - half.T @ half
         return reductions, which
 
@@ -111,8 +112,8 @@ class InducingPosterior:
 class _Group:
     """q(v) for k patterns of n outputs each, from A (k, M, M), c (k, n, M) and β (k, n).
 
-    An output has S = Rᵀ diag(shrinkages) R, where R is among the ``roots``. That is an inverse
-    Cholesky factor if the pattern's outputs share β, and otherwise the eigenvectors of A.
+    An output has S = Rᵀ diag(shrinkages) R, with one R for each pattern. If the pattern's outputs
+    share β, R is the inverse Cholesky factor of I + β A. Otherwise it holds the eigenvectors of A.
     """
 
     def __init__(self, patterns: slice, columns: Indices, A: Array, c: Array, beta: Array) -> None:
@@ -121,35 +122,35 @@ class _Group:
         if self.shares_noise:
             precision = beta[:, :1, None] * A
             diagonal(precision)[...] += 1
-            roots, self.shrinkages = _inverse_factors(precision), np.ones((len(A), 1, A.shape[1]))
-            self.log_dets = -2 * np.log(diagonal(roots)).sum(axis=1, keepdims=True)
+            R, self.shrinkages = _inverse_factors(precision), np.ones((len(A), 1, A.shape[1]))
+            self.log_dets = -2 * np.log(diagonal(R)).sum(axis=1, keepdims=True)
         else:
             values, vectors = np.linalg.eigh(A)
             precisions = 1 + beta[:, :, None] * values[:, None]
             if not precisions.min() > 0:
                 raise np.linalg.LinAlgError("Kuu is too near singular")
-            roots, self.shrinkages = vectors.swapaxes(1, 2), 1 / precisions
+            R, self.shrinkages = vectors.swapaxes(1, 2), 1 / precisions
             self.log_dets = np.log(precisions).sum(axis=2)
-        rotated = c @ roots.swapaxes(1, 2)
+        rotated = c @ R.swapaxes(1, 2)
         scaled = beta[:, :, None] * self.shrinkages * rotated
-        self.means = scaled @ roots  # (k, n, M)
+        self.means = scaled @ R  # (k, n, M)
         self.explained = np.einsum("knm,knm->kn", scaled, rotated)  # cᵀm, as a sum of squares
-        A[...], self.roots = roots, A
+        A[...], self.R = R, A  # R takes the place of A, which saves memory.
 
-    def moment_gaps(self, weights: Array) -> Array:
-        """(k, M, M): each pattern's sum of its outputs' gaps, with ``weights`` (k, n)."""
-        of_roots = (weights[:, :, None] * self.shrinkages).sum(axis=1)
-        vectors = np.concatenate([self.roots, self.means], axis=1)
-        gaps = vectors.swapaxes(1, 2) @ (np.hstack([-of_roots, -weights])[:, :, None] * vectors)
-        diagonal(gaps)[...] += weights.sum(axis=1, keepdims=True)
-        return gaps
+    def deficits(self, weights: Array) -> Array:
+        """(k, M, M): each pattern's sum of its outputs' deficits, with ``weights`` (k, n)."""
+        of_S = (weights[:, :, None] * self.shrinkages).sum(axis=1)
+        vectors = np.concatenate([self.R, self.means], axis=1)
+        summed = vectors.swapaxes(1, 2) @ (np.hstack([-of_S, -weights])[:, :, None] * vectors)
+        diagonal(summed)[...] += weights.sum(axis=1, keepdims=True)
+        return summed
 
-    def gap_traces(self, A: Array | None) -> Array:
-        roots, means = self.roots, self.means
-        of_prior = roots.shape[1] if A is None else diagonal(A).sum(axis=1, keepdims=True)
-        of_roots = np.einsum("kjm,kjm->kj", roots if A is None else roots @ A, roots)
+    def deficit_traces(self, A: Array | None) -> Array:
+        R, means = self.R, self.means
+        of_prior = R.shape[1] if A is None else diagonal(A).sum(axis=1, keepdims=True)
+        of_S = np.einsum("kjm,kjm->kj", R if A is None else R @ A, R)
         of_means = np.einsum("knm,knm->kn", means if A is None else means @ A, means)
-        return of_prior - (self.shrinkages @ of_roots[:, :, None])[:, :, 0] - of_means
+        return of_prior - (self.shrinkages @ of_S[:, :, None])[:, :, 0] - of_means
 
 
 def _inverse_factors(matrices: Array) -> Array:

@@ -58,17 +58,13 @@ class Prior(NamedTuple):
 
     def kl(self, rows: Rows, drows: Rows) -> Array:
         """(N,): KL(q(x_n) ‖ p(x_n)). Its gradients are subtracted from ``drows``."""
-        gap, variance, width, on = (
-            rows.mean - self.mean,
-            rows.variance,
-            self.variance,
-            rows.probability,
-        )
+        shift, on = rows.mean - self.mean, rows.probability
+        variance, width = rows.variance, self.variance  # of the posterior and of the prior
         if np.any(is_known := self.is_known):
             variance, width = np.where(is_known, 1.0, variance), np.where(is_known, 1.0, width)
-        slab = ((gap * gap + variance) / width - np.log(variance / width) - 1) / 2
+        slab = ((shift * shift + variance) / width - np.log(variance / width) - 1) / 2
         weight = 1.0 if on is None else on
-        drows.mean[...] -= weight / width * gap
+        drows.mean[...] -= weight / width * shift
         drows.variance[...] -= weight * (0.5 / width - 0.5 / variance)
         if on is None or self.pi is None or drows.probability is None:
             return slab.sum(axis=1)
@@ -93,18 +89,13 @@ class Latent:
 
     @classmethod
     def of(
-        cls,
-        data: Observations,
-        prior: Prior | None,
-        measured: Rows | None,
-        names: Names,
-        columns: int,
+        cls, data: Observations, prior: Prior | None, measured: Rows | None, names: Names, Q: int
     ) -> "Latent":
         if measured is not None:
             is_certain = prior is None and not measured.variance.any()
             return cls(prior, measured, names, data.moments(measured.mean)[1], is_certain)
         assert prior is not None
-        return cls(prior, None, names, np.sqrt(prior.pooled(data).variance) * np.ones(columns))
+        return cls(prior, None, names, np.sqrt(prior.pooled(data).variance) * np.ones(Q))
 
     def marginals(self, parameters: Parameters) -> Rows:
         """Each row's q(x_n), which is all that the psi-statistics need."""

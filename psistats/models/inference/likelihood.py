@@ -27,13 +27,13 @@ def variational_expectations(
     return float(-terms.sum() / 2), (beta * squared_errors - totals.counts) / 2
 
 
-def gradient_for_sums(posterior: InducingPosterior, pattern: Indices, gaps: Array) -> Sums:
+def gradient_for_sums(posterior: InducingPosterior, pattern: Indices, deficits: Array) -> Sums:
     """The gradient of E log p(Y | F) for the sums of psi-statistics, in which it is linear.
 
-    ``pattern`` (D,) groups the outputs of the rows in question. ``gaps`` (K, M, M) holds each
+    ``pattern`` (D,) groups the outputs of the rows in question. ``deficits`` (K, M, M) holds each
     pattern's Σ β (I - S - m mᵀ), and is overwritten with the gradient for psi2.
     """
     factor, beta = posterior.factor, posterior.beta
-    for some in blocks(len(gaps), patterns_at_once(len(factor.L))):
-        np.matmul(factor.inverse_T @ gaps[some], factor.inverse / 2, out=gaps[some])
-    return Sums(-np.bincount(pattern, beta) / 2, beta[:, None] * posterior.weights, gaps)
+    for some in blocks(len(deficits), patterns_at_once(len(factor.L))):
+        np.matmul(factor.inverse_T @ deficits[some], factor.inverse / 2, out=deficits[some])
+    return Sums(-np.bincount(pattern, beta) / 2, beta[:, None] * posterior.weights, deficits)

@@ -68,7 +68,7 @@ class Evaluation:
 
 
 class Estimate(NamedTuple):
-    """What a batch says of the whole data. Only its own rows' gradients are not scaled up."""
+    """A batch's estimates for the whole data. The gradients for its rows of q(X) are unscaled."""
 
     value: float
     gradients: Parameters
@@ -91,7 +91,7 @@ class Objective:
         with data.ranks.together(), np.errstate(all="ignore"):
             data.require_unchanged()
             rows = self.row_sums(parameters, bound.working_bytes(len(parameters.Z), data, True))
-            sums = Sums(*data.ranks.sum(*rows.forward()))
+            kernel, sums = rows.kernel, Sums(*data.ranks.sum(*rows.forward()))
             found = bound.collapsed(sums, rows.Kuu(), parameters.noise, self.jitter, data)
             shared = rows.backward(found.dsums, gradients.rows, wanted)
             value, dnoise = -self.latent.kl(parameters, gradients, rows.blocks), 0 * found.dnoise
@@ -100,15 +100,8 @@ class Objective:
                 value, dnoise = value + found.value, found.dnoise
             total, dtheta, dZ, dnoise = self._finite_sums(value, shared.theta, shared.Z, dnoise)
         self._fill_shared(gradients, dtheta, dZ, dnoise)
-        return Evaluation(
-            self,
-            parameters,
-            float(total),
-            gradients,
-            found.posterior,
-            rows.kernel,
-            found.trace_term,
-        )
+        posterior, trace_term = found.posterior, found.trace_term
+        return Evaluation(self, parameters, float(total), gradients, posterior, kernel, trace_term)
 
     def estimate(
         self, parameters: Parameters, q_sums: WhitenedSums, scale: float, wanted: frozenset[str]
@@ -154,7 +147,7 @@ class Objective:
     @property
     def column_names(self) -> Names:
         """The names of the columns of `inputs` and of Z, if all of them have names."""
-        return self.data.side.after(self.latent.names)
+        return self.data.side.column_names(self.latent.names)
 
     def relevance(self, parameters: Parameters, standardized: bool) -> Array:
         """(Q,): how much each column of X matters."""

@@ -27,7 +27,7 @@ _BY_ROW = ROW_GRADIENTS | {"psi1_weights", "psi2_weights"}
 
 
 class Sums(NamedTuple):
-    """Sums over the observed entries of Y, each over its noise scale; or the gradients for them."""
+    """Sums over the rows where Y is observed, each weighted by 1 / noise scale; or gradients."""
 
     psi0: Array  # (K,), over the rows that have each pattern's columns
     psi1: Array  # (D, M): Yᵀ psi1
@@ -57,7 +57,8 @@ class RowSums:
         self._data, self._arguments = data, Arguments.of(kernel, Z, inputs, data.values, weights)
         self._program = engine.program(self._arguments, Outputs(psi1=SUMS, certain=is_certain))
         self._mixture = mixture = self._program.formulas.mixture
-        # Kuu must come from the kernel whose statistics these are, or a fit could climb the gap.
+        # If a mixture of RBFs stands in for the kernel, Kuu must come from that mixture too.
+        # Otherwise a fit could raise the bound by widening the difference between the two.
         self.kernel = kernel = mixture.kernel(kernel, self._arguments.theta) if mixture else kernel
         self._saved: Saved | None = None
         self._is_limited = bool(engine.budget.limit)
@@ -72,10 +73,8 @@ class RowSums:
         if self._is_limited:  # Planning refuses a limit that is too low, before memory is taken.
             wanted = _BY_ROW | {STATISTICS} if by_row else USUAL_GRADIENTS
             self._program.plan(self._arguments, caller=memory, wanted=wanted)
-        self._memory, self._residence = (
-            memory,
-            Residence(self._program, self._arguments, memory, data),
-        )
+        self._memory = memory
+        self._residence = Residence(self._program, self._arguments, memory, data)
 
     def forward(self) -> Sums:
         return self._residence.run(self._forward)

@@ -17,7 +17,8 @@ _DIFFERENCE = 1e-3  # Jacobians are differences over this many standard deviatio
 class Laplace:
     """The approximations for n rows with Gaussian priors, which may be singular.
 
-    It works in whitened coordinates u, in which x = mean + root u and the prior is N(0, I).
+    It works in whitened coordinates u, in which x = mean + F u and the prior is N(0, I).
+    The factor F has F Fᵀ = covariance.
     """
 
     def __init__(self, gp: FittedGP, new: NewRows, means: Array, covariances: Array) -> None:
@@ -26,7 +27,7 @@ class Laplace:
         scales = np.sqrt(np.abs(diagonal(covariances)))[:, :, None]
         units = np.where(scales > 0, scales, 1.0)  # Columns in small units must not be swamped.
         values, vectors = np.linalg.eigh(covariances / units / units.swapaxes(1, 2))
-        self._roots = scales * vectors * np.sqrt(values.clip(0))[:, None]
+        self._factors = scales * vectors * np.sqrt(values.clip(0))[:, None]
 
     def moments(self) -> tuple[Array, Array, Array]:
         """The log evidence (n,) up to a constant, and the outputs' means and variances (n, D)."""
@@ -62,7 +63,7 @@ class Laplace:
         return u
 
     def _inputs(self, rows: Any, u: Array) -> Array:
-        latent = self._means[rows] + np.einsum("nqr,nr->nq", self._roots[rows], u)
+        latent = self._means[rows] + np.einsum("nqr,nr->nq", self._factors[rows], u)
         covariates = self._side.covariates
         return latent if covariates is None else np.hstack([latent, covariates[rows]])
 

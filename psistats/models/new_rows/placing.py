@@ -38,9 +38,8 @@ def place(gp: FittedGP, new: NewRows, max_iters: int) -> Rows:
 
 def _place_block(gp: FittedGP, search: LandmarkSearch, new: NewRows, max_iters: int) -> Rows:
     data = Observations(OutputTable("Y_new", new.Y), new.side, gp.offset)
-    objective = replace(
-        gp.objective, data=data, latent=replace(gp.objective.latent, prior=new.prior)
-    )
+    latent = replace(gp.objective.latent, prior=new.prior)
+    objective = replace(gp.objective, data=data, latent=latent)
     reserved = floats(gp.process.points**2 * (max(2, len(data.pattern_sizes)) + 5))
     reserved += len(new.Y) * _bytes_for_a_row(gp)
 
@@ -74,17 +73,17 @@ def _at_landmarks(gp: FittedGP, prior: Prior, chosen: Indices | None = None) -> 
 
 
 def _gradient_for_sums(gp: FittedGP, new: Observations) -> Sums:
-    """The new rows have gaps of their own, so the outputs' moment gaps are grouped afresh."""
+    """New rows have their own patterns of gaps, so the deficits I - S - m mᵀ are summed afresh."""
     reductions, which = gp.process.cores, gp.process.matrix_of
     assert reductions is not None
     beta, means = gp.posterior.beta, gp.posterior.means
-    gaps = np.empty((len(new.pattern_sizes), *reductions.shape[1:]))
-    for pattern, gap in enumerate(gaps):
+    deficits = np.empty((len(new.pattern_sizes), *reductions.shape[1:]))
+    for pattern, deficit in enumerate(deficits):
         columns = new.pattern == pattern
         shares = np.bincount(which[columns], beta[columns])
-        gap[...] = sum(shares[number] * reductions[number] for number in np.flatnonzero(shares))
-        gap -= (beta[columns] * means[columns].T) @ means[columns]
-    return gradient_for_sums(gp.posterior, new.pattern, gaps)
+        deficit[...] = sum(shares[each] * reductions[each] for each in np.flatnonzero(shares))
+        deficit -= (beta[columns] * means[columns].T) @ means[columns]
+    return gradient_for_sums(gp.posterior, new.pattern, deficits)
 
 
 def _rounding(gp: FittedGP, new: Observations, dsums: Sums) -> Array:

@@ -15,9 +15,7 @@ from psistats.models.inference.objective import Evaluation
 _ALL_NOISE = 0.9  # Noise that takes this share of the data's variance leaves no signal.
 _RELEVANT = 0.1  # A dimension is in use if it has this share of the greatest relevance.
 _MOST_TRACE_TERM = 0.1  # This is in nats for each observed value.
-_JITTER_SHARE = (
-    0.2  # If the jitter's own variance is this share of what is missed, it is the cause.
-)
+_JITTER_SHARE = 0.2  # A trace term of which the jitter makes up this share is blamed on it.
 _MOST_OUTLIERS, _OUTLIERS_SHARE = 5, 0.9  # So few rows must not hold so much of the variance.
 
 

@@ -97,11 +97,11 @@ class Fit:
         self.failures, self.last_failure = self.failures + 1, error.with_traceback(None)
 
     def reach(self, parameters: Parameters) -> None:
-        """Notes where an optimiser that works on batches is. That is evaluated only when needed."""
+        """Notes a minibatch optimiser's parameters. Their exact bound is computed on demand."""
         self._unevaluated = parameters
 
     def catch_up(self) -> None:
-        """Evaluates what was last reached, unless that has been done."""
+        """Computes the exact bound at the parameters last given to `reach`, if it has not yet."""
         reached, self._unevaluated = self._unevaluated, None
         if reached:
             agreed = reached.copy()
@@ -130,12 +130,11 @@ class Fit:
     def show(self, share: float = 0.0, estimate: float | None = None) -> None:
         """Shows the best bound or an ``estimate``, with a ``share`` of the next iteration done."""
         done = self.iterations - self._iterations_before + share
-        self._display.show(
-            done, self.evaluations, self.best.value if estimate is None else estimate
-        )
+        bound = self.best.value if estimate is None else estimate
+        self._display.show(done, self.evaluations, bound)
 
     def _run_one(self, optimizer: Optimizer) -> tuple[Ending, bool]:
-        """How it ended, and whether the fit may go on."""
+        """Returns how the optimiser ended, and whether the fit may go on to the next one."""
         self._display.begin(optimizer.name, optimizer.max_iters, optimizer.unit)
         self._iterations_before, status, goes_on = self.iterations, "Interrupted", True
         try:
@@ -146,9 +145,8 @@ class Fit:
                     ending, goes_on = Ending("Stopped by the callback", is_settled=False), False
             status = ending.status
             if self.failures:
-                status += (
-                    f" ({self.failures} evaluations failed, the last because {self.last_failure})"
-                )
+                cause = self.last_failure
+                status += f" ({self.failures} evaluations failed, the last because {cause})"
             self.show()
         finally:
             self._display.end(status)

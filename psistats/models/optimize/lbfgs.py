@@ -14,6 +14,7 @@ import numpy as np
 from psistats.arrays import Array
 
 MAX_ITERS_REACHED = "Maximum number of iterations reached"
+_STALLED = "Stalled: no step along the gradient improves the objective"
 _HISTORY, _TRIALS = 10, 20
 _DECREASE, _CURVATURE = 1e-4, 0.9  # These are the constants of the Wolfe conditions.
 _EPSILON = float(np.finfo(np.float64).eps)
@@ -65,18 +66,14 @@ def minimize(
             return Minimum(point.x, "Converged")
         if history:
             last = history[-1]
-            scaled = metric * np.divide(
-                last.curvature, dot(last.dgradient, metric * last.dgradient)
-            )
-            direction = two_loops(point.gradient, history, scaled, dot)
+            scale = np.divide(last.curvature, dot(last.dgradient, metric * last.dgradient))
+            direction = two_loops(point.gradient, history, metric * scale, dot)
         else:
             direction = point.gradient * (-metric / norm)
         found, is_sound = _line_search(function, point, direction, dot)
         if found is point:
             if not history:
-                return Minimum(
-                    point.x, "Stalled: no step along the gradient improves the objective"
-                )
+                return Minimum(point.x, _STALLED)
             history.clear()
             continue
         iterations += 1

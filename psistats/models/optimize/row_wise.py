@@ -65,10 +65,8 @@ def maximize_rows(
         entry = Step(step, np.nan_to_num(change), np.where(curvature > 0, curvature, np.inf))
         history = [*history[1 - _HISTORY :], entry]
         best.put(active[is_better], trial.cut(is_better))
-        values[is_better], gradient[:, is_better] = (
-            new_values[is_better],
-            new_gradient[:, is_better],
-        )
+        values[is_better] = new_values[is_better]
+        gradient[:, is_better] = new_gradient[:, is_better]
         lengths = np.where(is_better[:, None], np.minimum(1, 4 * lengths), lengths / 4)
     return best
 

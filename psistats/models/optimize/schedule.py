@@ -42,7 +42,7 @@ def choose_optimizers(
     generator: np.random.Generator,
     other: Callable[[Any, int, dict[str, Any]], Optimizer],
 ) -> list[Optimizer]:
-    """Those that ``optimize`` runs in turn. ``other`` makes one that is not ours."""
+    """The optimisers that ``optimize`` runs in turn. ``other`` builds one of paramz's."""
     name = choice.lower() if isinstance(choice, str) else None
     iterations = max_iters or _FOR_A_MODEL.iterations
     if name == AUTO and (options or rows < _ROWS_FOR_BATCHES):

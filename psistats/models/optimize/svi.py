@@ -61,7 +61,7 @@ class Svi:
 
 
 class _State:
-    """All that the steps change. A pass over the rows has so many ``batches``."""
+    """The parameters, q(u) and the step sizes. ``batches`` is the number of steps in a pass."""
 
     def __init__(self, fit: Fit, batches: int, generator: np.random.Generator) -> None:
         self._fit, self._batches, objective = fit, batches, fit.objective
@@ -97,9 +97,8 @@ class _State:
         prior, every, drows = batch.latent.prior, self.parameters.rows, found.gradients.rows
         if prior and every and here.rows and drows:
             longest = natural.longest_steps(here.rows, prior.variance)
-            moved = natural.natural_step(
-                here.rows, drows, _ROW_RATE * self._rate_scale**0.5, longest
-            )
+            rate = _ROW_RATE * self._rate_scale**0.5
+            moved = natural.natural_step(here.rows, drows, rate, longest)
             every.put(rows, fit.constraints.project_rows(here.rows, moved, rows))
         self._move_shared(found.gradients, _ADAM_RATE * cooling * self._rate_scale)
         return found.value
@@ -107,9 +106,8 @@ class _State:
     def _move_shared(self, gradients: Parameters, rate: float) -> None:
         """Positive parameters move by a factor, and Z by a share of the kernel's lengthscales."""
         Z, theta, noise = self.parameters.Z, self.parameters.theta, self.parameters.noise
-        gradient = Parameters.of(
-            None, gradients.Z, theta * gradients.theta, noise * gradients.noise
-        )
+        dlog_theta, dlog_noise = theta * gradients.theta, noise * gradients.noise
+        gradient = Parameters.of(None, gradients.Z, dlog_theta, dlog_noise)
         step = gradient.with_flat(rate * self._adam.direction(gradient.flat))
         kernel, project = self._fit.objective.template.at(theta), self._fit.constraints.project
         width = np.minimum(self._spread, shortest_lengthscales(kernel, Z.shape[1]))

@@ -26,9 +26,8 @@ def fresh_parameters(
     elif prior := latent.prior:
         on = None if rows.probability is None else np.full(rows.mean.shape, 0.5)
         rows, lengths = first.latent_points(prior, rows.mean.shape[1])
-        rows.mean[...] += (
-            _MEAN_SCATTER * np.sqrt(prior.variance) * own.standard_normal(rows.mean.shape)
-        )
+        draws = own.standard_normal(rows.mean.shape)
+        rows.mean[...] += _MEAN_SCATTER * np.sqrt(prior.variance) * draws
         rows = rows._replace(probability=on)
     if new.rows and old.rows:
         new.rows.put(..., rows := constraints.project_rows(old.rows, rows))
@@ -39,9 +38,8 @@ def fresh_parameters(
     centre, spread = data.moments(inputs, if_constant=1.0)
     places = objective.template.places
     kernel = objective.template.kernel.with_theta(old.theta[places])
-    kernel.rescale(
-        data.mean_square, np.append(lengths, spread[len(lengths) :]), centre**2 + spread**2
-    )
+    lengths = np.append(lengths, spread[len(lengths) :])
+    kernel.rescale(data.mean_square, lengths, centre**2 + spread**2)
     scatter = shared.lognormal(0, _KERNEL_SCATTER, len(places))
     new.theta[places] = kernel.flatten(len(spread))[1] * scatter
     new.theta[:] = constraints.project("theta", old.theta, new.theta)

@@ -34,9 +34,8 @@ def write(
     with contextlib.ExitStack() as stack:
         archive = None
         if ranks.rank == 0:
-            archive = stack.enter_context(
-                zipfile.ZipFile(stack.enter_context(replacing(path)), "w")
-            )
+            file = stack.enter_context(replacing(path))
+            archive = stack.enter_context(zipfile.ZipFile(file, "w"))
             archive.writestr("header.json", json.dumps(header, indent=1))
             for name, array in shared.items():
                 _add(archive, name, array)

@@ -74,9 +74,8 @@ class _MinibatchRun(_Record):
         values, constraints = state.pop("_ending")
         free = values.copy()
         for constraint, places in constraints.items():
-            free[places] = (
-                values[places] if constraint == FIXED else constraint.finv(values[places])
-            )
+            if constraint != FIXED:
+                free[places] = constraint.finv(values[places])
         self.__class__ = Run
         vars(self).update(state, x_opt=np.delete(free, constraints.get(FIXED, [])))
 

@@ -37,9 +37,7 @@ def to_state(objective: Objective) -> dict[str, Any]:
         "offset": data.offset,
         "output_names": data.names,
         "side": data.side._asdict(),
-        "ranks": data.ranks
-        if data.ranks.size > 1
-        else None,  # They can be copied, but not pickled.
+        "ranks": data.ranks if data.ranks.size > 1 else None,  # Only a copy can hold these.
         "prior": latent.prior and latent.prior._asdict(),
         "measured": latent.measured and latent.measured.arrays(),
         "input_names": latent.names,

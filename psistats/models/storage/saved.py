@@ -39,24 +39,15 @@ class SavedModel(NamedTuple):
 def write(path: str | os.PathLike[str], kind: str, at: Evaluation, masks: Masks, seed: int) -> None:
     """Saves a model of this ``kind`` as it is ``at`` an evaluation. All ranks call it."""
     objective, parameters = at.objective, at.parameters
-    data, prior, rows = (
-        objective.data,
-        objective.latent.prior,
-        objective.latent.marginals(parameters),
-    )
-    by_row = {
-        "Y": data.Y,
-        "X": rows.mean,
-        "X_variance": rows.variance,
-        "binary_prob": rows.probability,
-    }
+    data, prior = objective.data, objective.latent.prior
+    rows, kernel = objective.latent.marginals(parameters), objective.template.at(parameters.theta)
+    by_row = {"Y": data.Y, "X": rows.mean}
+    by_row.update(X_variance=rows.variance, binary_prob=rows.probability)
     if prior and prior.is_by_row:
         by_row.update(prior_mean=prior.mean, prior_variance=prior.variance)
     by_row.update(covariates=data.side.covariates, noise_scale=data.side.noise_scale)
-    own, shared = (
-        {k: array for k, array in by_row.items() if array is not None},
-        {"Z": parameters.Z},
-    )
+    own = {name: array for name, array in by_row.items() if array is not None}
+    shared = {"Z": parameters.Z}
     constraints = list(dict.fromkeys(itertools.chain(*data.ranks.collect(list(masks)))))
     for number, key in enumerate(constraints):
         if parameters.rows and key[0] < len(rows.arrays()):
@@ -75,9 +66,7 @@ def write(path: str | os.PathLike[str], kind: str, at: Evaluation, masks: Masks,
         arguments["pi"] = prior.pi.tolist()
     header = {
         "model": kind,
-        "kernel": encoding.encode_kernel(
-            objective.template.at(parameters.theta), parameters.Z.shape[1]
-        ),
+        "kernel": encoding.encode_kernel(kernel, parameters.Z.shape[1]),
         "arguments": arguments,
         "rule": encoding.encode_rule(objective.psicomp),
         "input_names": objective.latent.names,

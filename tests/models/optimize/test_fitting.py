@@ -211,7 +211,7 @@ def test_the_model_is_written_only_for_a_callback_and_at_the_end(name):
 
 
 def test_a_callback_that_changes_the_model_is_told_that_this_is_ignored():
-    with pytest.warns(UserWarning, match="ignores the changes"):
+    with pytest.warns(UserWarning, match="ignores its callback's changes"):
         build("gplvm").optimize(max_iters=1, callback=lambda at: at.model.Z.__iadd__(1) is None)
 
 
