@@ -6,7 +6,7 @@ import importlib.util
 import re
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -89,6 +89,23 @@ def test_the_models_keep_their_libraries_and_their_insides_to_themselves():
         assert "cuda" not in name, f"{own} imports {name}"
     used = {name for _, name in imports_within("psistats.sklearn") if ".models" in name}
     assert used == {"psistats.models.embedding", "psistats.models.load"}
+
+
+def test_starts_and_new_rows_do_not_know_how_the_rows_are_shared():
+    for folder in "starts", "new_rows":
+        paths = list(ROOT.glob(f"psistats/models/{folder}/*.py"))
+        assert paths
+        assert [path for path in paths if "ranks" in path.read_text(encoding="utf-8")] == []
+
+
+def test_a_listing_of_each_folder_fits_on_a_screen_and_models_have_types():
+    tops = "psistats", "kernels", "tests", "benchmarks"
+    kinds = ".py", ".h", ".hpp", ".cpp", ".cu", ".cuh"
+    sources = [path for top in tops for path in (ROOT / top).rglob("*") if path.suffix in kinds]
+    [(fullest, count)] = Counter(path.parent for path in sources).most_common(1)
+    assert count <= 20, fullest
+    for path in (ROOT / "psistats").rglob("*.py"):
+        assert not re.search(r"\bmodel: Any\b", path.read_text(encoding="utf-8")), path
 
 
 def test_import_and_a_small_call_need_only_numpy_and_xxhash():

@@ -257,6 +257,16 @@ def test_a_pickle_of_version_1_opens_whole():
     assert_close(stored.transform(Y[:12]), stored.embedding_, 1e-4)
 
 
+def test_a_pickle_of_version_2_opens_whole_and_a_newer_one_is_refused():
+    # It is `quick().fit(data)`, with a feature that is left out. Never write it again.
+    stored = pickle.loads(PICKLE.with_name("estimator_v2.pickle").read_bytes())
+    data = np.insert(Y[:12], 1, np.nan, axis=1)
+    assert_close(stored.transform(data), stored.embedding_, 1e-4)
+    assert np.isnan(stored.inverse_transform(stored.embedding_)).sum(axis=0).tolist()[:2] == [0, 12]
+    with pytest.raises(ValueError, match="newer psistats"):
+        GPLVM().__setstate__({**stored.__getstate__(), "_format": 3})
+
+
 def test_the_result_goes_into_an_h5ad_file(tmp_path):
     anndata = pytest.importorskip("anndata", reason=".ci/run installs it")
     cells, fitted = anndata.AnnData(sparse.csr_matrix(Y.clip(0), dtype=np.float32)), quick()

@@ -189,6 +189,15 @@ class SparseGP(Trainable):
         return parts.from_state(state)
 
 
+def require_same_options(
+    ranks: Ranks, kernel: Any, Z: Any, num_inducing: int, noise_variance: Any, per_column: bool
+) -> None:
+    """These arguments decide which sums the first values need, so all ranks must agree on them."""
+    ranks.require_all_or_none(kernel=kernel, Z=Z, noise_variance=noise_variance)
+    ranks.require_same("num_inducing", num_inducing if Z is None else None)
+    ranks.require_same("per_column_noise", bool(per_column))
+
+
 def load(path: str | os.PathLike[str], backend: str | PSICOMP = "auto", comm: Any = None) -> Any:
     """The model that ``save`` wrote to ``path``. Nothing in the file is run as code.
 

@@ -149,6 +149,8 @@ class Trainable(ParamzModel):
                 generator=np.random.default_rng([*stream, self._ranks.rank]),
                 other=ParamzOptimizer,
             )
+            if self._ranks.size > 1 and isinstance(optimizers[0], ParamzOptimizer):
+                raise ValueError("only the optimizers 'lbfgsb' and 'minibatch' work across ranks")
             names = [each.name for each in optimizers]
             self._ranks.require_same(
                 "the optimizer, max_iters, the options and the presence of start and checkpoint",
@@ -204,9 +206,11 @@ class Trainable(ParamzModel):
     def _restart(self, draw: int | None, options: dict[str, Any]) -> tuple[_Result, Array]:
         """Fits from the fresh start with this number, if any. It also returns the final values."""
         if draw is not None:
-            old = self._evaluation().parameters
-            constraints = for_optimizers(self, old)
-            self._move_to(fresh_parameters(self._elbo, old, constraints, [self._seed, draw]))
+            old, size = self._evaluation().parameters, self._ranks.size
+            # Minibatches take the streams of random numbers that are below the number of ranks.
+            streams = size + 1 + self._ranks.rank, size
+            own, shared = (np.random.default_rng([self._seed, draw, each]) for each in streams)
+            self._move_to(fresh_parameters(self._elbo, old, for_optimizers(self, old), own, shared))
         return self._fit(**options), self._evaluation().parameters.flat
 
     def _keep_best(

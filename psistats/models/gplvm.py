@@ -11,7 +11,7 @@ from psistats.arrays.labels import Names, require_rows_in_step, unless_series
 from psistats.covariances.base import Kernel
 from psistats.inputs import Gaussian, SpikeAndSlab, as_inputs
 from psistats.models.adapter.parts import rows_of
-from psistats.models.base import SparseGP
+from psistats.models.base import SparseGP, require_same_options
 from psistats.models.data import arguments
 from psistats.models.inference.latent import Latent, Prior, require_uncertain, with_covariates
 from psistats.models.mpi.ranks import Ranks
@@ -55,8 +55,8 @@ class Gplvm(SparseGP):
         with ranks.together():
             columns = as_count("input_dim", input_dim)
             ranks.require_same("input_dim", columns)
-            are_absent = [each is None for each in (X, kernel, X_prior)]
-            ranks.require_same("whether X, kernel and X_prior are given", are_absent)
+            ranks.require_all_or_none(X=X, X_prior=X_prior)
+            require_same_options(ranks, kernel, Z, num_inducing, noise_variance, per_column_noise)
             center = kernel is None if center is None else center
             data = arguments.read_data(Y, center, covariates, noise_scale, ranks)
             first = FirstValues.seeded(data, seed)

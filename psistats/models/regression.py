@@ -9,7 +9,7 @@ from psistats.arrays import labels
 from psistats.covariances.base import Kernel
 from psistats.inputs import Gaussian
 from psistats.models.adapter.parts import LatentSpace
-from psistats.models.base import SparseGP
+from psistats.models.base import SparseGP, require_same_options
 from psistats.models.data import arguments
 from psistats.models.inference.latent import Latent, Prior
 from psistats.models.mpi.ranks import Ranks
@@ -50,6 +50,7 @@ class SparseGPRegression(SparseGP):
     ) -> None:
         ranks = Ranks(comm)
         with ranks.together():
+            require_same_options(ranks, kernel, Z, num_inducing, noise_variance, per_column_noise)
             center = kernel is None if center is None else center
             data = arguments.read_data(Y, center, None, noise_scale, ranks)
             mean, names = arguments.read_means(X, None, data)

@@ -16,6 +16,7 @@ from psistats.models import embedding, load
 from psistats.psicomp import PSICOMP
 
 _ROWS_A_POINT, _LEAST_POINTS, _MOST_POINTS = 8, 20, 100
+_PICKLE_VERSION = 2
 
 
 class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -201,7 +202,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """The model goes as its saved file, which every later release can open."""
-        state = dict(super().__getstate__())
+        state = {**super().__getstate__(), "_format": _PICKLE_VERSION}
         if "model_" in state:
             with tempfile.TemporaryDirectory() as folder:
                 self.model_.save(path := Path(folder, "model"))
@@ -209,6 +210,8 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.pop("_format", 1) > _PICKLE_VERSION:
+            raise ValueError("this estimator was pickled by a newer psistats. Upgrade psistats")
         super().__setstate__(state)
         if "model_" in state:
             with tempfile.TemporaryDirectory() as folder:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import psistats as ps
+from psistats.covariances.base import Leaf
 from psistats.models import BayesianGPLVM, SparseGPRegression, load
 from tests.models.dense import assert_gradient_of, plain_bound
 from tests.models.problems import KINDS, assert_close, build
@@ -66,3 +67,17 @@ def test_gpys_fit_cannot_climb_the_mixtures_error():
     model.parameters_changed()
     assert model.kern.variance[0] > 1e3 * model.likelihood.variance[0]
     assert 0 < abs(model.objective_function() - before) < 0.2
+
+
+class Dot(Leaf):
+    """A user's own linear kernel, with only the methods that the manual asks for."""
+
+    parameter_table = ps.Linear.parameter_table
+    covariance, covariance_vjp = ps.Linear.covariance, ps.Linear.covariance_vjp
+    diagonal, diagonal_vjp = ps.Linear.diagonal, ps.Linear.diagonal_vjp
+
+
+@pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
+def test_a_kernel_of_ones_own_has_a_relevance():
+    model = build("regression", kernel=Dot(variances=[0.25, 9.0]))
+    assert_close(model.relevance(), [0.5, 3.0], 1e-6)

@@ -29,8 +29,6 @@ class ParamzOptimizer:
         self.name, self.max_iters = self.run.opt_name, self.run.max_iters
 
     def maximize(self, fit: Fit) -> Ending:
-        if fit.objective.data.ranks.size > 1:
-            raise ValueError("only the optimizers 'lbfgsb' and 'minibatch' work across ranks")
         loss = Loss(fit, on_gain=fit.end_iteration)
         x = fit.constraints.to_free(fit.best.parameters)
         self.run.run(x, f_fp=loss, f=lambda x: loss(x)[0], fp=lambda x: loss(x)[1])

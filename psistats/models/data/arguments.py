@@ -31,8 +31,8 @@ def read_data(
         table = OutputTable("Y", outputs, names, can_borrow(outputs))
     count, columns = table.Y.shape
     ranks.require_same("the number of columns of Y", columns)
-    given = bool(center), covariates is None, noise_scale is None
-    ranks.require_same("center, and whether covariates and noise_scale are given,", given)
+    ranks.require_same("center", bool(center))
+    ranks.require_all_or_none(covariates=covariates, noise_scale=noise_scale)
     covariate_names = None
     if covariates is not None:
         array, names = _read_covariates(covariates, count)

@@ -1,8 +1,9 @@
 """The outputs Y, with their columns grouped by where they have gaps, and what is known of rows."""
 
 import copy
+import itertools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from psistats.rows import blocks
 from psistats.system.memory import floats
 
 _MOST_KEPT_BYTES = 2**25  # A larger Y is centred again each time that it is read.
+_Value = TypeVar("_Value")
 
 
 class LazyRows:
@@ -138,6 +140,15 @@ class Observations:
     def total(self, part: Any) -> Array:
         """A sum over the whole data, from its ``part`` for this process's rows."""
         return self.ranks.sum(part)[0]
+
+    def agreed(self, value: _Value) -> _Value:
+        """One ``value`` for the whole data, where processes might draw or round it differently."""
+        return self.ranks.first(value)
+
+    def largest(self, by_row: Array, count: int) -> list[tuple[float, int]]:
+        """The ``count`` largest of ``by_row`` (N,) in the whole data, with their rows' numbers."""
+        own = [(by_row[row], self.first_row + row) for row in np.argsort(-by_row)[:count]]
+        return sorted(itertools.chain(*self.ranks.collect(own)), reverse=True)[:count]
 
     def moments(self, X: Array, if_constant: float = 0.0) -> tuple[Array, Array]:
         """The mean (Q,) and standard deviation (Q,) over the whole data of ``X`` (N, Q)."""

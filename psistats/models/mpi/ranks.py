@@ -91,6 +91,11 @@ class Ranks:
                     f"{other} on rank {rank}"
                 )
 
+    def require_all_or_none(self, **optional: Any) -> None:
+        """Raise on all ranks if some have given one of these arguments and others have not."""
+        given = [name for name, value in optional.items() if value is not None]
+        self.require_same(f"which of {', '.join(optional)} are given", given)
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """A block that every rank completes, or in which every rank raises the same error."""

@@ -27,7 +27,7 @@ class NewRows(NamedTuple):
 
 
 class FittedGP:
-    """A fitted model, with Q latent ``columns``. All ranks construct it together.
+    """A fitted model, with Q latent ``columns``.
 
     Its ``landmarks`` (L, Q + C) are the inputs of some training rows, evenly spaced through the
     data. New rows start from those.

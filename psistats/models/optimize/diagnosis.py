@@ -1,7 +1,6 @@
 """Recognises fits that have ended without being of use, and names the remedy."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -44,7 +43,7 @@ def worded(wording: Wording | None) -> Iterator[None]:
 
 
 def diagnose(fitted: Evaluation) -> None:
-    """Warns of the first fault that it finds. All ranks come to the same verdict."""
+    """Warns of the first fault that it finds."""
     if words := _wording.get():
         faults = (find(fitted, words) for find in (_has_outliers, _explains_nothing, _lacks_points))
         if fault := next(filter(None, faults), None):
@@ -56,9 +55,8 @@ def _has_outliers(fitted: Evaluation, words: Wording) -> str | None:
     squares = [np.einsum("nd,nd->n", values, values) for _, values in Residuals(data)]
     scale = 1.0 if data.side.noise_scale is None else data.side.noise_scale
     by_row = np.concatenate([np.empty(0), *squares]) / scale
-    few, total = min(_MOST_OUTLIERS, data.total_rows // 20), data.total(by_row.sum())
-    own = [(by_row[row], data.first_row + row) for row in np.argsort(-by_row)[:few]]
-    worst = sorted(itertools.chain(*data.ranks.collect(own)), reverse=True)[:few]
+    total = data.total(by_row.sum())
+    worst = data.largest(by_row, min(_MOST_OUTLIERS, data.total_rows // 20))
     if sum(square for square, _ in worst) <= _OUTLIERS_SHARE * total:
         return None
     return (

@@ -37,10 +37,10 @@ class GradientCheck:
         self._coordinates = FreeCoordinates(start.objective, start.parameters, constraints)
         self._x = constraints.to_free(start.parameters)
         self._gradient = free_gradient(start, constraints)
-        ranks, shared = start.objective.data.ranks, self._coordinates.shared
-        signs = np.random.default_rng(ranks.rank).choice([-1.0, 1.0], (_DIRECTIONS, len(self._x)))
+        data, shared = start.objective.data, self._coordinates.shared
+        signs = np.random.default_rng(data.first_row).choice([-1, 1], (_DIRECTIONS, len(self._x)))
         self._directions = signs * np.sqrt(self._coordinates.variances(start.parameters))
-        self._directions[:, shared] = ranks.first(self._directions[:, shared].copy())
+        self._directions[:, shared] = data.agreed(self._directions[:, shared].copy())
 
     def agrees(self, chosen: Indices, step: float, tolerance: float) -> bool:
         """Whether the slopes agree in a few random directions among the ``chosen`` coordinates."""

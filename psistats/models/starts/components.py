@@ -1,4 +1,4 @@
-"""Principal components, which for a given seed do not depend on how ranks share the rows."""
+"""Principal components, which for a given seed do not depend on how the rows are shared out."""
 
 import numpy as np
 
@@ -57,4 +57,4 @@ def _leading_axes(
         axes = basis @ rotation
     # Rounding must not choose an axis's sign.
     axes = axes * np.where(generator.standard_normal(outputs) @ axes < 0, -1, 1)
-    return data.ranks.first((squares[::-1][:columns], axes[:, ::-1][:, :columns]))
+    return data.agreed((squares[::-1][:columns], axes[:, ::-1][:, :columns]))

@@ -23,14 +23,14 @@ _MOST_OFF_CENTRE = 30  # A covariate's mean may be this many of its standard dev
 
 
 class FirstValues:
-    """Chooses the values that a user left out. All ranks' ``generator`` must be in one state."""
+    """Chooses the values that a user left out. ``generator`` is the same in every process."""
 
     def __init__(self, data: Observations, generator: np.random.Generator) -> None:
         self.data, self.generator = data, generator
 
     @classmethod
     def seeded(cls, data: Observations, seed: int | np.random.Generator | None) -> "FirstValues":
-        shared_seed = data.ranks.first(np.random.default_rng(seed).integers(2**63))
+        shared_seed = data.agreed(np.random.default_rng(seed).integers(2**63))
         return cls(data, np.random.default_rng(shared_seed))
 
     def latent_points(self, prior: Prior, columns: int) -> tuple[Rows, Array]:
@@ -60,7 +60,6 @@ class FirstValues:
     ) -> Array:
         """(M, Q): the ``given`` ones, or distinct rows of ``X`` and if need be points nearby."""
         data = self.data
-        data.ranks.require_same("num_inducing", points if given is None else "given by Z")
         if given is not None:
             if len(Z := arguments.read_points("Z", given, "M", X.shape[1], names)) == 0:
                 raise ValueError(f"Z has shape {Z.shape}; expected (M, Q) with M >= 1")
@@ -97,8 +96,7 @@ class FirstValues:
 
     def noise(self, per_column: bool, given: Any = None) -> Array:
         """(D,) or (1,): the ``given`` variance, or one that suits a row of typical noise scale."""
-        data, choices = self.data, (bool(per_column), given is None)
-        data.ranks.require_same("per_column_noise, and whether noise_variance is given,", choices)
+        data = self.data
         if per_column:
             arguments.require_varying(are_constant(data.least, data.greatest), data.names)
         if given is not None:

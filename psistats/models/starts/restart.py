@@ -1,6 +1,7 @@
 """A fresh start for a restart: the first values of a new model, scattered at random."""
 
 import numpy as np
+from numpy.random import Generator
 
 from psistats.models.inference.latent import with_covariates
 from psistats.models.inference.objective import Objective
@@ -13,13 +14,10 @@ _KERNEL_SCATTER = 0.5  # This is the deviation of the logarithm of each kernel p
 
 
 def fresh_parameters(
-    objective: Objective, old: Parameters, constraints: Constraints, seed: list[int]
+    objective: Objective, old: Parameters, allowed: Constraints, own: Generator, shared: Generator
 ) -> Parameters:
-    """New values that follow from ``seed``, and keep to the constraints that ``old`` meets."""
+    """New values among those ``allowed``. ``own`` draws the rows, and ``shared`` the rest."""
     data, latent, new = objective.data, objective.latent, old.copy()
-    # Minibatches take the streams of random numbers that are below the number of ranks.
-    streams = data.ranks.size, data.ranks.size + 1 + data.ranks.rank
-    shared, own = (np.random.default_rng([*seed, stream]) for stream in streams)
     first, rows = FirstValues(data, shared), latent.marginals(old)
     if latent.measured:
         rows, lengths = latent.measured, data.moments(latent.measured.mean, if_constant=1.0)[1]
@@ -30,10 +28,10 @@ def fresh_parameters(
         rows.mean[...] += _MEAN_SCATTER * np.sqrt(prior.variance) * draws
         rows = rows._replace(probability=on)
     if new.rows and old.rows:
-        new.rows.put(..., rows := constraints.project_rows(old.rows, rows))
+        new.rows.put(..., rows := allowed.project_rows(old.rows, rows))
     inputs = with_covariates(rows, data.side.covariates).mean
-    new.Z[:] = constraints.project("Z", old.Z, first.inducing_points(inputs, len(old.Z)))
-    new.noise[:] = constraints.project("noise", old.noise, first.noise(len(old.noise) > 1))
+    new.Z[:] = allowed.project("Z", old.Z, first.inducing_points(inputs, len(old.Z)))
+    new.noise[:] = allowed.project("noise", old.noise, first.noise(len(old.noise) > 1))
 
     centre, spread = data.moments(inputs, if_constant=1.0)
     places = objective.template.places
@@ -42,5 +40,5 @@ def fresh_parameters(
     kernel.rescale(data.mean_square, lengths, centre**2 + spread**2)
     scatter = shared.lognormal(0, _KERNEL_SCATTER, len(places))
     new.theta[places] = kernel.flatten(len(spread))[1] * scatter
-    new.theta[:] = constraints.project("theta", old.theta, new.theta)
+    new.theta[:] = allowed.project("theta", old.theta, new.theta)
     return new

@@ -142,6 +142,7 @@ def errors(folder):
     attempts = {
         "infinite": lambda: BayesianGPLVM(Y + (np.inf if IS_LAST else 0), 2, comm=COMM),
         "columns": lambda: BayesianGPLVM(Y[:, IS_LAST:], 2, comm=COMM),
+        "given": lambda: BayesianGPLVM(Y, 2, Z=np.eye(2) if IS_LAST else None, comm=COMM),
         "noise": lambda: BayesianGPLVM(Y, 2, noise_variance=1 + IS_LAST, comm=COMM),
         "refused": assign(model.X.variance, 0.0 if IS_LAST else 0.3),
         "unequal": assign(model.Z, float(IS_LAST)),

@@ -134,6 +134,7 @@ def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
     expected = {
         "infinite": "ValueError: on rank 1: Y[0, 0] is inf",
         "columns": "is 4 on rank 0 and 3 on rank 1",
+        "given": "are given must be the same on every rank, but is [] on rank 0 and ['Z'] on",
         "noise": "on rank 1: Z, the kernel or the noise differs",
         "refused": "ParameterError: on rank 1: X.variance[0, 0] is 0.0",
         "unequal": "ValueError: on rank 1: Z, the kernel or the noise differs",
