@@ -1,7 +1,7 @@
 # Each target makes its own virtual environment, named after the extras that it installs.
 PYTHON ?= python3
 DOCS_VENV ?= .venv-docs
-BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard kernels/cpu/*)
+BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(shell find kernels/cpu -type f)
 
 # Nothing is compiled at installation, so without Python's cache each import of GPy takes seconds.
 unexport PYTHONDONTWRITEBYTECODE

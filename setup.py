@@ -50,7 +50,8 @@ setup(
         Extension(
             f"psistats.backends.libpsi_{name}",
             sources=["kernels/cpu/psi.cpp"],
-            depends=sorted(str(path) for path in Path("kernels/cpu").glob("*.h*")),
+            include_dirs=["kernels/cpu"],
+            depends=sorted(str(path) for path in Path("kernels/cpu").rglob("*.h*")),
             language="c++",
             extra_compile_args=[*FLAGS, "-fvisibility=hidden", *flags],
             extra_link_args=["-pthread"],

@@ -3,7 +3,7 @@
 #include <thread>
 #include <vector>
 
-#include "../kernels/cpu/simd.hpp"
+#include "../kernels/cpu/parallel/simd.hpp"
 
 using namespace psi;
 

@@ -2,16 +2,16 @@
 #include <atomic>
 
 #include "api.h"
-#include "few_rows.hpp"
-#include "full_gaussian.hpp"
-#include "gaussian.hpp"
-#include "grid.hpp"
-#include "masked_pair_loop.hpp"
-#include "moments_vjp.hpp"
-#include "pair_loop.hpp"
-#include "shared_variance.hpp"
-#include "spike_and_slab.hpp"
-#include "sweep.hpp"
+#include "inputs/full_gaussian.hpp"
+#include "inputs/gaussian.hpp"
+#include "inputs/spike_and_slab.hpp"
+#include "methods/few_rows.hpp"
+#include "methods/grid.hpp"
+#include "methods/masked_pair_loop.hpp"
+#include "methods/pair_loop.hpp"
+#include "methods/shared_variance.hpp"
+#include "methods/sweep.hpp"
+#include "moments/moments_vjp.hpp"
 
 namespace psi {
 namespace {

@@ -21,7 +21,7 @@ PSI_INLINE double power_of_two(double x) {
   const double bounded = at_least(x, -1023);  // whose biased exponent spells 0.0
   const double rounded = bounded + kRounder;
   const double fraction = bounded - (rounded - kRounder);
-  double series = 4.4549605981865186e-10;  // the fit of kernels/cpu/exp.hpp
+  double series = 4.4549605981865186e-10;  // the fit of kernels/cpu/parallel/exp.hpp
   series = fma(series, fraction, 7.072585949269223e-09);
   series = fma(series, fraction, 1.0178062445845774e-07);
   series = fma(series, fraction, 1.321544258792169e-06);

@@ -25,7 +25,7 @@ constexpr int kTile = PSI_TILE;  // the most other points that are paired with a
 // As dimensions grow, a row's numbers move off the chip: some at tier 1, and all at tier 2.
 constexpr int kTier = PSI_TIER;
 
-// One such column. The fields are those of kernels/cpu/geometry.hpp, seen from the own side.
+// One input column, with the fields of kernels/cpu/layout/geometry.hpp as the own side sees them.
 struct Dimension {
   Index column;
   double joint_length, gap_scale;

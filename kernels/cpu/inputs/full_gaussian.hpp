@@ -1,0 +1,296 @@
+// Correlated Gaussian inputs: value = height[n] exp(-(|white[n,left] + white[n,right]|² + |gap|²) /
+// 2), where `white` is a side's share of the residual, whitened by joint length² + covariance.
+#pragma once
+
+#include "inputs/singular.hpp"
+#include "layout/block.hpp"
+#include "layout/strip.hpp"
+#include "parallel/exp.hpp"
+
+namespace psi {
+
+class FullGaussian {
+ public:
+  static constexpr Index kBlockRows = 32;
+  static Index cost(Index dims) { return 8 * dims + 40; }
+
+  FullGaussian(const Geometry& geometry, Workspace& workspace, Index vectors)
+      : geometry_(geometry),
+        dims_(geometry.dims),
+        widths_(geometry, workspace, vectors),
+        height_(workspace.table(1, vectors)),
+        whitener_(workspace.table(dims_ * dims_, vectors)),
+        scratch_(workspace.table(dims_ + 1, dims_)),
+        own_gain_(workspace.table(dims_, vectors)),
+        singular_(geometry, workspace),
+        white_(geometry, workspace, dims_, vectors) {
+    if (!geometry.problem.backward) return;
+    weights_ = workspace.table(Strip::kCapacity, vectors);
+    total_ = workspace.table(1, vectors);
+    moments_ = workspace.table(dims_ + 2, dims_);
+    point_sums_ = SideTables(geometry, workspace, dims_, vectors);
+  }
+
+  void load(const Block& block) {
+    block_ = block;
+    widths_.load(geometry_, block);
+    const Problem& problem = geometry_.problem;
+    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q)
+      for (Index r = 0; r < q; ++r)
+        block.gather(problem.variance + entry(q, r), problem.columns * problem.columns,
+                     whitener_[q * dims_ + r]);
+    for (Index i = 0; i < block.vectors; ++i) {
+      factorise(i);
+      geometry_.for_each_side([&](Side side) { whiten(side, i); });
+    }
+  }
+
+  const Vec* height() const { return height_[0]; }
+
+  PSI_NOINLINE void evaluate(const Strip& strip, const Table& values) const {
+    for (Index j = 0; j < strip.padded; j += 2) {
+      double gap[2] = {};
+      for (Index q = 0; q < dims_; ++q)
+        for (int pair = 0; pair < 2; ++pair) gap[pair] += strip.squared_gaps(j + pair)[q];
+      for (Index group = 0; group < block_.vectors; group += kGroup) {
+        Vec x[2 * kGroup];
+        PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) x[i] = splat(gap[i / kGroup]);
+        for (Index q = 0; q < dims_; ++q) {
+          PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
+            const Vec* left = white_[kLeft][strip.point[kLeft][j + pair] * dims_ + q] + group;
+            const Vec* right = white_[kRight][strip.point[kRight][j + pair] * dims_ + q] + group;
+            PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+              const Vec residual = left[i] + right[i];
+              x[pair * kGroup + i] = fma(residual, residual, x[pair * kGroup + i]);
+            }
+          }
+        }
+        PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) x[i] *= kHalfLog2e;
+        exp2(x);
+        PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) values[j + i / kGroup][group + i % kGroup] =
+            x[i];
+      }
+    }
+  }
+
+  void begin_backward() {
+    total_.clear();
+    point_sums_.clear();
+  }
+
+  // upstream(j, i, value) is told each value and gives the gradient for it.
+  template <class Upstream>
+  PSI_NOINLINE void differentiate(const Strip& strip, const Upstream upstream,
+                                  SharedGradients& shared) {
+    evaluate(strip, weights_);
+    const Index vectors = block_.vectors;
+    for (Index j = 0; j < strip.count; ++j) {
+      const Index left = strip.point[kLeft][j], right = strip.point[kRight][j];
+      Vec* weights = weights_[j];
+      Vec pair_total{};
+      for (Index i = 0; i < vectors; ++i) {
+        weights[i] *= upstream(j, i, weights[i]);
+        total_[0][i] += weights[i];
+        pair_total = fma(weights[i], height_[0][i], pair_total);
+      }
+      for (Index q = 0; q < dims_; ++q) {
+        const Vec *left_white = white_[kLeft][left * dims_ + q],
+                  *right_white = white_[kRight][right * dims_ + q];
+        Vec *left_sums = point_sums_[kLeft][left * dims_ + q],
+            *right_sums = point_sums_[kRight][right * dims_ + q];
+        for (Index i = 0; i < vectors; ++i) {
+          const Vec weighted = weights[i] * (left_white[i] + right_white[i]);
+          left_sums[i] += weighted;
+          right_sums[i] += weighted;
+        }
+        const Dimension& dimension = geometry_.dimensions[q];
+        const Vec pull = pair_total * strip.gaps(j)[q];
+        shared.inducing[geometry_.line(kLeft, left)][q] -= pull * dimension.gap_scale;
+        shared.inducing[right][q] += pull * dimension.gap_scale;
+        for (const Side side : {kLeft, kRight})
+          shared.log_length[side][q] += pull * (strip.gaps(j)[q] * dimension.share(other(side)));
+      }
+    }
+  }
+
+  void end_backward(SharedGradients& shared) {
+    for (Index i = 0; i < block_.vectors; ++i) {
+      moments_.clear();
+      geometry_.for_each_side([&](Side side) { points_vjp(side, i, shared); });
+      row_vjp(i, shared);
+      shared.total += total_[0][i] * height_[0][i];
+    }
+  }
+
+ private:
+  Index entry(Index q, Index r) const {
+    return geometry_.dimensions[q].column * geometry_.problem.columns +
+           geometry_.dimensions[r].column;
+  }
+  Vec& whitener(Index q, Index r, Index i) const { return whitener_[q * dims_ + r][i]; }
+
+  // Replaces the covariance by the inverse Cholesky factor of joint length² + covariance, scaled
+  // to a unit diagonal. The covariance itself is never inverted, so it may be singular.
+  void factorise(Index i) const {
+    constexpr double kMostMagnification = 1e3;  // of the rounding in the sum
+    const Table& factor = scratch_;
+    factorise_sum(i);
+    const Vec magnification = invert_factor(i);
+    bool changed = false;
+    for (Index lane = 0; lane < kLanes; ++lane) {
+      if (magnification[lane] <= kMostMagnification) continue;
+      changed = true;
+      if (i * kLanes + lane < block_.rows) {
+        singular_.find(block_, i * kLanes + lane, widths_, factor);
+      } else {  // padding has no weight, and need only be finite
+        for (Index q = 0; q < dims_; ++q)
+          for (Index r = 0; r <= q; ++r) factor[q][r][lane] = q == r;
+      }
+    }
+    if (!changed) return;
+    for (Index q = 0; q < dims_; ++q) whitener(q, q, i) = 1 / factor[q][q];
+    invert_factor(i);
+  }
+
+  // Leaves the factor in `scratch_`, and the diagonal of its inverse in the whitener.
+  void factorise_sum(Index i) const {
+    const Table& factor = scratch_;
+    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
+      Vec pivot = splat(1);
+      for (Index r = 0; r < q; ++r) {
+        Vec value = whitener(q, r, i) * widths_.inverse[q][i] * widths_.inverse[r][i];
+        for (Index k = 0; k < r; ++k) value -= factor[q][k] * factor[r][k];
+        factor[q][r] = value * whitener(r, r, i);
+        pivot -= factor[q][r] * factor[q][r];
+      }
+      factor[q][q] = sqrt(pivot);
+      whitener(q, q, i) = 1 / factor[q][q];
+    }
+  }
+
+  // Returns the largest squared norm of a line of the inverse, or NaN if a pivot was negative.
+  Vec invert_factor(Index i) const {
+    const Table& factor = scratch_;
+    Vec height = splat(1), largest{};
+    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
+      const Vec inverse = whitener(q, q, i), kept = widths_.height[q][i] * inverse;
+      Vec norm = inverse * inverse, unexplained = widths_.blur[q][i];
+      for (Index r = 0; r < q; ++r) {
+        Vec value{};
+        for (Index k = r; k < q; ++k) value -= factor[q][k] * whitener(k, r, i);
+        whitener(q, r, i) = value * inverse;
+        norm = fma(whitener(q, r, i), whitener(q, r, i), norm);
+        unexplained -= factor[q][r] * factor[q][r];
+      }
+      height *= kept;
+      largest = at_least(norm, largest);
+      // The two are equal. The second cancels at long lengths, and the first at short ones.
+      own_gain_[q][i] =
+          widths_.blur[q][i] < 0.5 ? unexplained * inverse * inverse : 1 - kept * kept;
+    }
+    height_[0][i] = height;
+    return largest;
+  }
+
+  Vec residual(Side side, Index m, Index q, Index i) const {
+    const Vec slope = widths_.inverse[q][i] * geometry_.dimensions[q].share(side);
+    return clamp((widths_.mean[q][i] - lanes(geometry_.point(side, m))[q]) * slope, kFar);
+  }
+
+  void whiten(Side side, Index i) const {
+    Vec* residuals = scratch_[dims_];
+    for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
+      for (Index q = 0; q < dims_; ++q) {
+        residuals[q] = residual(side, m, q, i);
+        Vec white{};
+        for (Index r = 0; r <= q; ++r) white = fma(whitener(q, r, i), residuals[r], white);
+        white_[side][m * dims_ + q][i] = white;
+      }
+    }
+  }
+
+  // Lines of `moments_` after the (dims, dims) second moment of the whitened residual.
+  Vec* drift() const { return moments_[dims_]; }
+  Vec* unwhitened() const { return moments_[dims_ + 1]; }
+
+  void points_vjp(Side side, Index i, SharedGradients& shared) const {
+    for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
+      for (Index q = 0; q < dims_; ++q) {
+        const Vec white = white_[side][m * dims_ + q][i];
+        Vec pull{};
+        for (Index r = q; r < dims_; ++r) {
+          const Vec sum = point_sums_[side][m * dims_ + r][i];
+          pull = fma(whitener(r, q, i), sum, pull);
+          moments_[r][q] = fma(white, sum, moments_[r][q]);
+        }
+        const Dimension& dimension = geometry_.dimensions[q];
+        pull *= height_[0][i];
+        const Vec shift = pull * dimension.share(side) * widths_.inverse[q][i];
+        shared.inducing[geometry_.line(side, m)][q] += shift;
+        drift()[q] += shift;
+        // A lengthscale also moves the split of the residual between the two sides.
+        const Vec split = pull * residual(side, m, q, i) * (2 * dimension.share(other(side)));
+        if (geometry_.symmetric) continue;
+        shared.log_length[side][q] += split;
+        shared.log_length[other(side)][q] -= split;
+      }
+    }
+  }
+
+  void row_vjp(Index i, SharedGradients& shared) const {
+    const Problem& problem = geometry_.problem;
+    const Vec total = total_[0][i], height = height_[0][i];
+    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
+      const Dimension& dimension = geometry_.dimensions[q];
+      block_.scatter_add(i, -problem.scale * drift()[q], problem.gradients.mean, dimension.column,
+                         problem.columns);
+      // Line q of whitenerᵀ moments whitener; `moments_` holds its lower triangle.
+      for (Index k = 0; k < dims_; ++k) {
+        Vec value{};
+        for (Index l = q; l < dims_; ++l)
+          value = fma(whitener(l, q, i), moments_[std::max(k, l)][std::min(k, l)], value);
+        unwhitened()[k] = value;
+      }
+      lengths_vjp(q, i, shared);
+      if (!problem.gradients.variance) continue;
+      for (Index k = q; k < dims_; ++k) unwhitened()[k] -= total * whitener(k, q, i);
+      for (Index r = 0; r <= q; ++r) {
+        Vec curvature{};
+        for (Index k = r; k < dims_; ++k)
+          curvature = fma(unwhitened()[k], whitener(k, r, i), curvature);
+        const Vec gradient = curvature * (0.5 * problem.scale) * (height * widths_.inverse[q][i]) *
+                             widths_.inverse[r][i];
+        const Index stride = problem.columns * problem.columns;
+        block_.scatter_add(i, gradient, problem.gradients.variance, entry(q, r), stride);
+        if (r < q) block_.scatter_add(i, gradient, problem.gradients.variance, entry(r, q), stride);
+      }
+    }
+  }
+
+  // Every term shrinks as 1 / length², so a long length keeps its relative accuracy.
+  void lengths_vjp(Index q, Index i, SharedGradients& shared) const {
+    Vec spread = unwhitened()[q] * whitener(q, q, i), later_precision{};
+    for (Index k = q + 1; k < dims_; ++k) {
+      spread = fma(unwhitened()[k], whitener(k, q, i), spread);
+      later_precision = fma(whitener(k, q, i), whitener(k, q, i), later_precision);
+    }
+    const Vec sharpness = widths_.height[q][i] * widths_.height[q][i];
+    const Vec gain = own_gain_[q][i] - sharpness * later_precision;
+    const Vec stretch = height_[0][i] * (total_[0][i] * gain + sharpness * spread);
+    for (const Side side : {kLeft, kRight})
+      shared.log_length[side][q] += geometry_.dimensions[q].share(side) * stretch;
+  }
+
+  const Geometry& geometry_;
+  const Index dims_;
+  Block block_{};
+  Widths widths_;
+  Table height_, whitener_, scratch_;
+  Table own_gain_;  // 1 - (height / the factor's diagonal)², by dimension
+  SingularFactor singular_;
+  SideTables white_;
+  Table weights_, total_, moments_;
+  SideTables point_sums_;
+};
+
+}  // namespace psi

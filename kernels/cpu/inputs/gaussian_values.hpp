@@ -1,0 +1,183 @@
+// Values under independent Gaussian inputs:
+//   height[n] 2^(near[n,left] + near[n,right] + rate[n]·gap²)
+//
+// In a fitted model, or with one variance for all rows, the rates within a block are nearly equal.
+// Then powers are taken once for each point and once for each pair, at the middle rate, and only a
+// short series is left for each row and pair.
+#pragma once
+
+#include "layout/block.hpp"
+#include "layout/strip.hpp"
+#include "parallel/exp.hpp"
+
+namespace psi {
+
+class GaussianValues {
+ public:
+  static constexpr Index kBlockRows = kLanes == 8 ? 192 : 128;
+  static Index cost(Index dims) { return 4 * dims + 40; }
+
+  GaussianValues(const Geometry& geometry, Workspace& workspace, Index vectors)
+      : geometry_(geometry),
+        problem_(geometry.problem),
+        widths_(geometry, workspace, vectors),
+        height_(workspace.table(1, vectors)),
+        near_(geometry, workspace, 1, vectors + 1),
+        rate_(workspace.by_row(geometry.dims, vectors)),
+        slope_(workspace.table(geometry.dims, kGroup)),
+        middle_rate_(workspace.table(1, geometry.dim_vectors)) {}
+
+  void load(const Block& block, bool shares_variance = false) {
+    block_ = block;
+    widths_.load(geometry_, block);
+    std::fill_n(height_[0], block.vectors, splat(1));
+    for (Index q = 0; q < geometry_.dims; ++q) {
+      for (Index i = 0; i < block.vectors; ++i) {
+        height_[0][i] *= widths_.height[q][i];
+        rate_[q][i] = kHalfLog2e * widths_.blur[q][i];
+      }
+    }
+    factorised_ = shares_variance || (problem_.has_left() && centre_rates());
+    geometry_.for_each_side([&](Side side) { measure_nearness(side); });
+  }
+
+  // The factor that the values leave out, as it may be subnormal.
+  const Vec* height() const { return height_[0]; }
+
+  PSI_NOINLINE void evaluate(const Strip& strip, const Table values) const {
+    for_each_tile(strip, [&](Index j, Index group, const Vec* x) PSI_INLINED {
+      PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) values[j + i / kGroup][group + i % kGroup] =
+          x[i];
+    });
+  }
+
+ protected:
+  // Calls use(j, first vector, values), with one group of rows for pair j and then for pair j + 1.
+  template <class Use>
+  PSI_INLINE void for_each_tile(const Strip& strip, Use&& use) const {
+    if (factorised_)
+      visit_tiles<true>(strip, use);
+    else
+      visit_tiles<false>(strip, use);
+  }
+
+  const Geometry& geometry_;
+  const Problem& problem_;
+  Block block_{};
+  Widths widths_;
+  Table height_;
+  SideTables near_;  // exponents, or their powers if `factorised_`
+
+ private:
+  // If a short series can cover what is left, takes each dimension's middle rate out of `rate_`.
+  bool centre_rates() {
+    middle_rate_.clear();
+    double bound = 0;
+    for (Index q = 0; q < geometry_.dims; ++q) {
+      const Interval rates(rate_[q], block_.vectors);
+      const double gap = geometry_.dimensions[q].widest_gap;
+      lanes(middle_rate_[0])[q] = rates.middle;
+      bound += rates.radius * gap * gap;
+    }
+    degree_ = series_degree(bound);
+    if (degree_ > kLongestSeries) return false;
+    for (Index q = 0; q < geometry_.dims; ++q)
+      for (Index i = 0; i < block_.vectors; ++i) rate_[q][i] -= lanes(middle_rate_[0])[q];
+    return true;
+  }
+
+  PSI_NOINLINE void measure_nearness(Side side) const {
+    const Table points = geometry_.packed(side), means = widths_.mean, slopes = slope_,
+                out = near_[side];
+    const bool takes_powers = factorised_;
+    for (Index group = 0; group < block_.vectors && !geometry_.cancelled(); group += kGroup) {
+      for (Index q = 0; q < means.count; ++q)
+        for (int i = 0; i < kGroup; ++i)
+          slopes[q][i] = widths_.inverse[q][group + i] * geometry_.dimensions[q].root_share[side];
+      in_chunks<kRegisters / 10>(0, points.count, [&](auto width, Index first) PSI_INLINED {
+        constexpr int kPoints = decltype(width)::value;
+        Vec near[kPoints * kGroup];
+        PSI_UNROLL for (Vec& each : near) each = Vec{};
+        for (Index q = 0; q < means.count; ++q) {
+          PSI_UNROLL for (int i = 0; i < kPoints * kGroup; ++i) {
+            const double z = lanes(points[first + i / kGroup])[q];
+            const Vec residual = (means[q][group + i % kGroup] - z) * slopes[q][i % kGroup];
+            near[i] = fma(residual, residual, near[i]);
+          }
+        }
+        PSI_UNROLL for (Vec& each : near) each *= kHalfLog2e;
+        if (takes_powers) exp2(near);
+        PSI_UNROLL for (int i = 0; i < kPoints * kGroup; ++i)
+            out[first + i / kGroup][group + i % kGroup] = near[i];
+      });
+    }
+  }
+
+  using PairFactors = Vec[Strip::kCapacity / kLanes];
+
+  void measure_pair_factors(const Strip& strip, PairFactors& factors) const {
+    for (Index j = 0; j < strip.padded; ++j) {
+      const Vec* gaps = strip.squared_gap_vectors(j);
+      Vec exponent{};
+      for (Index i = 0; i < middle_rate_.width; ++i)
+        exponent = fma(middle_rate_[0][i], gaps[i], exponent);
+      lanes(factors)[j] = sum_lanes(exponent);
+    }
+    exp2(factors);
+  }
+
+  template <bool kFactorised, class Use>
+  PSI_INLINE void visit_tiles(const Strip& strip, Use&& use) const {
+    const bool has_gaps = kFactorised ? degree_ > 0 : problem_.has_left();
+    const Index dims = has_gaps ? geometry_.dims : 0, vectors = block_.vectors;
+    const Table rates = rate_;
+    PairFactors pair_factors = {};
+    if constexpr (kFactorised) measure_pair_factors(strip, pair_factors);
+
+    const Matrix gaps = strip.squared_gaps_by_dimension();
+
+    for (Index first = 0; first < strip.padded; first += kTilePairs) {
+      const Vec *left[kTilePairs], *right[kTilePairs];
+      PSI_UNROLL for (int pair = 0; pair < kTilePairs; ++pair) {
+        left[pair] = near_[kLeft][strip.point[kLeft][first + pair]];
+        right[pair] = near_[kRight][strip.point[kRight][first + pair]];
+      }
+      for (Index group = 0; group < vectors; group += kGroup) {
+        Vec x[kTilePairs][kGroup];
+        PSI_UNROLL for (int pair = 0; pair < kTilePairs; ++pair) {
+          PSI_UNROLL for (int i = 0; i < kGroup; ++i) x[pair][i] =
+              kFactorised ? Vec{} : left[pair][group + i] + right[pair][group + i];
+        }
+        for (Index q = 0; q < dims; ++q) {
+          PSI_UNROLL for (int pair = 0; pair < kTilePairs; ++pair) {
+            const Vec gap = splat(gaps.data[q + (first + pair) * gaps.column_step]);
+            PSI_UNROLL for (int i = 0; i < kGroup; ++i) x[pair][i] =
+                fma(rates[q][group + i], gap, x[pair][i]);
+          }
+        }
+        PSI_UNROLL for (int pair = 0; pair < kTilePairs; pair += 2) {
+          Vec two[2 * kGroup];  // as many chains as hide the latency
+          PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) two[i] = x[pair + i / kGroup][i % kGroup];
+          if constexpr (kFactorised) {
+            short_exp2(two, degree_);
+            PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) {
+              const Index j = pair + i / kGroup, at = group + i % kGroup;
+              two[i] *= left[j][at] * right[j][at] * lanes(pair_factors)[first + j];
+            }
+          } else {
+            exp2(two);
+          }
+          use(first + pair, group, two);
+        }
+      }
+    }
+  }
+
+  static constexpr int kTilePairs = kRegisters / 8;
+
+  Table rate_, slope_, middle_rate_;
+  bool factorised_ = false;
+  int degree_ = 0;  // of the short series
+};
+
+}  // namespace psi

@@ -1,0 +1,91 @@
+// The Cholesky factor of joint length² + covariance, for a row whose sum is nearly singular.
+// Forming that sum would round the lengths away, so the covariance is factored alone, and each
+// column of its root is rotated into the diagonal of lengths. Pivots differ by row, so this is
+// scalar code.
+#pragma once
+
+#include <limits>
+
+#include "layout/block.hpp"
+
+namespace psi {
+
+class SingularFactor {
+ public:
+  SingularFactor(const Geometry& geometry, Workspace& workspace)
+      : geometry_(geometry),
+        dims_(geometry.dims),
+        storage_(workspace.table(dims_ + 1, divide_up(dims_ * sizeof(Wide), sizeof(Vec)))) {}
+
+  // Writes the factor, scaled by the widths, to the lane of `factor` that holds this row.
+  void find(const Block& block, Index row, const Widths& widths, const Table& factor) const {
+    const Index lane = row % kLanes;
+    for (Index q = 0; q < dims_; ++q) {
+      for (Index r = 0; r <= q; ++r) {
+        remainder(q, r) = covariance(block.first + row, q, r);
+        factor[q][r][lane] = 0;
+      }
+      factor[q][q][lane] = std::max(lanes(widths.height[q])[row], kLeastHeight);
+    }
+    for (Index rank = 0; rank < dims_ && !geometry_.cancelled(); ++rank) {
+      if (!take_column(block.first + row)) return;
+      for (Index q = 0; q < dims_; ++q) column()[q] *= lanes(widths.inverse[q])[row];
+      rotate_column_into(factor, lane);
+    }
+  }
+
+ private:
+  using Wide = long double;  // what is left of a nearly singular matrix lies in its last digits
+
+  // Keeps the squared inverse finite. It changes only values that are smaller than itself.
+  static constexpr double kLeastHeight = 1e-100;
+
+  double covariance(Index row, Index q, Index r) const {
+    const Index columns = geometry_.problem.columns;
+    return geometry_.problem.variance[(row * columns + geometry_.dimensions[q].column) * columns +
+                                      geometry_.dimensions[r].column];
+  }
+  Wide& remainder(Index q, Index r) const {
+    return reinterpret_cast<Wide*>(storage_[std::max(q, r)])[std::min(q, r)];
+  }
+  Wide* column() const { return reinterpret_cast<Wide*>(storage_[dims_]); }
+
+  // One step of Cholesky's method, on the largest variance that is left. False if none is.
+  bool take_column(Index row) const {
+    const Wide rounding = 4 * dims_ * std::numeric_limits<Wide>::epsilon();
+    Index pivot = 0;
+    for (Index q = 0; q < dims_; ++q) {
+      if (remainder(q, q) <= rounding * std::fabs(covariance(row, q, q))) remainder(q, q) = 0;
+      if (remainder(q, q) > remainder(pivot, pivot)) pivot = q;
+    }
+    if (remainder(pivot, pivot) == 0) return false;
+    const Wide deviation = std::sqrt(remainder(pivot, pivot));
+    for (Index q = 0; q < dims_; ++q) {
+      const Wide most = std::sqrt(remainder(q, q));  // only rounding takes a correlation past 1
+      column()[q] = std::clamp(remainder(q, pivot) / deviation, -most, most);
+    }
+    for (Index q = 0; q < dims_; ++q)
+      for (Index r = 0; r <= q; ++r) remainder(q, r) -= column()[q] * column()[r];
+    return true;
+  }
+
+  void rotate_column_into(const Table& factor, Index lane) const {
+    for (Index q = 0; q < dims_; ++q) {
+      const double diagonal = factor[q][q][lane], entry = column()[q];
+      const double length = std::sqrt(diagonal * diagonal + entry * entry);
+      const double cosine = diagonal / length, sine = entry / length;
+      factor[q][q][lane] = length;
+      for (Index r = q + 1; r < dims_; ++r) {
+        const double kept = factor[r][q][lane], added = column()[r];
+        factor[r][q][lane] = cosine * kept + sine * added;
+        column()[r] = cosine * added - sine * kept;
+      }
+    }
+  }
+
+  const Geometry& geometry_;
+  const Index dims_;
+  Table storage_;
+};
+
+}  // namespace psi

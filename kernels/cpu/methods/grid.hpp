@@ -1,0 +1,278 @@
+// Independent inputs in up to three dimensions. The rows are summed onto a grid, and the pairs are
+// read from it, so a row's cost does not depend on the number of pairs. Backward is the transpose.
+#pragma once
+
+#include "methods/grid_tables.hpp"
+
+namespace psi {
+
+class Grid {
+ public:
+  using Shape = GridShape;
+  static constexpr PsiMethod kMethod = PSI_GRID;
+  static constexpr Index kBlockRows = 128, kLeastBlocks = 8;
+
+  // A quick test, before the rows are looked at.
+  static bool may_suit(const Geometry& geometry, double cost_to_beat) {
+    const Problem& problem = geometry.problem;
+    return problem.form != PSI_FULL_GAUSSIAN && problem.has_left() && problem.sums &&
+           0 < geometry.dims && geometry.dims <= Shape::kAxes && kFixedCost < cost_to_beat;
+  }
+
+  Grid(const Shape& shape, Workspace& workspace)
+      : shape_(shape),
+        geometry_(shape.geometry),
+        problem_(geometry_.problem),
+        of_rows_(workspace.numbers(shape.size())),
+        of_pairs_(workspace.numbers(problem_.backward * shape.size())) {}
+
+  double cost() const {
+    const double nodes = shape_.axes[0].nodes + shape_.axes[1].nodes + shape_.axes[2].nodes;
+    const double each = 5.0 * shape_.size() + 50 * nodes;
+    return kFixedCost + problem_.rows * each + geometry_.pairs * (each + 25 * nodes + 600);
+  }
+
+  Index partial_size() const { return shape_.size() + StoredGradients::size(geometry_); }
+
+  template <class Sweep>
+  void run(Sweep&& sweep) const {
+    const bool differentiates_pairs = problem_.wants_points() || problem_.wants_lengths();
+    const bool reads_pairs = problem_.forward || differentiates_pairs;
+    const auto gradients = [&](double* partial) {
+      return StoredGradients{geometry_, partial + shape_.size()};
+    };
+    if (problem_.backward) {
+      std::fill_n(of_pairs_, shape_.size(), 0.0);
+      sweep(
+          geometry_.pairs,
+          [&](Worker& worker, const Block& block, double* partial) {
+            worker.load_pairs(block);
+            worker.spread(partial);
+          },
+          [&](double* partial) { add(partial, of_pairs_); });
+    }
+    std::fill_n(of_rows_, shape_.size(), 0.0);
+    sweep(
+        problem_.rows,
+        [&](Worker& worker, const Block& block, double* partial) {
+          worker.load_rows(block);
+          if (reads_pairs) worker.spread(partial);
+          if (problem_.backward) worker.rows_vjp(of_pairs_, gradients(partial));
+        },
+        [&](double* partial) {
+          if (reads_pairs) add(partial, of_rows_);
+          if (problem_.backward) gradients(partial).add_to_results();
+        });
+    if (!reads_pairs) return;
+    sweep(
+        geometry_.pairs,
+        [&](Worker& worker, const Block& block, double* partial) {
+          worker.load_pairs(block);
+          worker.gather(of_rows_, differentiates_pairs);
+          if (problem_.forward) worker.add_values();
+          if (differentiates_pairs) worker.pairs_vjp(gradients(partial));
+        },
+        [&](double* partial) {
+          if (differentiates_pairs) gradients(partial).add_to_results();
+        });
+  }
+
+  class Worker : GridTables {
+   public:
+    Worker(const Grid& method, Workspace& workspace, Index vectors)
+        : GridTables(method.shape_, workspace, vectors),
+          bare_heights_(workspace.table(geometry_.dims, vectors)),
+          pair_factors_(workspace.table(1, vectors).data),
+          points_(workspace.table(2, vectors)),
+          coordinates_(workspace.table(2 * geometry_.dims, vectors)) {}
+
+    using GridTables::gather, GridTables::spread;
+
+    void load_rows(const Block& block) {
+      constexpr double kInverseRootTwoPi = 0.3989422804014327;
+      block_ = block;
+      block.gather_weights(problem_, weights_);
+      for (Index q = 0; q < geometry_.dims; ++q) {
+        const GridAxis& axis = shape_.axes[q];
+        const Bells& bells = bells_[q];
+        const Index column = geometry_.dimensions[q].column;
+        const double joint = joint_width(q), pair = GridAxis::kPairWidth;
+        block.gather(problem_.mean + column, problem_.columns, bells.position);
+        block.gather(problem_.variance + column, problem_.columns, bells.slope);
+        if (axis.has_spike)
+          block.gather(problem_.probability + column, problem_.columns, bells.height);
+        for (Index i = 0; i < block.vectors; ++i) {
+          const Vec variance = bells.slope[i] / (axis.spacing * axis.spacing);
+          const Vec on = axis.has_spike ? bells.height[i] : splat(1);
+          bells.position[i] = axis.position(bells.position[i] - axis.origin);
+          bells.slope[i] = 1 / sqrt(variance + (joint * joint - pair * pair));
+          bare_heights_[q][i] = bells.slope[i] * (kInverseRootTwoPi * joint / pair);
+          bells.height[i] = on * bare_heights_[q][i];
+          if (axis.has_spike) bells.factors[axis.nodes][i] = 1 - on;
+        }
+        bells.evaluate(block.vectors);
+      }
+    }
+
+    void rows_vjp(const double* grid, const StoredGradients& shared) const {
+      const PsiGradients& rows = problem_.gradients;
+      gather(grid, true);
+      shared.clear();
+      for (Index i = 0; i < block_.vectors; ++i) {
+        shared.objective() += sum_lanes(weighted_value(i));
+        for (Index k = 0; k < problem_.sums; ++k)
+          block_.scatter_add(i, problem_.scale * values_[k][i], rows.weights, k, problem_.sums);
+        for (Index q = 0; q < geometry_.dims; ++q) {
+          const GridAxis& axis = shape_.axes[q];
+          const Bells& bells = bells_[q];
+          const auto add = [&](double* target, Vec gradient) {
+            block_.scatter_add(i, problem_.scale * gradient, target, geometry_.dimensions[q].column,
+                               problem_.columns);
+          };
+          const auto [total, drift, spread] = bells.moments(i);
+          const Vec height = bells.height[i], inverse = bells.slope[i] / axis.spacing;
+          const Vec curvature = height * (spread - total),
+                    narrowing = bells.slope[i] * joint_width(q);
+          add(rows.mean, -height * drift * inverse);
+          add(rows.variance, 0.5 * curvature * inverse * inverse);
+          if (axis.has_spike)
+            add(rows.probability, bare_heights_[q][i] * total - bells.dfactors[axis.nodes][i]);
+          add_to_joint_length(q, height * total + curvature * narrowing * narrowing, shared);
+        }
+      }
+    }
+
+    void load_pairs(const Block& block) {
+      block_ = block;
+      list_pairs();
+      std::fill_n(pair_factors_, block.vectors, Vec{});
+      for (Index q = 0; q < geometry_.dims; ++q) {
+        const GridAxis& axis = shape_.axes[q];
+        const Bells& bells = bells_[q];
+        for (Index i = 0; i < block.vectors; ++i) {
+          bells.position[i] = axis.position(centre(q, i, axis.origin));
+          bells.slope[i] = splat(1 / GridAxis::kPairWidth);
+          bells.height[i] = splat(1);
+          pair_factors_[i] = fma(gap(q, i), gap(q, i), pair_factors_[i]);
+          if (axis.has_spike)
+            bells.factors[axis.nodes][i] = bell(spike_distance(q, i) * spike_distance(q, i));
+        }
+        bells.evaluate(block.vectors);
+      }
+      for (Index i = 0; i < block.vectors; ++i) pair_factors_[i] = bell(pair_factors_[i]);
+      if (!problem_.backward) return;
+      weights_.clear();
+      for (Index j = 0; j < block.rows; ++j) {
+        const Index left = point(kLeft, j), right = point(kRight, j);
+        for (Index k = 0; k < problem_.sums; ++k)
+          lanes(weights_[k])[j] =
+              lanes(pair_factors_)[j] *
+              problem_.folded(k, problem_.place(left, right), problem_.mirror(left, right));
+      }
+    }
+
+    // No other block has these pairs.
+    void add_values() const {
+      for (Index k = 0; k < problem_.sums; ++k)
+        for (Index j = 0; j < block_.rows; ++j)
+          problem_.add_value(k, point(kLeft, j), point(kRight, j),
+                             lanes(values_[k])[j] * lanes(pair_factors_)[j] * problem_.scale);
+    }
+
+    void pairs_vjp(const StoredGradients& shared) const {
+      shared.clear();
+      for (Index i = 0; i < block_.vectors; ++i) {
+        const Vec weight = weighted_value(i);
+        for (Index q = 0; q < geometry_.dims; ++q) {
+          const GridAxis& axis = shape_.axes[q];
+          const Dimension& dimension = geometry_.dimensions[q];
+          Vec dcentre = -bells_[q].moments(i).first / (GridAxis::kPairWidth * axis.spacing);
+          if (axis.has_spike) {
+            const Vec distance = spike_distance(q, i);
+            const Vec pull =
+                bells_[q].factors[axis.nodes][i] * bells_[q].dfactors[axis.nodes][i] * distance;
+            dcentre -= pull / dimension.joint_length;
+            add_to_joint_length(q, pull * distance, shared);
+          }
+          // A longer lengthscale moves the centre towards the other side's point.
+          const Vec distance = gap(q, i), pull = weight * distance;
+          const Vec shift = dcentre * distance *
+                            (2 * dimension.joint_length * dimension.root_share[kLeft] *
+                             dimension.root_share[kRight]);
+          for (const Side side : {kLeft, kRight}) {
+            const double sign = side == kLeft ? -1 : 1;
+            shared.log_length(side, q) +=
+                sum_lanes(dimension.share(other(side)) * pull * distance + sign * shift);
+            const Vec dz = dimension.share(side) * dcentre + sign * dimension.gap_scale * pull;
+            for (Index lane = 0; lane < kLanes; ++lane)
+              shared.inducing(side, point(side, i * kLanes + lane), q) += dz[lane];
+          }
+        }
+      }
+    }
+
+   private:
+    static Vec bell(Vec squared) {
+      Vec exponent[] = {kHalfLog2e * squared};
+      exp2(exponent);
+      return exponent[0];
+    }
+
+    double joint_width(Index q) const {
+      return geometry_.dimensions[q].joint_length / shape_.axes[q].spacing;
+    }
+
+    void add_to_joint_length(Index q, Vec gradient, const StoredGradients& shared) const {
+      for (const Side side : {kLeft, kRight})
+        shared.log_length(side, q) += geometry_.dimensions[q].share(side) * sum_lanes(gradient);
+    }
+
+    // In row-major order. Padding repeats the last pair.
+    void list_pairs() const {
+      const Index width = geometry_.points[kRight];
+      Index left = 0, right = block_.first;
+      while (right >= width) right += geometry_.first_right(++left) - width;
+      for (Index j = 0; j < block_.vectors * kLanes; ++j) {
+        for (const auto& [side, m] : {std::pair{kLeft, left}, {kRight, right}}) {
+          lanes(points_[side])[j] = m;
+          for (Index q = 0; q < geometry_.dims; ++q)
+            lanes(coordinates_[2 * q + side])[j] = geometry_.coordinate(side, m, q);
+        }
+        if (j + 1 < block_.rows && ++right == width) right = geometry_.first_right(++left);
+      }
+    }
+
+    Index point(Side side, Index j) const { return lanes(points_[side])[j]; }
+    Vec z(Side side, Index q, Index i) const { return coordinates_[2 * q + side][i]; }
+
+    Vec gap(Index q, Index i) const {
+      return clamp((z(kLeft, q, i) - z(kRight, q, i)) * geometry_.dimensions[q].gap_scale, kFar);
+    }
+    Vec centre(Index q, Index i, double origin) const {
+      const Dimension& dimension = geometry_.dimensions[q];
+      return dimension.share(kLeft) * (z(kLeft, q, i) - origin) +
+             dimension.share(kRight) * (z(kRight, q, i) - origin);
+    }
+    Vec spike_distance(Index q, Index i) const {
+      return clamp(centre(q, i, 0) / geometry_.dimensions[q].joint_length, kFar);
+    }
+
+    Table bare_heights_;  // of the rows' bells, without the slab's probability
+    Vec* pair_factors_;
+    Table points_, coordinates_;  // of the pairs
+  };
+
+ private:
+  static constexpr double kFixedCost = 2e6;
+
+  void add(const double* partial, double* grid) const {
+    for (Index i = 0, size = shape_.size(); i < size; ++i) grid[i] += partial[i];
+  }
+
+  const Shape& shape_;
+  const Geometry& geometry_;
+  const Problem& problem_;
+  double *of_rows_, *of_pairs_;  // the grids that each are summed onto
+};
+
+}  // namespace psi

@@ -1,0 +1,268 @@
+// The adjoint of moments.hpp, for the input's mean and covariance. It follows the same expansion,
+// and so cancels no more than that does.
+#pragma once
+
+#include "moments/moments.hpp"
+
+namespace psi {
+
+class MomentsVjp : MomentsRow {
+ public:
+  using Arrays = PsiMomentsGradients;
+
+  MomentsVjp(const PsiPosterior* posteriors, const PsiMomentsCall& call, const Arrays& arrays,
+             Workspace& workspace)
+      : MomentsRow(posteriors, call, workspace),
+        all_(arrays),
+        remainder_(dims_, vectors_, workspace),
+        dfeatures_(workspace.table(1 + dims_, vectors_)),
+        solved_(workspace.table(1 + dims_, vectors_)),
+        dterm_(workspace.table(1 + dims_, vectors_)),
+        sums_(workspace.table(1 + 2 * dims_, vectors_)),
+        batch_(workspace.table(2 * kBatch, vectors_)),
+        mixed_(workspace.table(outputs_, vectors_)),
+        factors_{factor_table(workspace), factor_table(workspace)},
+        products_{factor_table(workspace), factor_table(workspace)},
+        slopes_(dims_ * outputs_),
+        dweighted_((1 + dims_) * outputs_) {}
+
+  // With few rows, threads share a row by its GPs, each of which has its own results.
+  static Index shares(const PsiMomentsCall& call, const Arrays&) {
+    return call.rows < call.threads ? call.gps : 1;
+  }
+
+  void run(Index row, Index share, Index shares) {
+    doutputs_ = all_.of_covariance + row * outputs_ * outputs_;
+    const bool suits = load(row);
+    if (suits) measure_slopes();
+    for (Index b = share; b < call_.gps; b += shares) {
+      const Index at = (row * call_.gps + b) * dims_;
+      dmean_ = all_.mean + at;
+      std::fill_n(dmean_, dims_, suits ? 0 : NAN);
+      if (!suits) continue;
+      dcovariance_ = Square(dims_);
+      slopes_vjp(b, all_.of_mean + row * outputs_, all_.of_cross + row * dims_ * outputs_);
+      features_vjp(b);
+      for (const Term& term : gps_[b].terms) own_vjp(b, term);
+      for (Index a = 0; a < call_.gps; ++a)
+        if (a != b && (a < b) == ((a + b) % 2 == 0))  // each pair once, and evenly shared out
+          for (const Term& left : gps_[a].terms)
+            for (const Term& right : gps_[b].terms) between_vjp(a, left, b, right);
+      for (Index q = 0; q < dims_; ++q)
+        for (Index r = 0; r < dims_; ++r)
+          all_.covariance[(at + q) * dims_ + r] = (dcovariance_(q, r) + dcovariance_(r, q)) / 2;
+    }
+  }
+
+ private:
+  // For each output of a GP, a line and its products with a tilt.
+  Table factor_table(Workspace& workspace) const {
+    Index most = 0;
+    for (Index g = 1; g < call_.gps; ++g)
+      most = std::max({most, gps_[g - 1].gp.outputs, gps_[g].gp.outputs});
+    return workspace.table(most * (1 + dims_), vectors_);
+  }
+
+  double doutput(Index d, Index e) const { return doutputs_[d * outputs_ + e]; }
+  Matrix between_outputs(Index a, Index b) const {
+    return {doutputs_ + first_output_[a] * outputs_ + first_output_[b], outputs_, 1};
+  }
+
+  void measure_slopes() {
+    for (Index g = 0; g < call_.gps; ++g)
+      for (Index d = 0; d < gps_[g].gp.outputs; ++d)
+        for (Index q = 0; q < dims_; ++q)
+          slopes_[q * outputs_ + first_output_[g] + d] = weighted_feature(gps_[g], 1 + q, d);
+  }
+
+  // Through covariance slope, and slopeᵀ covariance slope, to GP b's mean and slope.
+  void slopes_vjp(Index b, const double* of_mean, const double* of_cross) {
+    std::fill(std::copy_n(of_mean, outputs_, dweighted_.begin()), dweighted_.end(), 0.0);
+    for (Index q = 0; q < dims_; ++q)
+      for (Index d = first_output_[b]; d < first_output_[b] + gps_[b].gp.outputs; ++d) {
+        double moved = 0;
+        for (Index e = 0; e < outputs_; ++e) moved += slopes_[q * outputs_ + e] * doutput(e, d);
+        const double direct = of_cross[q * outputs_ + d];
+        for (Index r = 0; r < dims_; ++r) {
+          dweighted_[(1 + r) * outputs_ + d] += covariance_(r, q) * (direct + 2 * moved);
+          dcovariance_(q, r) += (direct + moved) * slopes_[r * outputs_ + d];
+        }
+      }
+  }
+
+  // Sets `dfeatures_` and `downs_`, and passes them on through the linear kernel.
+  void features_vjp(Index b) {
+    Expansion& each = gps_[b];
+    const PsiPosterior& gp = each.gp;
+    each.whiten();
+    downs_.assign(gp.matrices, 0);
+    for (Index d = 0, at = first_output_[b]; d < gp.outputs; ++d, ++at)
+      downs_[gp.pattern[d]] += doutput(at, at);
+    multiply<false>({dweighted_.data() + first_output_[b], outputs_, 1}, each.weights, each.vectors,
+                    dfeatures_);
+    for (Index k = 0; k < gp.matrices; ++k) {
+      const Table& gram = each.gram(k);
+      const double down = downs_[k], twice = -2 * down;
+      dcovariance_ += covariance_.filled([&](Index q, Index r) {
+        return down * ((q == r) * gp.linear[q] - lanes(gram[1 + q])[1 + r]);
+      });
+      for (Index q = 0; q < dims_; ++q) dmean_[q] += 2 * down * gp.linear[q] * mean_[q];
+      each.solve(solved_);
+      multiply<true>({&twice, 1, 1}, solved_.part(0, 1), each.vectors, dfeatures_.part(0, 1));
+      multiply<true>((covariance_ * twice).view(), solved_.part(1, dims_), each.vectors,
+                     dfeatures_.part(1, dims_));
+    }
+    for (Index q = 0; q < dims_; ++q)
+      dmean_[q] += gp.linear[q] * inner_product(each.points[q], dfeatures_[0], each.vectors);
+  }
+
+  // Through the features, and the remainders within one GP.
+  void own_vjp(Index b, const Term& term) {
+    const Index vectors = gps_[b].vectors;
+    Vec* dlog_value = dterm_[0];
+    const Table dtilt = dterm_.part(1, dims_);
+    sum_products(dfeatures_.part(1, dims_), term.tilt, vectors, dlog_value);
+    for (Index j = 0; j < vectors; ++j)
+      dlog_value[j] = (dlog_value[j] + dfeatures_[0][j]) * term.value[j];
+    scale_rows<false>(dfeatures_.part(1, dims_), term.value, vectors, dtilt);
+    for (const Term& left : gps_[b].terms) remainder_vjp(b, left, term);
+    term_vjp(term);
+  }
+
+  // Passes `dterm_` on. The logarithm's gradient is the tilt, whose own is minus the precision.
+  void term_vjp(const Term& term) {
+    const Index vectors = term.tilt.width;
+    const Vec* dlog_value = dterm_[0];
+    const Table dtilt = dterm_.part(1, dims_), weighted = sums_.part(0, dims_);
+    const Square& precision = term.widened.precision;
+    scale_rows<false>(term.tilt, dlog_value, vectors, weighted);
+    dcovariance_ +=
+        (inner_products(weighted, term.tilt) - precision * total(dlog_value, vectors)) * 0.5 -
+        precision * inner_products(dtilt, term.tilt);
+    for (Index q = 0; q < dims_; ++q) {
+      dmean_[q] += total(weighted[q], vectors);
+      const double dtilts = total(dtilt[q], vectors);
+      for (Index r = 0; r < dims_; ++r) dmean_[r] -= precision(r, q) * dtilts;
+    }
+  }
+
+  PSI_NOINLINE void remainder_vjp(Index b, const Term& left_term, const Term& right_term) {
+    const Expansion& each = gps_[b];
+    const Index vectors = each.vectors, end = divide_up(each.gp.points, kLanes);
+    const Table mixed = mixed_.part(0, each.gp.outputs);
+    const Table rest_by_tilt = sums_.part(1, dims_), linear_by_tilt = sums_.part(1 + dims_, dims_);
+    Vec *dlog_value = dterm_[0], *rests = sums_[0];
+    const Vec* right_values = right_term.value;
+    multiply<false>(between_outputs(b, b), each.weights, vectors, mixed);
+    remainder_.load(covariance_, left_term, right_term);
+    batch_.clear();
+    sums_.clear();
+    for (Index first = 0; first < each.gp.points && !cancelled(); first += kBatch) {
+      const Index count = std::min(kBatch, each.gp.points - first);
+      const Table upstream = batch_.part(0, count), dlinear = batch_.part(kBatch, count);
+      const Table drest = upstream;  // which it replaces, to stay in the cache
+      multiply<false>({lanes(each.weights[0]) + first, 1, each.vectors * kLanes}, mixed, vectors,
+                      upstream);
+      for (Index i = 0; i < count; ++i) {
+        for (Index k = 0; k < each.gp.matrices; ++k)
+          for (Index j = 0; j < end; ++j)
+            upstream[i][j] -= downs_[k] * each.inverse(k, first + i, j);
+        const double value = lanes(left_term.value)[first + i];
+        Vec *line = upstream[i], *linear_line = dlinear[i];
+        remainder_.for_each_vector(first + i, 0, end,
+                                   [=](Index j, Vec remainder, Vec linear) PSI_INLINED {
+                                     const Vec weight = line[j] * value * right_values[j];
+                                     const Vec by_linear = weight * (remainder + linear);
+                                     dlog_value[j] += 2 * weight * remainder;
+                                     linear_line[j] = by_linear;
+                                     rests[j] += line[j] = weight + by_linear;
+                                   });
+      }
+      const Matrix tilts{lanes(left_term.tilt[0]) + first, each.vectors * kLanes, 1};
+      multiply<true>(tilts, drest, vectors, rest_by_tilt);
+      multiply<true>(tilts, dlinear, vectors, linear_by_tilt);
+    }
+    dcovariance_ +=
+        remainder_.vjp(covariance_, {rests, rest_by_tilt, linear_by_tilt}, dterm_.part(1, dims_));
+  }
+
+  // No inverse stands between two GPs, so the remainders' upstream gradient is a few products of a
+  // left and a right factor. One visit to each remainder then serves both sides.
+  PSI_NOINLINE void between_vjp(Index a, const Term& left_term, Index b, const Term& right_term) {
+    const Expansion &left = gps_[a], &right = gps_[b];
+    const Index lines = left.gp.outputs * (1 + dims_), end = divide_up(right.gp.points, kLanes);
+    const Table mixed = mixed_.part(0, left.gp.outputs);
+    multiply<false>(between_outputs(a, b), right.weights, right.vectors, mixed);
+    const Table down = factors_[kLeft].part(0, lines), across = factors_[kRight].part(0, lines);
+    fill_factors(left.weights, left_term, down);
+    fill_factors(mixed, right_term, across);
+    const Table by_left = products_[kLeft].part(0, lines),
+                by_right = products_[kRight].part(0, lines);
+    const Table batch = batch_.part(0, kBatch);
+    for (const Table& table : {by_left, by_right, batch}) table.clear();
+    remainder_.load(covariance_, left_term, right_term);
+    for (Index first = 0; first < left.gp.points && !cancelled(); first += kBatch) {
+      const Index count = std::min(kBatch, left.gp.points - first);
+      for (Index i = 0; i < count; ++i)
+        remainder_.for_each_vector(first + i, 0, end,
+                                   [line = batch[i]](Index j, Vec remainder, Vec)
+                                       PSI_INLINED { line[j] = remainder; });
+      multiply<true>({lanes(down[0]) + first, vectors_ * kLanes, 1}, batch.part(0, count),
+                     right.vectors, by_right);
+      inner_products(across, batch, end, false, lanes(by_left[0]) + first, vectors_ * kLanes);
+    }
+    side_vjp(down, left_term, across, right_term, by_right);
+    remainder_.load(covariance_, right_term, left_term);
+    side_vjp(across, right_term, down, left_term, by_left);
+  }
+
+  void fill_factors(const Table& weights, const Term& term, const Table& factors) const {
+    const Index vectors = term.tilt.width;
+    for (Index d = 0, line = 0; d < weights.count; ++d, line += 1 + dims_) {
+      scale_rows<false>(weights.part(d, 1), term.value, vectors, factors.part(line, 1));
+      scale_rows<false>(term.tilt, factors[line], vectors, factors.part(line + 1, dims_));
+    }
+  }
+
+  // From the left factors' `products` with the remainders, which it overwrites, to the right term.
+  void side_vjp(const Table& down, const Term& left, const Table& across, const Term& right,
+                const Table& products) {
+    const Index vectors = right.tilt.width;
+    const Table of_rest = sums_.part(0, 1 + dims_), of_linear = sums_.part(1 + dims_, dims_);
+    const Table moved = solved_.part(0, dims_);
+    multiply<false>(covariance_.view(), right.tilt, vectors, moved);
+    sums_.clear();
+    dterm_.clear();
+    for (Index line = 0; line < down.count; line += 1 + dims_) {
+      const Table own = products.part(line, 1 + dims_);
+      const Vec* factor = across[line];
+      for (Index j = 0; j < vectors; ++j) dterm_[0][j] += 2 * factor[j] * own[0][j];
+      for (Index f = 0; f <= dims_; ++f) {  // add the linear part, which is of low rank too
+        for (Index q = 0; q < dims_; ++q) {
+          const double moment = inner_product(down[line + f], left.tilt[q], left.tilt.width);
+          for (Index j = 0; j < vectors; ++j) own[f][j] += moment * moved[q][j];
+        }
+        const double whole = total(down[line + f], left.tilt.width);
+        for (Index j = 0; j < vectors; ++j) of_rest[f][j] += factor[j] * (own[f][j] + whole);
+      }
+      scale_rows<true>(own.part(1, dims_), factor, vectors, of_linear);
+    }
+    dcovariance_ += remainder_.vjp(covariance_, {of_rest[0], of_rest.part(1, dims_), of_linear},
+                                   dterm_.part(1, dims_));
+    term_vjp(right);
+  }
+
+  const Arrays all_;
+  const double* doutputs_ = nullptr;
+  double* dmean_ = nullptr;
+  Square dcovariance_;
+  Remainder remainder_;
+  Table dfeatures_, solved_;
+  Table dterm_;  // for a term's logarithm, then for its tilt
+  Table sums_, batch_, mixed_;
+  Table factors_[2], products_[2];          // by side
+  std::vector<double> slopes_, dweighted_;  // by feature and output
+  std::vector<double> downs_;               // for the GP's own variance, by matrix
+};
+
+}  // namespace psi

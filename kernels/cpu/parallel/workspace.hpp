@@ -1,0 +1,73 @@
+// Working memory that can be counted without being allocated, so that plans are exact.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "parallel/simd.hpp"
+
+namespace psi {
+
+inline Index divide_up(Index count, Index step) { return (count + step - 1) / step; }
+inline Index round_up(Index count, Index step) { return divide_up(count, step) * step; }
+
+// A view of `count` lines of `width` vectors each.
+struct Table {
+  Vec* data = nullptr;
+  Index count = 0;
+  Index width = 0;
+
+  Vec* operator[](Index line) const { return data + line * width; }
+  Table part(Index first, Index lines) const { return {(*this)[first], lines, width}; }
+  void clear() const { std::fill_n(data, count * width, Vec{}); }
+};
+
+class Workspace {
+ public:
+  enum Mode { kCountOnly, kAllocate };
+  explicit Workspace(Mode mode) : mode_(mode) {}
+
+  Table table(Index count, Index width) {
+    const size_t size = count * width * sizeof(Vec);
+    bytes_ += size;
+    if (mode_ == kCountOnly) return {nullptr, count, width};
+    if (small_used_ + count * width <= kSmallVectors) {
+      small_used_ += count * width;
+      return {small_ + small_used_ - count * width, count, width};
+    }
+    std::unique_ptr<Vec, Release> memory(static_cast<Vec*>(::operator new(size, kCacheLine)));
+    owned_.push_back(std::move(memory));
+    return {owned_.back().get(), count, width};
+  }
+
+  // For a block's rows. The odd width keeps a column from falling into a few sets of the cache.
+  Table by_row(Index count, Index vectors) { return table(count, vectors + 1); }
+
+  double* numbers(Index count) { return lanes(table(1, divide_up(count, kLanes)).data); }
+
+  Index bytes() const { return bytes_; }
+
+ private:
+  static constexpr std::align_val_t kCacheLine{64};
+  struct Release {
+    void operator()(Vec* memory) const { ::operator delete(memory, kCacheLine); }
+  };
+
+  // The first small tables lie on the stack, as allocating them would be most of a small call.
+  // AddressSanitizer sees the bounds of allocations only.
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr Index kSmallVectors = 1;
+#else
+  static constexpr Index kSmallVectors = 16384 / sizeof(Vec);
+#endif
+
+  alignas(64) Vec small_[kSmallVectors];
+  Index small_used_ = 0;
+  Mode mode_;
+  Index bytes_ = 0;
+  std::vector<std::unique_ptr<Vec, Release>> owned_;
+};
+
+}  // namespace psi
