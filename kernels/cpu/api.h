@@ -1,5 +1,5 @@
-// The C boundary of the native CPU backend, mirrored by psistats/backends/{packing,moments}.py.
-// Every field is eight bytes wide, so the structures have no padding. Arrays are C-ordered.
+// The C interface of the CPU backend, which psistats/backends/{packing,moments}.py mirror. Every
+// field is eight bytes wide, so the structures have no padding. Arrays are C-ordered.
 #pragma once
 
 #include <cstdint>
@@ -15,16 +15,16 @@ enum PsiMethod : int64_t {
 };
 enum PsiStatus : int64_t { PSI_OK = 0, PSI_OVER_LIMIT = 1, PSI_NO_MEMORY = 2 };
 
-// What all the expectations of one call share. In memory they follow it, and after them come their
-// gradients in a backward call.
+// The inputs and settings that all expectations of one call share. In memory the expectations
+// follow this structure, and in a backward call their PsiGradients follow them.
 struct PsiCall {
   int64_t threads;
   int64_t block_rows;  // 0 chooses from the shape
   int64_t memory_limit;
-  int64_t may_pass_limit;    // by as much as the least that works needs
+  int64_t may_pass_limit;    // the limit rises to the least memory that works
   const int64_t* cancelled;  // polled while running; may be null
-  int64_t method;            // is taken wherever it applies, and the pair loop elsewhere
-  int64_t pools_variance;    // one row may take other rows' gradients for the variance
+  int64_t method;            // is used where it applies, and the pair loop elsewhere
+  int64_t pools_variance;    // the first row may take other rows' variance gradients
   int64_t form;
   int64_t rows;               // N
   int64_t columns;            // Q
@@ -34,7 +34,7 @@ struct PsiCall {
   int64_t expectations;
 };
 
-// The sum over t of scales[t] RBF(lengths[t]), at each inducing point. No terms is the constant 1.
+// The function x -> sum over t of scales[t] RBF(x, z; lengths[t]) for each z, or 1 if T is 0.
 struct PsiRbfSum {
   int64_t terms;           // T
   int64_t points;          // M; 1 for the constant
@@ -43,7 +43,7 @@ struct PsiRbfSum {
   const double* inducing;  // (M, Q)
 };
 
-// E[left(x_n, z_i) right(x_n, z_j)], weighted.
+// The weighted expectation E[left(x_n, z_i) right(x_n, z_j)], for all inducing points i and j.
 struct PsiExpectation {
   PsiRbfSum sides[2];
   int64_t symmetric;      // the two sides are the same function
@@ -72,7 +72,7 @@ struct PsiPlan {
   int64_t slots;  // partial sums that may wait to be added in order
   int64_t bytes;
   int64_t least_bytes;
-  int64_t methods;  // a bit for each that is taken
+  int64_t methods;  // a PsiMethod bit for each method that is used
 };
 
 // A fitted GP whose kernel is a sum of RBFs, a linear kernel and constants. Output d has the
@@ -89,21 +89,21 @@ struct PsiPosterior {
   const double* factor;      // (M, M), lower triangular; null is the identity
   const double* cores;       // (K, M, M), symmetric; null is the identity
   const double* inverses;    // (K, M, M): factor⁻ᵀ cores factor⁻¹
-  const double* sizes;       // (M): of the inverses' diagonals
+  const double* sizes;       // (M): a bound on the diagonals of `inverses`, for `error`
   const int64_t* pattern;    // (D)
 };
 
 struct PsiMomentsCall {
   int64_t threads;
   const int64_t* cancelled;
-  int64_t gps;  // whose outputs lie side by side, D in all
+  int64_t gps;  // the number of GPs; their outputs lie side by side, D in all
   int64_t rows, columns, is_full;
   const double* mean;      // (N, Q)
   const double* variance;  // (N, Q), or (N, Q, Q) if `is_full`
 };
 
-// psistats/prediction/parts.py says what these are. `error` is NaN for a row that is too wide for
-// the method. `nonlinear` must start at 0.
+// The moments of a prediction, as psistats/prediction/parts.py defines them. `error` is NaN for a
+// row whose variance is too large for the method. `nonlinear` must start at 0.
 struct PsiMoments {
   int64_t between;  // whether `nonlinear` is (N, D, D), or else (N, D)
   double *mean, *slope, *nonlinear, *own, *prior, *error;
@@ -113,7 +113,7 @@ struct PsiMomentsGradients {
   const double* of_mean;        // (N, D)
   const double* of_covariance;  // (N, D, D), symmetric
   const double* of_cross;       // (N, Q, D)
-  double* mean;                 // (N, gps, Q), to be summed over the GPs; NaN if too wide
+  double* mean;                 // (N, gps, Q), to be summed over the GPs; NaN where `error` is
   double* covariance;           // (N, gps, Q, Q), likewise
 };
 
@@ -122,9 +122,9 @@ struct PsiMomentsGradients {
 // Bit 0: AVX2 and FMA. Bit 1: AVX-512.
 PSI_EXPORT int64_t psi_cpu_features();
 
-// These take a PsiCall and what follows it in two parts, so that only the second changes between
-// calls. `layout` holds the number of fields, and then for each field either a position in `values`
-// or, if it is negative, the complement of the field itself.
+// These take a PsiCall and the structures after it in two parts, so that only `values` changes
+// between calls. `layout` holds the number of fields, and then one entry for each field: either its
+// position in `values` or, if negative, the bitwise complement of its value.
 PSI_EXPORT int64_t psi_forward(const int64_t* layout, const int64_t* values);
 PSI_EXPORT int64_t psi_backward(const int64_t* layout, const int64_t* values);
 // Each size in `plan` is the largest over the pairs of terms. It reads no weights and no results.

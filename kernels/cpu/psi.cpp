@@ -1,4 +1,6 @@
 // Entry points: choose a method for each pair of terms, run it, and turn exceptions into statuses.
+// In all files, a row is one of the N inputs and a point is one of the M inducing points.
+// docs/maths.rst defines share, width, height, blur, gap and tilt.
 #include <atomic>
 
 #include "api.h"
@@ -21,29 +23,30 @@ struct Tag {
   using Type = Method;
 };
 
-// Calls body(tag of the method, its shape), for the cheapest that applies and fits the limit. The
-// cost is that of both passes, so that they choose alike.
+// Calls body(method's tag, shape) for the cheapest method that applies and fits the memory limit.
+// The cost covers both passes, so that the forward and backward passes choose the same method.
 template <class Form, class Body>
 PsiStatus with_cheapest_method(const Geometry& geometry, Body&& body) {
   const Problem& problem = geometry.problem;
   const auto allows = [&](PsiMethod method) { return !problem.method || problem.method == method; };
-  double least = problem.method ? INFINITY : cost_of<PairLoop<Form>>(geometry);
+  double cheapest = problem.method ? INFINITY : cost_of<PairLoop<Form>>(geometry);
   const auto improves = [&](auto tag, const auto& shape) {
     using Method = typename decltype(tag)::Type;
     const double cost = cost_of<Method>(shape);
-    if (cost >= least || make_plan<Method>(shape).least_bytes > problem.memory_limit) return false;
-    least = cost;
+    if (cost >= cheapest || make_plan<Method>(shape).least_bytes > problem.memory_limit)
+      return false;
+    cheapest = cost;
     return true;
   };
-  const bool is_masked = !problem.method && MaskedPairLoop<Form>::suits(problem) &&
+  const bool is_masked = !problem.method && MaskedPairLoop<Form>::applies(problem) &&
                          improves(Tag<MaskedPairLoop<Form>>{}, geometry);
-  const bool shares = allows(PSI_MATRIX_PRODUCTS) && SharedVariance::suits(geometry) &&
-                      improves(Tag<SharedVariance>{}, geometry);
-  if (allows(PSI_GRID) && Grid::may_suit(geometry, least)) {
+  const bool is_shared = allows(PSI_MATRIX_PRODUCTS) && SharedVariance::applies(geometry) &&
+                         improves(Tag<SharedVariance>{}, geometry);
+  if (allows(PSI_GRID) && Grid::may_apply(geometry, cheapest)) {
     const Grid::Shape shape(geometry);
     if (shape.is_usable() && improves(Tag<Grid>{}, shape)) return body(Tag<Grid>{}, shape);
   }
-  if (shares) return body(Tag<SharedVariance>{}, geometry);
+  if (is_shared) return body(Tag<SharedVariance>{}, geometry);
   if (is_masked) return body(Tag<MaskedPairLoop<Form>>{}, geometry);
   return body(Tag<PairLoop<Form>>{}, geometry);
 }
@@ -81,15 +84,15 @@ PsiStatus run_few_rows(const Geometry& geometry) {
 PsiStatus run_problem(const Problem& problem) {
   if (is_cancelled(problem)) return PSI_OK;
   const Geometry geometry(problem);
-  if (FewRows::suits(problem)) return run_few_rows(geometry);
+  if (FewRows::applies(problem)) return run_few_rows(geometry);
   return with_method(geometry, [](auto tag, const auto& shape) {
     return run<typename decltype(tag)::Type>(shape);
   });
 }
 
-// The least memory is the pair loop's, since it takes over wherever another method does not fit.
+// The pair loop sets the least memory, since it takes over wherever another method does not fit.
 PsiPlan plan_problem(const Problem& problem) {
-  if (FewRows::suits(problem)) return plan_few_rows(Geometry(problem));
+  if (FewRows::applies(problem)) return plan_few_rows(Geometry(problem));
   Problem plain = problem;
   plain.method = PSI_PAIR_LOOP;
   PsiPlan plan, fallback;
@@ -111,14 +114,15 @@ void join_triangles(const PsiCall& call, double* matrix, Index points) {
 }
 
 PsiStatus run_expectation(const PsiCall& call, const Request& request,
-                          const PsiExpectation& whole) {
-  const Problem first(call, request, whole, 0, 0);
-  const Index slices = whole.sums ? whole.sums : call.rows, width = first.points[kRight];
-  const bool adds = request.forward && (whole.sums || !first.is_alone || FewRows::suits(first));
+                          const PsiExpectation& parent) {
+  const Problem first(call, request, parent, 0, 0);
+  const Index slices = parent.sums ? parent.sums : call.rows, width = first.points[kRight];
+  const bool adds =
+      request.forward && (parent.sums || !first.is_only_pair || FewRows::applies(first));
   for (Index line = 0; adds && line < slices * first.points[kLeft] && !is_cancelled(call); ++line)
     std::fill_n(request.values + line * width, width, 0.0);
-  const PsiStatus status = for_each_problem(call, request, whole, run_problem);
-  for (Index slice = 0; adds && whole.symmetric && slice < slices; ++slice)
+  const PsiStatus status = for_each_problem(call, request, parent, run_problem);
+  for (Index slice = 0; adds && parent.symmetric && slice < slices; ++slice)
     join_triangles(call, request.values + slice * width * width, width);
   return status;
 }
@@ -141,11 +145,11 @@ PsiStatus for_each_expectation(const int64_t* layout, const int64_t* values, Bod
   }
 }
 
-// A task is a row or a share of one. Threads claim a few at a time, and add nothing up.
+// A task is a row or a part of one. Threads claim a few at a time, and write separate results.
 template <class Worker>
 PsiStatus run_moments(const PsiPosterior* posteriors, const PsiMomentsCall& call) {
   const auto& arrays = *reinterpret_cast<const typename Worker::Arrays*>(&call + 1);
-  const Index shares = Worker::shares(call, arrays), tasks = call.rows * shares;
+  const Index parts = Worker::parts(call, arrays), tasks = call.rows * parts;
   const Index threads = std::min(call.threads, tasks);
   const Index at_once = std::clamp<Index>(tasks / (8 * threads), 1, 32);
   std::atomic<PsiStatus> status = PSI_OK;
@@ -164,7 +168,7 @@ PsiStatus run_moments(const PsiPosterior* posteriors, const PsiMomentsCall& call
     const auto work = [&](Index thread, Index block, Index) {
       [[maybe_unused]] const FlushSubnormals flush;
       for (Index task = block * at_once; task < std::min(tasks, (block + 1) * at_once); ++task)
-        guarded([&] { workers[thread]->run(task / shares, task % shares, shares); });
+        guarded([&] { workers[thread]->run(task / parts, task % parts, parts); });
     };
     run_in_order(
         divide_up(tasks, at_once), threads, threads * kSlotsPerThread, work, [](Index) {},
@@ -190,36 +194,34 @@ int64_t psi_cpu_features() {
 }
 
 int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_t is_backward, PsiPlan* plan) {
-  const auto widen = [&](const Problem& problem) {
-    const PsiPlan own = plan_problem(problem);
+  const auto keep_largest = [&](const Problem& problem) {
+    const PsiPlan of_pair = plan_problem(problem);
     for (const auto field : {&PsiPlan::block_rows, &PsiPlan::threads, &PsiPlan::slots,
                              &PsiPlan::bytes, &PsiPlan::least_bytes})
-      plan->*field = std::max(plan->*field, own.*field);
-    plan->methods |= own.methods;
+      plan->*field = std::max(plan->*field, of_pair.*field);
+    plan->methods |= of_pair.methods;
     return PSI_OK;
   };
   *plan = {};
   return for_each_expectation(
-      layout, values, [&](auto& call, auto& whole, auto* gradients, Index i) {
+      layout, values, [&](auto& call, auto& each, auto* gradients, Index i) {
         const bool forward = !is_backward || gradients[i].values;
-        return for_each_problem(call, {forward, bool(is_backward), nullptr, nullptr, {}}, whole,
-                                widen);
+        return for_each_problem(call, {forward, bool(is_backward), nullptr, nullptr, {}}, each,
+                                keep_largest);
       });
 }
 
 int64_t psi_forward(const int64_t* layout, const int64_t* values) {
-  return for_each_expectation(layout, values, [](auto& call, auto& whole, auto*, Index) {
-    return run_expectation(call, {true, false, whole.values, nullptr, {}}, whole);
+  return for_each_expectation(layout, values, [](auto& call, auto& each, auto*, Index) {
+    return run_expectation(call, {true, false, each.values, nullptr, {}}, each);
   });
 }
 
 int64_t psi_backward(const int64_t* layout, const int64_t* values) {
-  return for_each_expectation(
-      layout, values, [](auto& call, auto& whole, auto* gradients, Index i) {
-        const PsiGradients& into = gradients[i];
-        return run_expectation(call, {bool(into.values), true, into.values, whole.values, into},
-                               whole);
-      });
+  return for_each_expectation(layout, values, [](auto& call, auto& each, auto* gradients, Index i) {
+    const PsiGradients& into = gradients[i];
+    return run_expectation(call, {bool(into.values), true, into.values, each.values, into}, each);
+  });
 }
 
 int64_t psi_moments(const PsiPosterior* posteriors, const PsiMomentsCall* call) {

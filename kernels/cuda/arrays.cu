@@ -1,4 +1,4 @@
-// Array operations around the primitive: enough that no array need visit the host.
+// Contractions, sums, conversions and range checks, so that arrays can stay on the device.
 #include "threads.cuh"
 
 namespace psi {
@@ -22,7 +22,7 @@ struct Contraction {
   Index operation;
 };
 
-// To C-ordered float64.
+// Converts a strided array to C-ordered float64.
 struct Conversion {
   Span span;
   double* target;
@@ -37,7 +37,7 @@ struct Fold {
   Span span;
   double* entries;
   Index size, width;
-  double* target;  // at the root, takes the sums in addition to what it holds
+  double* target;  // at the root of the tree, the sums are added to this
 };
 
 // Adds each matrix's transpose to it.

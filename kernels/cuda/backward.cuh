@@ -1,4 +1,4 @@
-// The gradients that belong to the own side, and this sweep's portion of those of neither side.
+// Computes the gradients for the own side, and this sweep's portion of those for neither side.
 //
 // A symmetric pair is visited from both of its ends. That doubles the arithmetic, and in return
 // every sum in the pair loop stays in the registers of one lane.
@@ -21,7 +21,7 @@ PSI_INLINE void add_to_point(const Warp& warp, const Pairs& pairs, const Transpo
 
 PSI_INLINE void add_to_parameter(const Warp& warp, Index parameter, double value) {
   double* const dparameters = warp.sweep.dparameters;
-  if (dparameters && warp.lane < warp.live)
+  if (dparameters && warp.lane < warp.valid)
     accumulate(dparameters + (warp.id * kLanes + warp.lane) * (2 * kDims + 1) + parameter, value);
 }
 

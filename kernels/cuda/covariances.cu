@@ -1,4 +1,4 @@
-// What full covariances need besides the primitive. A thread takes a row.
+// Checks full covariances C, and computes their gains C (C + length²)⁻¹. Each thread takes a row.
 #include "whitening.cuh"
 
 namespace psi {
@@ -68,11 +68,11 @@ PSI_INLINE void find_gain(const Gain& job, Index row) {
   }
   whitening.load(covariance);
   PSI_LOOP for (int q = 0; q < order; ++q) {
-    const double sharpness = job.height[line + q] * job.height[line + q];
+    const double height_sq = job.height[line + q] * job.height[line + q];
     PSI_LOOP for (int r = 0; r < order; ++r) {
       const Index entry = (line + q) * order + r;
       job.precision[entry] = whitening.precision(q < r ? r : q, q < r ? q : r);
-      const double gain = q == r ? whitening.own_gain(q) : -sharpness * job.precision[entry];
+      const double gain = q == r ? whitening.gain_diagonal(q) : -height_sq * job.precision[entry];
       job.gain[entry] = gain * job.width[line + q] / job.width[line + r];
     }
   }

@@ -16,14 +16,14 @@ PSI_INLINE DoubleDouble exact_sum(double a, double b) {
 
 PSI_INLINE DoubleDouble operator-(DoubleDouble a) { return {-a.high, -a.low}; }
 
-// Its error is relative to the operands, not to their difference.
+// The error is relative to the operands, not to their difference.
 PSI_INLINE DoubleDouble operator-(DoubleDouble a, DoubleDouble b) {
   const DoubleDouble leading = exact_sum(a.high, -b.high);
   return exact_sum(leading.high, leading.low + (a.low - b.low));
 }
 
 PSI_INLINE DoubleDouble operator*(DoubleDouble a, DoubleDouble b) {
-  const double leading = __dmul_rn(a.high, b.high);  // which is never fused into a later sum
+  const double leading = __dmul_rn(a.high, b.high);  // this is never fused into a later sum
   return exact_sum(leading, fma(a.high, b.high, -leading) + (a.high * b.low + a.low * b.high));
 }
 

@@ -1,5 +1,5 @@
-// The values of the primitive. The own side is the left. A symmetric sweep takes own <= other, and
-// halves the diagonal, so that adding the transpose completes it.
+// Computes E[k(x, z) k'(x, z')], with the left kernel as the own side. A symmetric sweep takes own
+// <= other and halves the diagonal, so that adding the transpose completes the result.
 #pragma once
 
 #include "pairs.cuh"
@@ -8,7 +8,7 @@ namespace psi {
 
 // `values` holds one pair's value for each row of the warp. `kPlain` is the case of one sum.
 template <bool kPlain>
-PSI_INLINE void deliver(const Warp& warp, const double* values, Index own, Index other) {
+PSI_INLINE void write_results(const Warp& warp, const double* values, Index own, Index other) {
   const Sweep& sweep = warp.sweep;
   const Index pairs = sweep.own_points * sweep.other_points;
   const double portion = sweep.symmetric && own == other ? 0.5 : 1;
@@ -16,14 +16,14 @@ PSI_INLINE void deliver(const Warp& warp, const double* values, Index own, Index
   if constexpr (kPlain) {
     accumulate(target + warp.group * pairs, portion * warp.sum_over_rows(values));
   } else if (sweep.per_row) {
-    for (int r = 0; r < warp.live; ++r)
+    for (int r = 0; r < warp.valid; ++r)
       accumulate(target + (warp.first_row + r) * pairs, portion * values[r]);
   } else {
     for (Index k = 0; k < sweep.sums; ++k) {
       const double* weights = sweep.weights + warp.first_row * sweep.sums + k;
       double total = 0;
 #pragma unroll 8
-      for (int r = 0; r < warp.live; ++r) total = fma(weights[r * sweep.sums], values[r], total);
+      for (int r = 0; r < warp.valid; ++r) total = fma(weights[r * sweep.sums], values[r], total);
       accumulate(target + (warp.group * sweep.sums + k) * pairs, portion * total);
     }
   }
@@ -54,7 +54,7 @@ PSI_INLINE void forward(const Sweep& sweep) {
         for (int j = begin; j < tile.count; ++j) values[j][warp.lane] = factor * form.evaluate(j);
         __syncwarp();  // the values are in, and the stage is free
         if (begin <= warp.lane && warp.lane < tile.count)
-          deliver<kPlain>(warp, values[warp.lane], own, tile.first + warp.lane);
+          write_results<kPlain>(warp, values[warp.lane], own, tile.first + warp.lane);
       }
     });
   });

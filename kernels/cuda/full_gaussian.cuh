@@ -1,5 +1,5 @@
-// Correlated Gaussian inputs: value = height exp(-(|white[own] + white[other]|² + |gap|²) / 2),
-// where `white` is a side's share of the residual, whitened by joint length² + covariance.
+// Values and gradients for Gaussian inputs with full covariances C. With L Lᵀ = joint length² + C,
+//   E[k k'] = height exp(-(|white + white'|² + |gap|²) / 2),  white = L⁻¹ (share (mean - z))
 #pragma once
 
 #include "pairs.cuh"
@@ -33,7 +33,7 @@ class FullGaussian {
     height_ = whitening_.height();
   }
 
-  // It borrows the own point's array, which has yet to be filled.
+  // This uses `own_white_` as scratch space, before `load_own` fills it.
   PSI_INLINE void load_tile() {
     PSI_LOOP for (int j = 0; j < pairs_.count; ++j) {
       whiten([&](int q) { return residual(q, pairs_.other(j, q), other_share(q)); });
@@ -43,7 +43,7 @@ class FullGaussian {
 
   PSI_INLINE void load_own() {
     whiten([&](int q) { return own_residual(q); });
-    if (!pairs_.stages_one()) return;
+    if (!pairs_.has_pair()) return;
     double squares = 0;
     PSI_EACH_DIM(q) squares += pairs_.squared_gap(warp_.lane, q);
     stage_.squared_distances[warp_.lane] = squares;
@@ -75,7 +75,7 @@ class FullGaussian {
   }
   PSI_INLINE double own_residual(int q) const { return residual(q, pairs_.own(q), own_share(q)); }
 
-  // Into `own_white_`, from the last entry back, as each needs only the residuals up to its own.
+  // Fills `own_white_` in place from the last entry back, as entry q needs only residuals up to q.
   template <class Residual>
   PSI_INLINE void whiten(Residual residual_of) {
     PSI_EACH_DIM(q) own_white_[q] = residual_of(q);
@@ -109,15 +109,15 @@ class FullGaussian::Backward {
         gaps_(gaps),
         whites_(warp),
         moments_(warp.scratch, kDims),
-        drift_(warp.scratch.lane_array(kDims)),
+        minus_dmean_(warp.scratch.lane_array(kDims)),
         split_(warp.scratch.lane_array(kDims)),
-        stretch_(warp.scratch.lane_array(kDims)),
+        dlog_length_(warp.scratch.lane_array(kDims)),
         line_(warp.scratch.lane_array(kDims)) {}
 
   PSI_INLINE void begin_row() {
     row_total_ = 0;
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
-      drift_[q] = split_[q] = 0;
+      minus_dmean_[q] = split_[q] = 0;
       PSI_LOOP for (int r = 0; r <= q; ++r) moments_(q, r) = 0;
     }
   }
@@ -141,16 +141,15 @@ class FullGaussian::Backward {
 
   PSI_INLINE double point_vjp(int q) {
     const Whitening& whitening = form_.whitening_;
-    double slope = 0;  // of the objective, against the residual
-    PSI_UNROLL for (int r = q; r < kDims; ++r) slope =
-        fma(whitening.matrix(r, q), whites_[r], slope);
+    double grad = 0;  // minus the gradient for the residual
+    PSI_UNROLL for (int r = q; r < kDims; ++r) grad = fma(whitening.matrix(r, q), whites_[r], grad);
     PSI_UNROLL for (int r = q; r < kDims; ++r)
         accumulate(&moments_(r, q), form_.own_white_[q] * whites_[r]);
-    slope *= form_.height_;
-    const double shift = slope * form_.own_share(q) * whitening.widths.inverse[q];
-    accumulate(&drift_[q], shift);
-    accumulate(&split_[q], slope * form_.own_residual(q));
-    return shift - gaps_.of_point[q] * form_.height_ * form_.pairs_.dimension(q).gap_scale;
+    grad *= form_.height_;
+    const double dz = grad * form_.own_share(q) * whitening.widths.inverse[q];
+    accumulate(&minus_dmean_[q], dz);
+    accumulate(&split_[q], grad * form_.own_residual(q));
+    return dz - gaps_.of_point[q] * form_.height_ * form_.pairs_.dimension(q).gap_scale;
   }
 
   PSI_INLINE void end_row() const {
@@ -158,29 +157,29 @@ class FullGaussian::Backward {
     const Whitening& whitening = form_.whitening_;
     const double total = sweep.portion * row_total_;
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
-      form_.pairs_.add_to_row(sweep.dmean, q, -sweep.scale * drift_[q]);
+      form_.pairs_.add_to_row(sweep.dmean, q, -sweep.scale * minus_dmean_[q]);
       unwhiten_moments(q);
       if (sweep.dvariance) covariance_vjp(q, total);
       // Every term shrinks as 1 / length², so a long length keeps its relative accuracy.
-      const double sharpness = square(whitening.widths.height[q]);
-      stretch_[q] = total * whitening.own_gain(q) + sharpness * spread(q);
+      const double height_sq = square(whitening.widths.height[q]);
+      dlog_length_[q] = total * whitening.gain_diagonal(q) + height_sq * second_moment(q);
     }
   }
 
   PSI_INLINE LengthGradients row_vjp(int q) {
     const Sweep& sweep = form_.warp_.sweep;
-    const double height = form_.height_, stretch = height * stretch_[q];
+    const double height = form_.height_, dlog_length = height * dlog_length_[q];
     const double gaps = height * (sweep.portion * gaps_.squares_of_row[q]);
     const double own = form_.own_share(q), other = form_.other_share(q);
     // A lengthscale also moves the split of the residual between the two sides.
     const double split = sweep.symmetric ? 0 : 2 * other * split_[q];
-    return {own * stretch + other * gaps + split, other * stretch + own * gaps - split};
+    return {own * dlog_length + other * gaps + split, other * dlog_length + own * gaps - split};
   }
 
   PSI_INLINE double objective() const { return row_total_ * form_.height_; }
 
  private:
-  // Line q of matrixᵀ moments, into `line_`.
+  // Writes line q of matrixᵀ moments to `line_`.
   PSI_INLINE void unwhiten_moments(int q) const {
     PSI_LOOP for (int k = 0; k < kDims; ++k) {
       double total = 0;
@@ -190,8 +189,8 @@ class FullGaussian::Backward {
     }
   }
 
-  // Entry r of that line of matrixᵀ moments matrix.
-  PSI_INLINE double spread(int r) const {
+  // Returns entry (q, r) of matrixᵀ moments matrix, after `unwhiten_moments(q)`.
+  PSI_INLINE double second_moment(int r) const {
     double total = 0;
     PSI_LOOP for (int k = r; k < kDims; ++k) total =
         fma(line_[k], form_.whitening_.matrix(k, r), total);
@@ -204,7 +203,7 @@ class FullGaussian::Backward {
     const LaneArray& inverse = form_.whitening_.widths.inverse;
     const Index columns = sweep.columns, down = form_.pairs_.dimension(q).column;
     PSI_LOOP for (int r = 0; r <= q; ++r) {
-      const double curvature = spread(r) - total * form_.whitening_.precision(q, r);
+      const double curvature = second_moment(r) - total * form_.whitening_.precision(q, r);
       const double gradient =
           curvature * (0.5 * sweep.scale) * (form_.height_ * inverse[q]) * inverse[r];
       const Index across = form_.pairs_.dimension(r).column;
@@ -218,7 +217,7 @@ class FullGaussian::Backward {
   GapSums& gaps_;
   PairArray whites_;  // sums of W white, over the staged pairs
   Triangle moments_;  // this side's part of the sums of W white whiteᵀ, over all pairs
-  LaneArray drift_, split_, stretch_, line_;
+  LaneArray minus_dmean_, split_, dlog_length_, line_;
   double total_, row_total_;
 };
 

@@ -1,4 +1,4 @@
-// Independent Gaussian inputs: value = height 2^(near[own] + near[other] + rate·gap²).
+// For diagonal Gaussian inputs, E[k k'] = height 2^(own_exponent + other_exponent + rate·gap²).
 #pragma once
 
 #include "diagonal.cuh"
@@ -7,10 +7,10 @@ namespace psi {
 
 class Gaussian {
  public:
-  static constexpr int kPairsInFlight = 4;  // to hide the exponential's chain
+  static constexpr int kPairsInFlight = 4;  // to hide the exponential's latency
 
   PSI_INLINE Gaussian(Warp& warp, const Pairs& pairs)
-      : pairs_(pairs), row_(warp, pairs), other_near_(warp) {}
+      : pairs_(pairs), row_(warp, pairs), other_exponent_(warp) {}
 
   PSI_INLINE void load_row() {
     row_.load_row();
@@ -20,20 +20,20 @@ class Gaussian {
 
   PSI_INLINE void load_tile() {
     PSI_LOOP for (int j = 0; j < pairs_.count; ++j) {
-      other_near_[j] = nearness(
-          [&](int q) { return (row_.mean[q] - pairs_.other(j, q)) * row_.other_slope(q); });
+      other_exponent_[j] = exponent_of(
+          [&](int q) { return (row_.mean[q] - pairs_.other(j, q)) * row_.other_scaling(q); });
     }
   }
 
   PSI_INLINE void load_own() {
-    own_near_ = nearness([&](int q) { return row_.own_residual(q); });
+    own_exponent_ = exponent_of([&](int q) { return row_.own_residual(q); });
   }
 
-  // The factor that `evaluate` leaves out.
+  // `evaluate` leaves this factor out.
   PSI_INLINE double height() const { return height_; }
 
   PSI_INLINE double evaluate(int j) {
-    double exponent = own_near_ + other_near_[j];
+    double exponent = own_exponent_ + other_exponent_[j];
     PSI_EACH_DIM(q) exponent = fma(row_.rate[q], pairs_.squared_gap(j, q), exponent);
     return power_of_two(exponent);
   }
@@ -49,7 +49,7 @@ class Gaussian {
   };
 
   template <class Residual>
-  static PSI_INLINE double nearness(Residual residual_of) {
+  static PSI_INLINE double exponent_of(Residual residual_of) {
     double squares = 0;
     PSI_EACH_DIM(q) {
       const double residual = residual_of(q);
@@ -60,8 +60,8 @@ class Gaussian {
 
   const Pairs& pairs_;
   Diagonal<Storage> row_;
-  Tiered<kShared, kShared, struct OtherNear, kTile> other_near_;
-  double height_, own_near_;
+  Tiered<kShared, kShared, struct OtherExponent, kTile> other_exponent_;
+  double height_, own_exponent_;
 };
 
 class Gaussian::Backward {
@@ -78,7 +78,7 @@ class Gaussian::Backward {
 
   PSI_INLINE void begin_pairs() { total_ = 0; }
 
-  // Returns what `evaluate` would.
+  // Returns the pair's value, as `evaluate` does.
   PSI_INLINE double pair_vjp(int j, double upstream) {
     const double value = form_.evaluate(j), weight = upstream * value;
     total_ += weight;
@@ -94,7 +94,7 @@ class Gaussian::Backward {
 
   PSI_INLINE LengthGradients row_vjp(int q) { return chain_.row_vjp(q, row_total_, form_.height_); }
 
-  // The sum of upstream times value over the row's pairs.
+  // Returns the sum of upstream times value over the row's pairs.
   PSI_INLINE double objective() const { return row_total_ * form_.height_; }
 
  private:

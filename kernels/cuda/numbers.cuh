@@ -1,8 +1,8 @@
-// Scalar helpers. NVRTC has no standard headers, so nothing here comes from one.
+// Scalar helpers: bounds and 2^x. They use no standard header, because NVRTC has none.
 #pragma once
 
 #define PSI_INLINE __device__ __forceinline__
-#define PSI_LOOP _Pragma("unroll 1")  // where unrolling would not repay its code
+#define PSI_LOOP _Pragma("unroll 1")  // for loops that are not worth unrolling
 
 namespace psi {
 
@@ -18,7 +18,7 @@ PSI_INLINE double clamp(double x, double bound) { return fabs(x) > bound ? copys
 PSI_INLINE double power_of_two(double x) {
   // Adding this rounds to an integer and leaves its biased exponent in the low bits.
   constexpr double kRounder = 0x1.8p52 + 1023;
-  const double bounded = at_least(x, -1023);  // whose biased exponent spells 0.0
+  const double bounded = at_least(x, -1023);  // 2^-1023 gets the bits of 0.0
   const double rounded = bounded + kRounder;
   const double fraction = bounded - (rounded - kRounder);
   double series = 4.4549605981865186e-10;  // the fit of kernels/cpu/parallel/exp.hpp

@@ -1,4 +1,4 @@
-// The pairs of one own point with a tile of other points: what is the same for every row.
+// Stages the gaps between one own point and a tile of other points, which all rows share.
 #pragma once
 
 #include "warp.cuh"
@@ -10,10 +10,10 @@ constexpr double kFar = 1e8;
 // Exponents are kept in base two: exp(-x² / 2) = 2^(kHalfLog2e x²).
 constexpr double kHalfLog2e = -0.7213475204444817;
 
-// Of a staged line. Twice an odd number lets entries load two at a time, without bank conflicts.
+// The stride of staged lines. Twice an odd number allows paired loads without bank conflicts.
 constexpr int kPitch = (kDims + 1) / 4 * 4 + 2;
 
-// Each lane stages one pair for all.
+// Each lane stages one pair, which all lanes then read.
 class Pairs {
  public:
   PSI_INLINE explicit Pairs(Warp& warp) : warp_(warp), stage_(warp.common<Stage>()) {
@@ -24,7 +24,7 @@ class Pairs {
 
   PSI_INLINE void load_tile(Tile tile) {
     count = tile.count;
-    if (stages_one()) {
+    if (has_pair()) {
       PSI_EACH_DIM(q) {
         stage_.other[warp_.lane][q] = coordinate(warp_.sweep.other_z, tile.first + warp_.lane, q);
       }
@@ -32,13 +32,13 @@ class Pairs {
     __syncwarp();  // the other points are staged
   }
 
-  // `on_gap` is told the gaps of this lane's pair, in units of the kernels' combined lengthscale.
+  // Calls on_gap(q, gap) for this lane's pair, where gap = (z - z') / hypot(length, length').
   template <class OnGap>
   PSI_INLINE void load_own(Index point, OnGap on_gap) const {
     PSI_LOOP for (int q = warp_.lane; q < kDims; q += kLanes) stage_.own[q] =
         coordinate(warp_.sweep.own_z, point, q);
     __syncwarp();  // the own point is staged
-    if (!stages_one()) return;
+    if (!has_pair()) return;
     PSI_EACH_DIM(q) {
       const double gap = clamp((own(q) - other(warp_.lane, q)) * dimension(q).gap_scale, kFar);
       stage_.squared_gaps[warp_.lane][q] = gap * gap;
@@ -46,13 +46,13 @@ class Pairs {
     }
   }
 
-  PSI_INLINE bool stages_one() const { return warp_.lane < count; }
+  PSI_INLINE bool has_pair() const { return warp_.lane < count; }
   PSI_INLINE const Dimension& dimension(int q) const { return stage_.dimensions[q]; }
   PSI_INLINE double own(int q) const { return stage_.own[q]; }
   PSI_INLINE double other(int j, int q) const { return stage_.other[j][q]; }
   PSI_INLINE double squared_gap(int j, int q) const { return stage_.squared_gaps[j][q]; }
 
-  // This lane's entry of an array of (rows, columns).
+  // Returns this lane's entry of an array of shape (rows, columns).
   PSI_INLINE double of_row(const double* array, int q) const {
     return array[warp_.row * warp_.sweep.columns + dimension(q).column];
   }

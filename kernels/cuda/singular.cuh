@@ -1,6 +1,6 @@
-// The Cholesky factor of length² + covariance, for a row whose sum is nearly singular. Forming that
-// sum would round the lengths away, so the covariance is factored alone, and each column of its
-// root is rotated into the diagonal of lengths.
+// The Cholesky factor of length² + covariance, for a row where that sum is nearly singular. The sum
+// would round the lengths away, so the covariance is factored alone, and Givens rotations fold its
+// factor into the diagonal of lengths.
 #pragma once
 
 #include "double_double.cuh"
@@ -8,7 +8,7 @@
 
 namespace psi {
 
-// Of one row, in some of its columns.
+// One row's covariance matrix, restricted to some of the input columns.
 template <class Column>
 struct Covariance {
   PSI_INLINE double operator()(int q, int r) const { return matrix[column(q) * order + column(r)]; }
@@ -30,12 +30,12 @@ class SingularFactor {
   template <class Column>
   PSI_INLINE void find(const Covariance<Column>& covariance, const Widths& widths,
                        const Triangle& factor) const {
-    // Keeps the squared inverse finite. It changes only values that are smaller than itself.
-    constexpr double kLeastHeight = 1e-100;
+    // This floor keeps the squared inverse finite. It changes only results that are below it.
+    constexpr double kMinHeight = 1e-100;
     PSI_LOOP for (int q = 0; q < dims_; ++q) {
       PSI_LOOP for (int r = 0; r <= q; ++r) {
         set_remainder(q, r, {covariance(q, r), 0});
-        factor(q, r) = r == q ? at_least(widths.height[q], kLeastHeight) : 0;
+        factor(q, r) = r == q ? at_least(widths.height[q], kMinHeight) : 0;
       }
     }
     PSI_LOOP for (int rank = 0; rank < dims_ && take_column(covariance); ++rank) {
@@ -45,7 +45,7 @@ class SingularFactor {
   }
 
  private:
-  // What is left of a nearly singular matrix lies in its last digits.
+  // The Schur complements of a nearly singular matrix cancel to their last digits.
   PSI_INLINE DoubleDouble remainder(int q, int r) const {
     return {high_.symmetric(q, r), low_.symmetric(q, r)};
   }
@@ -54,7 +54,7 @@ class SingularFactor {
   }
   PSI_INLINE DoubleDouble column(int q) const { return {column_[q], column_low_[q]}; }
 
-  // One step of Cholesky's method, on the largest variance that is left. False if none is.
+  // Takes one Cholesky step, pivoting on the largest remaining variance. Returns false if it is 0.
   template <class Column>
   PSI_INLINE bool take_column(const Covariance<Column>& covariance) const {
     const double rounding = dims_ * 0x1p-100;
@@ -66,9 +66,9 @@ class SingularFactor {
     if (high_(pivot, pivot) == 0) return false;
     const DoubleDouble deviation = square_root(remainder(pivot, pivot));
     PSI_LOOP for (int q = 0; q < dims_; ++q) {
-      const DoubleDouble most = square_root(remainder(q, q));
+      const DoubleDouble limit = square_root(remainder(q, q));
       DoubleDouble entry = remainder(q, pivot) / deviation;
-      const DoubleDouble bound = entry.high < 0 ? -most : most;
+      const DoubleDouble bound = entry.high < 0 ? -limit : limit;
       // Only rounding takes a correlation past 1.
       if ((entry - bound).high * copysign(1.0, entry.high) > 0) entry = bound;
       column_[q] = entry.high, column_low_[q] = entry.low;

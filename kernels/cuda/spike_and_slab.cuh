@@ -1,4 +1,4 @@
-// Spike-and-slab inputs: a product over dimensions of slab_weight slab + spike_weight spike.
+// For spike-and-slab inputs, E[k k'] = Π over dimensions (slab_weight slab + spike_weight spike).
 #pragma once
 
 #include "diagonal.cuh"
@@ -13,8 +13,8 @@ class SpikeAndSlab {
       : warp_(warp),
         pairs_(pairs),
         row_(warp, pairs),
-        other_slope_(warp),
-        own_near_(warp),
+        other_scaling_(warp),
+        own_exponent_(warp),
         slab_weight_(warp),
         spike_weight_(warp),
         stage_(warp.common<Stage>()) {}
@@ -25,7 +25,7 @@ class SpikeAndSlab {
       const double probability = pairs_.of_row(warp_.sweep.probability, q);
       slab_weight_[q] = probability * row_.widths.height[q];
       spike_weight_[q] = 1 - probability;
-      other_slope_[q] = row_.other_slope(q) * kRootHalfLog2e;
+      other_scaling_[q] = row_.other_scaling(q) * kRootHalfLog2e;
     }
   }
 
@@ -34,12 +34,12 @@ class SpikeAndSlab {
   PSI_INLINE void load_own() {
     PSI_EACH_DIM(q) {
       const double residual = row_.own_residual(q);
-      own_near_[q] = kHalfLog2e * residual * residual;
+      own_exponent_[q] = kHalfLog2e * residual * residual;
     }
-    if (!pairs_.stages_one()) return;
+    if (!pairs_.has_pair()) return;
 #pragma unroll 2
     for (int q = 0; q < kDims; ++q) {
-      const double own = own_reach(q);
+      const double own = spike_distance(q);
       const double other =
           clamp(pairs_.other(warp_.lane, q) * pairs_.dimension(q).other_inverse_length, kFar);
       stage_.spikes[warp_.lane][q] = power_of_two(kHalfLog2e * (own * own + other * other));
@@ -71,15 +71,15 @@ class SpikeAndSlab {
     double spikes[kTile][kPitch];
   };
 
-  // From the spike to the own point, in lengthscales.
-  PSI_INLINE double own_reach(int q) const {
+  // Returns the distance from the spike at 0 to the own point, in lengthscales.
+  PSI_INLINE double spike_distance(int q) const {
     return clamp(pairs_.own(q) * pairs_.dimension(q).own_inverse_length, kFar);
   }
 
   PSI_INLINE double slab(int j, int q) {
-    const double residual = (row_.mean[q] - pairs_.other(j, q)) * other_slope_[q];
-    const double near = fma(-residual, residual, own_near_[q]);
-    return power_of_two(fma(row_.rate[q], pairs_.squared_gap(j, q), near));
+    const double residual = (row_.mean[q] - pairs_.other(j, q)) * other_scaling_[q];
+    const double exponent = fma(-residual, residual, own_exponent_[q]);
+    return power_of_two(fma(row_.rate[q], pairs_.squared_gap(j, q), exponent));
   }
 
   PSI_INLINE double factor(int j, int q, double slab) const {
@@ -89,8 +89,8 @@ class SpikeAndSlab {
   const Warp& warp_;
   const Pairs& pairs_;
   Diagonal<Storage> row_;
-  Tiered<kRegisters, kShared, struct OtherSlope> other_slope_;
-  Tiered<kShared, kShared, struct OwnNear> own_near_;
+  Tiered<kRegisters, kShared, struct OtherScaling> other_scaling_;
+  Tiered<kShared, kShared, struct OwnExponent> own_exponent_;
   Tiered<kShared, kShared, struct SlabWeight> slab_weight_;
   Tiered<kShared, kShared, struct SpikeWeight> spike_weight_;
   Stage& stage_;
@@ -109,12 +109,12 @@ class SpikeAndSlab::Backward {
         spikes_(warp),
         row_totals_(warp.scratch.lane_array(kDims)),
         row_spikes_(warp.scratch.lane_array(kDims)),
-        spike_stretch_(warp.scratch.lane_array(kDims)) {}
+        spike_dlog_length_(warp.scratch.lane_array(kDims)) {}
 
   PSI_INLINE void begin_row() {
     chain_.begin_row();
     objective_ = 0;
-    PSI_EACH_DIM(q) row_totals_[q] = row_spikes_[q] = spike_stretch_[q] = 0;
+    PSI_EACH_DIM(q) row_totals_[q] = row_spikes_[q] = spike_dlog_length_[q] = 0;
   }
 
   PSI_INLINE void begin_pairs() { PSI_EACH_DIM(q) totals_[q] = spikes_[q] = 0; }
@@ -144,11 +144,11 @@ class SpikeAndSlab::Backward {
   PSI_INLINE void end_pairs() {}
 
   PSI_INLINE double point_vjp(int q) {
-    const double reach = form_.own_reach(q);
-    const double spike_moment = spikes_[q] * form_.spike_weight_[q] * reach;
+    const double distance = form_.spike_distance(q);
+    const double spike_moment = spikes_[q] * form_.spike_weight_[q] * distance;
     accumulate(&row_totals_[q], totals_[q]);
     accumulate(&row_spikes_[q], spikes_[q]);
-    accumulate(&spike_stretch_[q], spike_moment * reach);
+    accumulate(&spike_dlog_length_[q], spike_moment * distance);
     return chain_.point_vjp(q, totals_[q], form_.slab_weight_[q]) -
            spike_moment * form_.pairs_.dimension(q).own_inverse_length;
   }
@@ -158,10 +158,10 @@ class SpikeAndSlab::Backward {
   PSI_INLINE LengthGradients row_vjp(int q) {
     const Sweep& sweep = form_.warp_.sweep;
     const double total = row_totals_[q];
-    const double contrast = total * form_.row_.widths.height[q] - row_spikes_[q];
-    form_.pairs_.add_to_row(sweep.dprobability, q, sweep.scale * sweep.portion * contrast);
+    const double dprobability = total * form_.row_.widths.height[q] - row_spikes_[q];
+    form_.pairs_.add_to_row(sweep.dprobability, q, sweep.scale * sweep.portion * dprobability);
     const LengthGradients slab = chain_.row_vjp(q, total, form_.slab_weight_[q]);
-    return {slab.own + spike_stretch_[q], slab.other};
+    return {slab.own + spike_dlog_length_[q], slab.other};
   }
 
   PSI_INLINE double objective() const { return objective_; }
@@ -172,7 +172,7 @@ class SpikeAndSlab::Backward {
   PairArray slabs_, prefixes_;
   PairArray totals_, spikes_;  // sums over the staged pairs
   // Sums over the row's pairs. In shared memory they would leave room for fewer warps.
-  LaneArray row_totals_, row_spikes_, spike_stretch_;
+  LaneArray row_totals_, row_spikes_, spike_dlog_length_;
   double objective_;
 };
 

@@ -1,4 +1,4 @@
-// What one launch of the primitive is told, at compile time and at run time.
+// The compile-time and run-time arguments of one launch that computes E[k(x, z) k'(x, z')].
 #pragma once
 
 #include "threads.cuh"
@@ -21,8 +21,8 @@
 namespace psi {
 
 constexpr int kDims = PSI_DIMS;  // the columns that either kernel reads; may be 0
-constexpr int kTile = PSI_TILE;  // the most other points that are paired with an own point at once
-// As dimensions grow, a row's numbers move off the chip: some at tier 1, and all at tier 2.
+constexpr int kTile = PSI_TILE;  // the most other points that one own point meets at a time
+// With more dimensions, a row's arrays move to device memory: some at tier 1, and all at tier 2.
 constexpr int kTier = PSI_TIER;
 
 // One input column, with the fields of kernels/cpu/layout/geometry.hpp as the own side sees them.
@@ -33,9 +33,9 @@ struct Dimension {
   double other_inverse_length, other_root_share;
 };
 
-// A sweep pairs each point of the own side with each point of the other side, for every row.
-// Blocks along x are groups, which share out the rows. Along y they are splits, which share out
-// the own points. Every sum has one writer, and the launch logic adds them up in a fixed order.
+// A sweep pairs each point of one kernel (the own side) with each point of the other, for every
+// row. Blocks along x (groups) divide the rows, and blocks along y (splits) divide the own points.
+// Every sum has one writer, and the launch logic adds the sums up in a fixed order.
 struct Sweep {
   Span span;  // of the own points
   const Dimension* dimensions;
@@ -59,7 +59,7 @@ struct Sweep {
   double* values;  // to add to: (rows, own, other) or (groups, sums, own, other)
 
   const double* upstream;  // (rows or sums, left, right)
-  double portion;          // this sweep's, of the terms that belong to neither side
+  double portion;          // this sweep's fraction of the gradients that belong to neither side
   // The backward sweep adds to those of these that are not null.
   double* dmean;         // (splits, rows, columns)
   double* dvariance;     // likewise, or (splits, rows, columns, columns)

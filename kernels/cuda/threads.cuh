@@ -1,4 +1,4 @@
-// How threads share out indices, and the arrays that each has to itself.
+// Divides indices among threads, and gives each thread (a lane) its own arrays in device memory.
 #pragma once
 
 #include "numbers.cuh"
@@ -17,7 +17,7 @@ PSI_INLINE void for_each_index(Span span, Visit visit) {
   for (Index i = span.begin + thread; i < span.end; i += threads) visit(i);
 }
 
-// An array of a lane's own. Lanes interleave, so accesses coalesce.
+// An array that is private to one lane. The lanes' entries interleave, so accesses coalesce.
 struct LaneArray {
   double* first;
   Index lanes;

@@ -1,4 +1,4 @@
-// The upstream gradient that one row sees for one pair, and the gradient for the row's weights.
+// Reads the upstream gradient for one row and pair, and computes that for the row's weights.
 #pragma once
 
 #include "warp.cuh"
@@ -25,11 +25,11 @@ class Upstream {
 
   PSI_INLINE void begin_pairs(Index own, Tile tile) {
     own_ = own, first_other_ = tile.first;
-    if (is_common() && warp_.lane < tile.count) staged_[warp_.lane] = entry(0, warp_.lane);
+    if (has_one_matrix() && warp_.lane < tile.count) staged_[warp_.lane] = entry(0, warp_.lane);
   }
 
   PSI_INLINE double weighted(int j) const {
-    if (is_common()) return first_weight_ * staged_[j];
+    if (has_one_matrix()) return first_weight_ * staged_[j];
     double total = 0;
     for (Index k = 0; k < sweep_.sums; ++k) total = fma(weights_[k], entry(k, j), total);
     return total;
@@ -38,10 +38,10 @@ class Upstream {
   PSI_INLINE void weights_vjp(int j, double value) const {
     if (!weights_want_gradient()) return;
     for (Index k = 0; k < sweep_.sums; ++k)
-      dweights_[k] = fma(is_common() ? staged_[j] : entry(k, j), value, dweights_[k]);
+      dweights_[k] = fma(has_one_matrix() ? staged_[j] : entry(k, j), value, dweights_[k]);
   }
 
-  // `height` is the factor that the values lacked.
+  // The values left out the factor `height`, which is applied here.
   PSI_INLINE void end_row(double height) const {
     if (!weights_want_gradient()) return;
     for (Index k = 0; k < sweep_.sums; ++k) {
@@ -55,7 +55,7 @@ class Upstream {
     double entries[kTile];
   };
 
-  PSI_INLINE bool is_common() const { return kPlain || (sweep_.sums == 1 && !sweep_.per_row); }
+  PSI_INLINE bool has_one_matrix() const { return kPlain || (sweep_.sums == 1 && !sweep_.per_row); }
 
   PSI_INLINE bool weights_want_gradient() const { return !kPlain && sweep_.dweights; }
 

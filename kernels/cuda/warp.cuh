@@ -1,4 +1,4 @@
-// The unit of work: a warp, with one row a lane. A block is one warp, so none waits for another.
+// The unit of work is a warp, with one row in each lane. A block is one warp, so warps never wait.
 #pragma once
 
 #include "sweep.cuh"
@@ -7,7 +7,7 @@ namespace psi {
 
 constexpr int kLanes = 32;
 
-// Lanes write down a column and read along a line. The odd pitch spares both bank conflicts.
+// Lanes write down a column and read along a line. The odd pitch avoids bank conflicts in both.
 template <int kLines>
 struct Transposer {
   double lines[kLines ? kLines : 1][kLanes + 1];
@@ -27,7 +27,7 @@ class Warp {
         scratch(sweep.scratch + id * sweep.scratch_lines * kLanes, sweep.scratch_lines, kLanes,
                 lane) {}
 
-  // One T for all lanes: in shared memory, unless many dimensions make it too large for that.
+  // Returns one T for all lanes: in shared memory, unless many dimensions make it too large.
   template <class T>
   PSI_INLINE T& common() {
     if constexpr (kTier < 2) {
@@ -38,28 +38,28 @@ class Warp {
     }
   }
 
-  // Lanes past the last row repeat it, and are left out of every sum.
+  // Only the first `valid` lanes have a row. The rest repeat the last, and are left out of sums.
   template <class Visit>
   PSI_INLINE void for_each_row(Visit visit) {
     const Index rows = sweep.rows;
     for (first_row = group * kLanes; first_row < rows; first_row += Index(gridDim.x) * kLanes) {
-      live = rows - first_row < kLanes ? int(rows - first_row) : kLanes;
-      row = first_row + (lane < live ? lane : live - 1);
+      valid = rows - first_row < kLanes ? int(rows - first_row) : kLanes;
+      row = first_row + (lane < valid ? lane : valid - 1);
       visit();
     }
   }
 
-  // Of a line of a `Transposer`.
+  // Sums one line of a `Transposer`.
   PSI_INLINE double sum_over_rows(const double* line) const {
     double total = 0;
 #pragma unroll 8
-    for (int r = 0; r < live; ++r) total += line[r];
+    for (int r = 0; r < valid; ++r) total += line[r];
     return total;
   }
 
-  // To one of the `entries` of this lane's row, if that gradient is wanted.
+  // Adds to one of the `entries` of this lane's row, unless `gradient` is null.
   PSI_INLINE void add_to_row(double* gradient, Index entries, Index entry, double value) const {
-    if (gradient && lane < live)
+    if (gradient && lane < valid)
       accumulate(gradient + (blockIdx.y * sweep.rows + row) * entries + entry, value);
   }
 
@@ -68,12 +68,12 @@ class Warp {
   const Index group, id, first_own;
   Scratch scratch;
   Index first_row, row;
-  int live;
+  int valid;
 };
 
 enum Place { kRegisters, kShared, kScratch };
 
-// Numbers of a lane's own. Each array that may lie in shared memory needs a `Name` to itself.
+// An array that is private to one lane. Each that may lie in shared memory needs its own `Name`.
 template <Place kPlace, class Name, int kSize>
 struct Placed : LaneArray {
   PSI_INLINE explicit Placed(Warp& warp) : LaneArray(warp.scratch.lane_array(kSize)) {}
@@ -95,16 +95,16 @@ struct Placed<kRegisters, Name, kSize> {
   double entries[kSize ? kSize : 1];
 };
 
-// In the first place at tier 0, in the second at tier 1, and in scratch memory at tier 2.
+// An array that lies in kFirst at tier 0, in kSecond at tier 1, and in scratch memory at tier 2.
 template <Place kFirst, Place kSecond, class Name = void, int kSize = kDims>
 using Tiered = Placed<kTier == 0   ? kFirst
                       : kTier == 1 ? kSecond
                                    : kScratch,
                       Name, kSize>;
 
-using PairArray = Tiered<kRegisters, kRegisters>;  // for what every pair touches
+using PairArray = Tiered<kRegisters, kRegisters>;  // for arrays that every pair reads or writes
 
-// The next few other points.
+// A run of consecutive points of the other side.
 struct Tile {
   Index first;
   int count;

@@ -6,7 +6,7 @@
 
 namespace psi {
 
-// Of the matrix whose lower triangle `entry` gives. False if that is not positive definite.
+// Factors the matrix whose lower triangle `entry` gives. Returns whether it is positive definite.
 template <class Entry>
 PSI_INLINE bool cholesky(int order, Entry entry, const Triangle& factor) {
   PSI_LOOP for (int q = 0; q < order; ++q) {
@@ -29,7 +29,7 @@ class Whitening {
         factor_(scratch, dims),
         singular_(scratch, dims) {}
 
-  // Once the widths are set.
+  // Set the widths first.
   template <class Column>
   PSI_INLINE void load(const Covariance<Column>& covariance) const {
     const auto scaled = [&](int q, int r) {
@@ -40,39 +40,39 @@ class Whitening {
     invert_factor();
   }
 
-  // The product of the lengths, over the determinant of the unscaled factor.
+  // Returns the product of the lengths, over the determinant of the unscaled factor.
   PSI_INLINE double height() const {
     double product = 1;
     PSI_LOOP for (int q = 0; q < dims_; ++q) product *= widths.height[q] * matrix(q, q);
     return product;
   }
 
-  // An entry of the inverse of the scaled sum, for r <= q.
+  // Returns entry (q, r) of the inverse of the scaled length² + covariance, for r <= q.
   PSI_INLINE double precision(int q, int r) const {
     double total = 0;
     PSI_LOOP for (int k = q; k < dims_; ++k) total = fma(matrix(k, q), matrix(k, r), total);
     return total;
   }
 
-  // The diagonal of covariance (length² + covariance)⁻¹.
-  PSI_INLINE double own_gain(int q) const {
-    const double sharpness = widths.height[q] * widths.height[q];
-    if (!(widths.blur[q] < 0.5)) return 1 - sharpness * precision(q, q);
-    // That cancels at long lengths, where each of these terms shrinks as 1 / length².
+  // Returns entry (q, q) of the gain, covariance (length² + covariance)⁻¹.
+  PSI_INLINE double gain_diagonal(int q) const {
+    const double height_sq = widths.height[q] * widths.height[q];
+    if (!(widths.blur[q] < 0.5)) return 1 - height_sq * precision(q, q);
+    // That form cancels at long lengths. Each term of this one shrinks as 1 / length².
     double unexplained = widths.blur[q], later = 0;
     PSI_LOOP for (int r = 0; r < q; ++r) unexplained -= factor_(q, r) * factor_(q, r);
     PSI_LOOP for (int k = q + 1; k < dims_; ++k) later = fma(matrix(k, q), matrix(k, q), later);
-    return unexplained * matrix(q, q) * matrix(q, q) - sharpness * later;
+    return unexplained * matrix(q, q) * matrix(q, q) - height_sq * later;
   }
 
   Widths widths;
   Triangle matrix;
 
  private:
-  // False if the inverse magnifies the rounding in the sum too much.
+  // Returns false if the inverse magnifies the matrix's rounding errors too much.
   PSI_INLINE bool invert_factor() const {
-    constexpr double kMostMagnification = 1e3;
-    bool is_sound = true;
+    constexpr double kMaxMagnification = 1e3;
+    bool is_accurate = true;
     PSI_LOOP for (int q = 0; q < dims_; ++q) {
       const double inverse = matrix(q, q) = 1 / factor_(q, q);
       double norm = inverse * inverse;
@@ -82,9 +82,9 @@ class Whitening {
         matrix(q, r) = value *= inverse;
         norm = fma(value, value, norm);
       }
-      is_sound &= norm <= kMostMagnification;
+      is_accurate &= norm <= kMaxMagnification;
     }
-    return is_sound;
+    return is_accurate;
   }
 
   const int dims_;

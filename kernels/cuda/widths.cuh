@@ -1,4 +1,4 @@
-// How the variance of a lane's row widens an RBF in each dimension.
+// Averaging an RBF over N(mean, variance) gives a wider and lower RBF, in each dimension of a row.
 //
 // As on the CPU, everything is formed from ratios of lengths, never from 1 / lengthscale².
 #pragma once
@@ -8,7 +8,7 @@
 namespace psi {
 
 constexpr double kLargest = 1.7976931348623157e308;
-constexpr double kHuge = 1e300;  // stands in for infinity, whose limits it shares
+constexpr double kHuge = 1e300;  // stands in for infinity, and gives the same results
 
 struct Widths {
   PSI_INLINE Widths(Scratch& scratch, int dims)

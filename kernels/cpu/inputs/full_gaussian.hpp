@@ -1,5 +1,5 @@
-// Correlated Gaussian inputs: value = height[n] exp(-(|white[n,left] + white[n,right]|² + |gap|²) /
-// 2), where `white` is a side's share of the residual, whitened by joint length² + covariance.
+// Values and gradients for Gaussian inputs with full covariances C. With L Lᵀ = joint length² + C,
+//   E[k k'] = height exp(-(|white + white'|² + |gap|²) / 2),  white = L⁻¹ (share (mean - z))
 #pragma once
 
 #include "inputs/singular.hpp"
@@ -21,7 +21,7 @@ class FullGaussian {
         height_(workspace.table(1, vectors)),
         whitener_(workspace.table(dims_ * dims_, vectors)),
         scratch_(workspace.table(dims_ + 1, dims_)),
-        own_gain_(workspace.table(dims_, vectors)),
+        gain_diagonal_(workspace.table(dims_, vectors)),
         singular_(geometry, workspace),
         white_(geometry, workspace, dims_, vectors) {
     if (!geometry.problem.backward) return;
@@ -78,7 +78,7 @@ class FullGaussian {
     point_sums_.clear();
   }
 
-  // upstream(j, i, value) is told each value and gives the gradient for it.
+  // upstream(j, i, value) returns the gradient for the value of pair j in vector i of the rows.
   template <class Upstream>
   PSI_NOINLINE void differentiate(const Strip& strip, const Upstream upstream,
                                   SharedGradients& shared) {
@@ -104,11 +104,11 @@ class FullGaussian {
           right_sums[i] += weighted;
         }
         const Dimension& dimension = geometry_.dimensions[q];
-        const Vec pull = pair_total * strip.gaps(j)[q];
-        shared.inducing[geometry_.line(kLeft, left)][q] -= pull * dimension.gap_scale;
-        shared.inducing[right][q] += pull * dimension.gap_scale;
+        const Vec grad = pair_total * strip.gaps(j)[q];
+        shared.inducing[geometry_.line(kLeft, left)][q] -= grad * dimension.gap_scale;
+        shared.inducing[right][q] += grad * dimension.gap_scale;
         for (const Side side : {kLeft, kRight})
-          shared.log_length[side][q] += pull * (strip.gaps(j)[q] * dimension.share(other(side)));
+          shared.log_length[side][q] += grad * (strip.gaps(j)[q] * dimension.share(other(side)));
       }
     }
   }
@@ -132,13 +132,13 @@ class FullGaussian {
   // Replaces the covariance by the inverse Cholesky factor of joint length² + covariance, scaled
   // to a unit diagonal. The covariance itself is never inverted, so it may be singular.
   void factorise(Index i) const {
-    constexpr double kMostMagnification = 1e3;  // of the rounding in the sum
+    constexpr double kMaxMagnification = 1e3;  // of the rounding errors in the matrix
     const Table& factor = scratch_;
     factorise_sum(i);
     const Vec magnification = invert_factor(i);
     bool changed = false;
     for (Index lane = 0; lane < kLanes; ++lane) {
-      if (magnification[lane] <= kMostMagnification) continue;
+      if (magnification[lane] <= kMaxMagnification) continue;
       changed = true;
       if (i * kLanes + lane < block_.rows) {
         singular_.find(block_, i * kLanes + lane, widths_, factor);
@@ -173,7 +173,7 @@ class FullGaussian {
     const Table& factor = scratch_;
     Vec height = splat(1), largest{};
     for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
-      const Vec inverse = whitener(q, q, i), kept = widths_.height[q][i] * inverse;
+      const Vec inverse = whitener(q, q, i), ratio = widths_.height[q][i] * inverse;
       Vec norm = inverse * inverse, unexplained = widths_.blur[q][i];
       for (Index r = 0; r < q; ++r) {
         Vec value{};
@@ -182,19 +182,19 @@ class FullGaussian {
         norm = fma(whitener(q, r, i), whitener(q, r, i), norm);
         unexplained -= factor[q][r] * factor[q][r];
       }
-      height *= kept;
+      height *= ratio;
       largest = at_least(norm, largest);
-      // The two are equal. The second cancels at long lengths, and the first at short ones.
-      own_gain_[q][i] =
-          widths_.blur[q][i] < 0.5 ? unexplained * inverse * inverse : 1 - kept * kept;
+      // The two forms are equal. The second cancels at long lengths, and the first at short ones.
+      gain_diagonal_[q][i] =
+          widths_.blur[q][i] < 0.5 ? unexplained * inverse * inverse : 1 - ratio * ratio;
     }
     height_[0][i] = height;
     return largest;
   }
 
   Vec residual(Side side, Index m, Index q, Index i) const {
-    const Vec slope = widths_.inverse[q][i] * geometry_.dimensions[q].share(side);
-    return clamp((widths_.mean[q][i] - lanes(geometry_.point(side, m))[q]) * slope, kFar);
+    const Vec scaling = widths_.inverse[q][i] * geometry_.dimensions[q].share(side);
+    return clamp((widths_.mean[q][i] - lanes(geometry_.point(side, m))[q]) * scaling, kFar);
   }
 
   void whiten(Side side, Index i) const {
@@ -209,27 +209,27 @@ class FullGaussian {
     }
   }
 
-  // Lines of `moments_` after the (dims, dims) second moment of the whitened residual.
-  Vec* drift() const { return moments_[dims_]; }
+  // These two lines of `moments_` follow the (dims, dims) second moment of the whitened residual.
+  Vec* minus_dmean() const { return moments_[dims_]; }
   Vec* unwhitened() const { return moments_[dims_ + 1]; }
 
   void points_vjp(Side side, Index i, SharedGradients& shared) const {
     for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
       for (Index q = 0; q < dims_; ++q) {
         const Vec white = white_[side][m * dims_ + q][i];
-        Vec pull{};
+        Vec grad{};
         for (Index r = q; r < dims_; ++r) {
           const Vec sum = point_sums_[side][m * dims_ + r][i];
-          pull = fma(whitener(r, q, i), sum, pull);
+          grad = fma(whitener(r, q, i), sum, grad);
           moments_[r][q] = fma(white, sum, moments_[r][q]);
         }
         const Dimension& dimension = geometry_.dimensions[q];
-        pull *= height_[0][i];
-        const Vec shift = pull * dimension.share(side) * widths_.inverse[q][i];
-        shared.inducing[geometry_.line(side, m)][q] += shift;
-        drift()[q] += shift;
+        grad *= height_[0][i];
+        const Vec dz = grad * dimension.share(side) * widths_.inverse[q][i];
+        shared.inducing[geometry_.line(side, m)][q] += dz;
+        minus_dmean()[q] += dz;
         // A lengthscale also moves the split of the residual between the two sides.
-        const Vec split = pull * residual(side, m, q, i) * (2 * dimension.share(other(side)));
+        const Vec split = grad * residual(side, m, q, i) * (2 * dimension.share(other(side)));
         if (geometry_.symmetric) continue;
         shared.log_length[side][q] += split;
         shared.log_length[other(side)][q] -= split;
@@ -242,9 +242,9 @@ class FullGaussian {
     const Vec total = total_[0][i], height = height_[0][i];
     for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
       const Dimension& dimension = geometry_.dimensions[q];
-      block_.scatter_add(i, -problem.scale * drift()[q], problem.gradients.mean, dimension.column,
-                         problem.columns);
-      // Line q of whitenerᵀ moments whitener; `moments_` holds its lower triangle.
+      block_.scatter_add(i, -problem.scale * minus_dmean()[q], problem.gradients.mean,
+                         dimension.column, problem.columns);
+      // This forms line q of whitenerᵀ moments. `moments_` holds only its lower triangle.
       for (Index k = 0; k < dims_; ++k) {
         Vec value{};
         for (Index l = q; l < dims_; ++l)
@@ -269,16 +269,16 @@ class FullGaussian {
 
   // Every term shrinks as 1 / length², so a long length keeps its relative accuracy.
   void lengths_vjp(Index q, Index i, SharedGradients& shared) const {
-    Vec spread = unwhitened()[q] * whitener(q, q, i), later_precision{};
+    Vec second_moment = unwhitened()[q] * whitener(q, q, i), later_precision{};
     for (Index k = q + 1; k < dims_; ++k) {
-      spread = fma(unwhitened()[k], whitener(k, q, i), spread);
+      second_moment = fma(unwhitened()[k], whitener(k, q, i), second_moment);
       later_precision = fma(whitener(k, q, i), whitener(k, q, i), later_precision);
     }
-    const Vec sharpness = widths_.height[q][i] * widths_.height[q][i];
-    const Vec gain = own_gain_[q][i] - sharpness * later_precision;
-    const Vec stretch = height_[0][i] * (total_[0][i] * gain + sharpness * spread);
+    const Vec height_sq = widths_.height[q][i] * widths_.height[q][i];
+    const Vec gain = gain_diagonal_[q][i] - height_sq * later_precision;
+    const Vec dlog_length = height_[0][i] * (total_[0][i] * gain + height_sq * second_moment);
     for (const Side side : {kLeft, kRight})
-      shared.log_length[side][q] += geometry_.dimensions[q].share(side) * stretch;
+      shared.log_length[side][q] += geometry_.dimensions[q].share(side) * dlog_length;
   }
 
   const Geometry& geometry_;
@@ -286,7 +286,7 @@ class FullGaussian {
   Block block_{};
   Widths widths_;
   Table height_, whitener_, scratch_;
-  Table own_gain_;  // 1 - (height / the factor's diagonal)², by dimension
+  Table gain_diagonal_;  // 1 - (height / the factor's diagonal)², by dimension
   SingularFactor singular_;
   SideTables white_;
   Table weights_, total_, moments_;

@@ -1,4 +1,4 @@
-// Gradients under independent Gaussian inputs.
+// The gradients of E[k(x, z) k'(x, z')] for Gaussian inputs with diagonal covariances.
 #pragma once
 
 #include "inputs/diagonal.hpp"
@@ -12,7 +12,7 @@ class Gaussian : public GaussianValues {
       : GaussianValues(geometry, workspace, vectors) {
     if (!problem_.backward) return;
     pair_weights_ = workspace.by_row(Strip::kCapacity, vectors);
-    gap_lever_ = workspace.by_row(geometry.dims, vectors);
+    gap_factor_ = workspace.by_row(geometry.dims, vectors);
     gap_sums_ = workspace.by_row(geometry.dims, vectors);
     total_ = workspace.table(1, vectors);
     point_sums_ = SideTables(geometry, workspace, 1, vectors + 1);
@@ -23,10 +23,10 @@ class Gaussian : public GaussianValues {
     point_sums_.clear();
     for (Index q = 0; q < geometry_.dims; ++q)
       for (Index i = 0; i < block_.vectors; ++i)
-        gap_lever_[q][i] = height_[0][i] * geometry_.dimensions[q].gap_scale * widths_.blur[q][i];
+        gap_factor_[q][i] = height_[0][i] * geometry_.dimensions[q].gap_scale * widths_.blur[q][i];
   }
 
-  // upstream(j, i, value) is told each value and gives the gradient for it.
+  // upstream(j, i, value) returns the gradient for the value of pair j in vector i of the rows.
   template <class Upstream>
   PSI_NOINLINE void differentiate(const Strip& strip, const Upstream upstream,
                                   SharedGradients& shared) {
@@ -81,7 +81,7 @@ class Gaussian : public GaussianValues {
   SideTables point_sums_;
 
  private:
-  // Each gap draws its two ends together, by gap[j, q] times the sum over rows of weight gap_lever.
+  // Pair j moves gap[j, q] Σ_n weight[j, n] gap_factor[q, n] from its left dz to its right dz.
   PSI_NOINLINE void gaps_vjp(const Strip& strip, SharedGradients& shared) const {
     Vec *left[Strip::kCapacity], *right[Strip::kCapacity];
     for (Index j = 0; j < strip.padded; ++j) {
@@ -89,23 +89,22 @@ class Gaussian : public GaussianValues {
       right[j] = shared.inducing[strip.point[kRight][j]];
     }
     const Matrix gaps = strip.gaps_by_dimension();
-    for_each_inner_product(gap_lever_, pair_weights_.part(0, strip.padded), block_.vectors, false,
+    for_each_inner_product(gap_factor_, pair_weights_.part(0, strip.padded), block_.vectors, false,
                            [&](Index q, Index j, const Vec* sums) PSI_INLINED {
-                             Vec pulls[kGroup];
+                             Vec dz[kGroup];
                              PSI_UNROLL for (int k = 0; k < kGroup; ++k) {
-                               pulls[k] = sums[k] * gaps.data[q + (j + k) * gaps.column_step];
-                               right[j + k][q] += pulls[k];
+                               dz[k] = sums[k] * gaps.data[q + (j + k) * gaps.column_step];
+                               right[j + k][q] += dz[k];
                              }
                              if (left[j] == left[j + kGroup - 1]) {
-                               left[j][q] -= (pulls[0] + pulls[1]) + (pulls[2] + pulls[3]);
+                               left[j][q] -= (dz[0] + dz[1]) + (dz[2] + dz[3]);
                              } else {
-                               PSI_UNROLL for (int k = 0; k < kGroup; ++k) left[j + k][q] -=
-                                   pulls[k];
+                               PSI_UNROLL for (int k = 0; k < kGroup; ++k) left[j + k][q] -= dz[k];
                              }
                            });
   }
 
-  Table gap_lever_, gap_sums_, total_;
+  Table gap_factor_, gap_sums_, total_;
 };
 
 }  // namespace psi

@@ -1,9 +1,9 @@
-// Values under independent Gaussian inputs:
-//   height[n] 2^(near[n,left] + near[n,right] + rate[n]·gap²)
+// For Gaussian inputs with diagonal covariances, and with e a point's scaled residual:
+//   E[k(x, z) k'(x, z')] = height 2^(exponent + exponent' + rate·gap²),  exponent = kHalfLog2e e²
 //
-// In a fitted model, or with one variance for all rows, the rates within a block are nearly equal.
-// Then powers are taken once for each point and once for each pair, at the middle rate, and only a
-// short series is left for each row and pair.
+// The rate is kHalfLog2e blur. In a fitted model it is nearly equal for all rows of a block. Then
+// powers are taken once for each point and once for each pair, at the middle rate, and only a short
+// Taylor series is left for each row and pair.
 #pragma once
 
 #include "layout/block.hpp"
@@ -22,9 +22,9 @@ class GaussianValues {
         problem_(geometry.problem),
         widths_(geometry, workspace, vectors),
         height_(workspace.table(1, vectors)),
-        near_(geometry, workspace, 1, vectors + 1),
+        exponents_(geometry, workspace, 1, vectors + 1),
         rate_(workspace.by_row(geometry.dims, vectors)),
-        slope_(workspace.table(geometry.dims, kGroup)),
+        scaling_(workspace.table(geometry.dims, kGroup)),
         middle_rate_(workspace.table(1, geometry.dim_vectors)) {}
 
   void load(const Block& block, bool shares_variance = false) {
@@ -38,10 +38,10 @@ class GaussianValues {
       }
     }
     factorised_ = shares_variance || (problem_.has_left() && centre_rates());
-    geometry_.for_each_side([&](Side side) { measure_nearness(side); });
+    geometry_.for_each_side([&](Side side) { compute_exponents(side); });
   }
 
-  // The factor that the values leave out, as it may be subnormal.
+  // The values leave this factor out, because it may be subnormal.
   const Vec* height() const { return height_[0]; }
 
   PSI_NOINLINE void evaluate(const Strip& strip, const Table values) const {
@@ -66,56 +66,56 @@ class GaussianValues {
   Block block_{};
   Widths widths_;
   Table height_;
-  SideTables near_;  // exponents, or their powers if `factorised_`
+  SideTables exponents_;  // by point; 2^exponent if `factorised_`
 
  private:
-  // If a short series can cover what is left, takes each dimension's middle rate out of `rate_`.
+  // Subtracts each dimension's middle rate from `rate_`, if a short series covers the differences.
   bool centre_rates() {
     middle_rate_.clear();
     double bound = 0;
     for (Index q = 0; q < geometry_.dims; ++q) {
       const Interval rates(rate_[q], block_.vectors);
-      const double gap = geometry_.dimensions[q].widest_gap;
+      const double gap = geometry_.dimensions[q].max_gap;
       lanes(middle_rate_[0])[q] = rates.middle;
       bound += rates.radius * gap * gap;
     }
     degree_ = series_degree(bound);
-    if (degree_ > kLongestSeries) return false;
+    if (degree_ > kMaxDegree) return false;
     for (Index q = 0; q < geometry_.dims; ++q)
       for (Index i = 0; i < block_.vectors; ++i) rate_[q][i] -= lanes(middle_rate_[0])[q];
     return true;
   }
 
-  PSI_NOINLINE void measure_nearness(Side side) const {
-    const Table points = geometry_.packed(side), means = widths_.mean, slopes = slope_,
-                out = near_[side];
+  PSI_NOINLINE void compute_exponents(Side side) const {
+    const Table points = geometry_.packed(side), means = widths_.mean, scalings = scaling_,
+                out = exponents_[side];
     const bool takes_powers = factorised_;
     for (Index group = 0; group < block_.vectors && !geometry_.cancelled(); group += kGroup) {
       for (Index q = 0; q < means.count; ++q)
         for (int i = 0; i < kGroup; ++i)
-          slopes[q][i] = widths_.inverse[q][group + i] * geometry_.dimensions[q].root_share[side];
+          scalings[q][i] = widths_.inverse[q][group + i] * geometry_.dimensions[q].root_share[side];
       in_chunks<kRegisters / 10>(0, points.count, [&](auto width, Index first) PSI_INLINED {
         constexpr int kPoints = decltype(width)::value;
-        Vec near[kPoints * kGroup];
-        PSI_UNROLL for (Vec& each : near) each = Vec{};
+        Vec exponent[kPoints * kGroup];
+        PSI_UNROLL for (Vec& each : exponent) each = Vec{};
         for (Index q = 0; q < means.count; ++q) {
           PSI_UNROLL for (int i = 0; i < kPoints * kGroup; ++i) {
             const double z = lanes(points[first + i / kGroup])[q];
-            const Vec residual = (means[q][group + i % kGroup] - z) * slopes[q][i % kGroup];
-            near[i] = fma(residual, residual, near[i]);
+            const Vec residual = (means[q][group + i % kGroup] - z) * scalings[q][i % kGroup];
+            exponent[i] = fma(residual, residual, exponent[i]);
           }
         }
-        PSI_UNROLL for (Vec& each : near) each *= kHalfLog2e;
-        if (takes_powers) exp2(near);
+        PSI_UNROLL for (Vec& each : exponent) each *= kHalfLog2e;
+        if (takes_powers) exp2(exponent);
         PSI_UNROLL for (int i = 0; i < kPoints * kGroup; ++i)
-            out[first + i / kGroup][group + i % kGroup] = near[i];
+            out[first + i / kGroup][group + i % kGroup] = exponent[i];
       });
     }
   }
 
   using PairFactors = Vec[Strip::kCapacity / kLanes];
 
-  void measure_pair_factors(const Strip& strip, PairFactors& factors) const {
+  void compute_pair_factors(const Strip& strip, PairFactors& factors) const {
     for (Index j = 0; j < strip.padded; ++j) {
       const Vec* gaps = strip.squared_gap_vectors(j);
       Vec exponent{};
@@ -132,15 +132,15 @@ class GaussianValues {
     const Index dims = has_gaps ? geometry_.dims : 0, vectors = block_.vectors;
     const Table rates = rate_;
     PairFactors pair_factors = {};
-    if constexpr (kFactorised) measure_pair_factors(strip, pair_factors);
+    if constexpr (kFactorised) compute_pair_factors(strip, pair_factors);
 
     const Matrix gaps = strip.squared_gaps_by_dimension();
 
     for (Index first = 0; first < strip.padded; first += kTilePairs) {
       const Vec *left[kTilePairs], *right[kTilePairs];
       PSI_UNROLL for (int pair = 0; pair < kTilePairs; ++pair) {
-        left[pair] = near_[kLeft][strip.point[kLeft][first + pair]];
-        right[pair] = near_[kRight][strip.point[kRight][first + pair]];
+        left[pair] = exponents_[kLeft][strip.point[kLeft][first + pair]];
+        right[pair] = exponents_[kRight][strip.point[kRight][first + pair]];
       }
       for (Index group = 0; group < vectors; group += kGroup) {
         Vec x[kTilePairs][kGroup];
@@ -156,7 +156,7 @@ class GaussianValues {
           }
         }
         PSI_UNROLL for (int pair = 0; pair < kTilePairs; pair += 2) {
-          Vec two[2 * kGroup];  // as many chains as hide the latency
+          Vec two[2 * kGroup];  // enough independent chains to hide the latency
           PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) two[i] = x[pair + i / kGroup][i % kGroup];
           if constexpr (kFactorised) {
             short_exp2(two, degree_);
@@ -175,7 +175,7 @@ class GaussianValues {
 
   static constexpr int kTilePairs = kRegisters / 8;
 
-  Table rate_, slope_, middle_rate_;
+  Table rate_, scaling_, middle_rate_;
   bool factorised_ = false;
   int degree_ = 0;  // of the short series
 };

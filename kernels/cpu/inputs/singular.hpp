@@ -1,7 +1,6 @@
-// The Cholesky factor of joint length² + covariance, for a row whose sum is nearly singular.
-// Forming that sum would round the lengths away, so the covariance is factored alone, and each
-// column of its root is rotated into the diagonal of lengths. Pivots differ by row, so this is
-// scalar code.
+// The Cholesky factor of joint length² + covariance, for a row where that sum is nearly singular.
+// The sum would round the lengths away, so the covariance is factored alone, and Givens rotations
+// fold its factor into the diagonal of lengths. Pivots differ by row, so this is scalar code.
 #pragma once
 
 #include <limits>
@@ -15,7 +14,7 @@ class SingularFactor {
   SingularFactor(const Geometry& geometry, Workspace& workspace)
       : geometry_(geometry),
         dims_(geometry.dims),
-        storage_(workspace.table(dims_ + 1, divide_up(dims_ * sizeof(Wide), sizeof(Vec)))) {}
+        storage_(workspace.table(dims_ + 1, divide_up(dims_ * sizeof(Extended), sizeof(Vec)))) {}
 
   // Writes the factor, scaled by the widths, to the lane of `factor` that holds this row.
   void find(const Block& block, Index row, const Widths& widths, const Table& factor) const {
@@ -25,7 +24,7 @@ class SingularFactor {
         remainder(q, r) = covariance(block.first + row, q, r);
         factor[q][r][lane] = 0;
       }
-      factor[q][q][lane] = std::max(lanes(widths.height[q])[row], kLeastHeight);
+      factor[q][q][lane] = std::max(lanes(widths.height[q])[row], kMinHeight);
     }
     for (Index rank = 0; rank < dims_ && !geometry_.cancelled(); ++rank) {
       if (!take_column(block.first + row)) return;
@@ -35,34 +34,35 @@ class SingularFactor {
   }
 
  private:
-  using Wide = long double;  // what is left of a nearly singular matrix lies in its last digits
+  using Extended = long double;  // the Schur complements cancel to their last digits
 
-  // Keeps the squared inverse finite. It changes only values that are smaller than itself.
-  static constexpr double kLeastHeight = 1e-100;
+  // This floor keeps the squared inverse finite. It changes only results that are below it.
+  static constexpr double kMinHeight = 1e-100;
 
   double covariance(Index row, Index q, Index r) const {
     const Index columns = geometry_.problem.columns;
     return geometry_.problem.variance[(row * columns + geometry_.dimensions[q].column) * columns +
                                       geometry_.dimensions[r].column];
   }
-  Wide& remainder(Index q, Index r) const {
-    return reinterpret_cast<Wide*>(storage_[std::max(q, r)])[std::min(q, r)];
+  Extended& remainder(Index q, Index r) const {
+    return reinterpret_cast<Extended*>(storage_[std::max(q, r)])[std::min(q, r)];
   }
-  Wide* column() const { return reinterpret_cast<Wide*>(storage_[dims_]); }
+  Extended* column() const { return reinterpret_cast<Extended*>(storage_[dims_]); }
 
-  // One step of Cholesky's method, on the largest variance that is left. False if none is.
+  // Takes one Cholesky step, pivoting on the largest remaining variance. Returns false if it is 0.
   bool take_column(Index row) const {
-    const Wide rounding = 4 * dims_ * std::numeric_limits<Wide>::epsilon();
+    const Extended rounding = 4 * dims_ * std::numeric_limits<Extended>::epsilon();
     Index pivot = 0;
     for (Index q = 0; q < dims_; ++q) {
       if (remainder(q, q) <= rounding * std::fabs(covariance(row, q, q))) remainder(q, q) = 0;
       if (remainder(q, q) > remainder(pivot, pivot)) pivot = q;
     }
     if (remainder(pivot, pivot) == 0) return false;
-    const Wide deviation = std::sqrt(remainder(pivot, pivot));
+    const Extended deviation = std::sqrt(remainder(pivot, pivot));
     for (Index q = 0; q < dims_; ++q) {
-      const Wide most = std::sqrt(remainder(q, q));  // only rounding takes a correlation past 1
-      column()[q] = std::clamp(remainder(q, pivot) / deviation, -most, most);
+      const Extended limit =
+          std::sqrt(remainder(q, q));  // only rounding takes a correlation past 1
+      column()[q] = std::clamp(remainder(q, pivot) / deviation, -limit, limit);
     }
     for (Index q = 0; q < dims_; ++q)
       for (Index r = 0; r <= q; ++r) remainder(q, r) -= column()[q] * column()[r];

@@ -1,4 +1,4 @@
-// Gradients under spike-and-slab inputs.
+// The gradients of E[k(x, z) k'(x, z')] for spike-and-slab inputs.
 #pragma once
 
 #include "inputs/diagonal.hpp"
@@ -11,7 +11,7 @@ class SpikeAndSlab : public SpikeAndSlabValues {
   SpikeAndSlab(const Geometry& geometry, Workspace& workspace, Index vectors)
       : SpikeAndSlabValues(geometry, workspace, vectors) {
     if (!problem_.backward) return;
-    gap_lever_ = workspace.table(dims_, vectors);
+    gap_factor_ = workspace.table(dims_, vectors);
     gap_sums_ = workspace.table(dims_, vectors);
     spike_sums_ = workspace.table(dims_, vectors);
     total_ = workspace.table(1, vectors);
@@ -26,11 +26,11 @@ class SpikeAndSlab : public SpikeAndSlabValues {
     point_spike_sums_.clear();
     for (Index q = 0; q < dims_; ++q)
       for (Index i = 0; i < block_.vectors; ++i)
-        gap_lever_[q][i] =
+        gap_factor_[q][i] =
             slab_weight_[q][i] * geometry_.dimensions[q].gap_scale * widths_.blur[q][i];
   }
 
-  // upstream(j, i, value) is told each value and gives the gradient for it.
+  // upstream(j, i, value) returns the gradient for the value of pair j in vector i of the rows.
   template <class Upstream>
   PSI_NOINLINE void differentiate(const Strip& strip, const Upstream upstream,
                                   SharedGradients& shared) {
@@ -74,9 +74,9 @@ class SpikeAndSlab : public SpikeAndSlabValues {
     for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
       for (Index q = 0; q < dims_; ++q) {
         const double distance = spike_distance(side, m, q);
-        const Vec pull = point_spike_sums_[side][m][q] * distance;
-        shared.inducing[geometry_.line(side, m)][q] -= pull / geometry_.dimensions[q].length[side];
-        shared.log_length[side][q] += pull * distance;
+        const Vec grad = point_spike_sums_[side][m][q] * distance;
+        shared.inducing[geometry_.line(side, m)][q] -= grad / geometry_.dimensions[q].length[side];
+        shared.log_length[side][q] += grad * distance;
       }
     }
   }
@@ -98,8 +98,8 @@ class SpikeAndSlab : public SpikeAndSlabValues {
     const double *spikes = lanes(pair_spikes_[j]), *gaps = strip.gaps(j),
                  *squares = strip.squared_gaps(j);
     Vec *gap_sums = gap_sums_[0], *spike_sums = spike_sums_[0];
-    const Vec *gap_lever = gap_lever_[0], *spike_weight = spike_weight_[0],
-              *histories = history_[0];
+    const Vec *gap_factor = gap_factor_[0], *spike_weight = spike_weight_[0],
+              *all_saved = saved_[0];
     // Adding to one place twice would wait for the first store.
     const auto add = [](const auto& to, Index at, Vec first, Vec second, double left_sign)
                          PSI_INLINED {
@@ -111,35 +111,35 @@ class SpikeAndSlab : public SpikeAndSlabValues {
     Tile suffix;
     PSI_UNROLL for (int i = 0; i < kTile; ++i) suffix[i] = upstream[i];
     for (Index q = dims_ - 1; q >= 0; --q) {
-      const Vec* history = histories + q * 3 * kTile;
+      const Vec* saved = all_saved + q * 3 * kTile;
       const Vec spike[] = {splat(spikes[q]), splat(spikes[pitch + q])};
       const Vec square[] = {splat(squares[q]), splat(squares[pitch + q])};
-      Vec gap_pull[2] = {}, spike_pull[2] = {};
+      Vec gap_grad[2] = {}, spike_grad[2] = {};
       PSI_UNROLL for (int row = 0; row < kGroup; ++row) {
         const Index at = q * stride + group + row;
         Vec gap_sum = gap_sums[at], spike_sum = spike_sums[at], weights[2];
         PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
           const int i = pair * kGroup + row;
-          const Vec others = history[kPrefix + i] * suffix[i];
-          weights[pair] = others * history[kSlab + i];
-          suffix[i] *= history[kFactor + i];
+          const Vec others = saved[kPrefix + i] * suffix[i];
+          weights[pair] = others * saved[kSlab + i];
+          suffix[i] *= saved[kFactor + i];
           gap_sum = fma(weights[pair], square[pair], gap_sum);
           spike_sum = fma(others, spike[pair], spike_sum);
           if constexpr (!kWantsKernel) continue;
-          gap_pull[pair] = fma(weights[pair], gap_lever[at], gap_pull[pair]);
-          spike_pull[pair] = fma(others, spike_weight[at], spike_pull[pair]);
+          gap_grad[pair] = fma(weights[pair], gap_factor[at], gap_grad[pair]);
+          spike_grad[pair] = fma(others, spike_weight[at], spike_grad[pair]);
         }
         gap_sums[at] = gap_sum;
         spike_sums[at] = spike_sum;
         add(sums, at, weights[0], weights[1], 1);
       }
       if constexpr (!kWantsKernel) continue;
-      add(dz, q, gap_pull[0] * gaps[q], gap_pull[1] * gaps[pitch + q], -1);
-      add(dspikes, q, spike_pull[0] * spike[0], spike_pull[1] * spike[1], 1);
+      add(dz, q, gap_grad[0] * gaps[q], gap_grad[1] * gaps[pitch + q], -1);
+      add(dspikes, q, spike_grad[0] * spike[0], spike_grad[1] * spike[1], 1);
     }
   }
 
-  Table gap_lever_, gap_sums_, spike_sums_, total_;
+  Table gap_factor_, gap_sums_, spike_sums_, total_;
   SideTables point_sums_, point_spike_sums_;
 };
 

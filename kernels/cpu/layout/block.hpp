@@ -1,4 +1,4 @@
-// A block of input rows, laid along the lanes.
+// A block of input rows with one row in each SIMD lane, and the widths that their variances give.
 #pragma once
 
 #include "layout/gradients.hpp"
@@ -16,7 +16,7 @@ struct Block {
       lanes(target)[row] = source[(first + std::min(row, rows - 1)) * stride];
   }
 
-  // The same for several neighbouring columns, with a line of `target` for each.
+  // Gathers several neighbouring columns, each into one line of `target`.
   void gather_columns(const double* source, Index stride, const Table& target) const {
     const Index squares = target.count / kLanes * kLanes;
     for (Index i = 0; i < vectors; ++i) {
@@ -33,28 +33,28 @@ struct Block {
       gather(source + column, stride, target[column]);
   }
 
-  // The reverse of that, with a factor for each row. It adds to the target or overwrites it.
+  // Reverses `gather_columns`, with a factor for each row. It adds to the target or overwrites it.
   template <bool kAdds>
   void scatter_columns(const Table& source, const Vec* factors, double* target,
                        Index stride) const {
     const Index squares = source.count / kLanes * kLanes;
     for (Index i = 0; i * kLanes < rows; ++i) {
       double* lines = target + (first + i * kLanes) * stride;
-      const Index live = std::min<Index>(kLanes, rows - i * kLanes);
+      const Index valid = std::min<Index>(kLanes, rows - i * kLanes);
       for (Index column = 0; column < squares; column += kLanes) {
         Vec square[kLanes];
         PSI_UNROLL for (int lane = 0; lane < kLanes; ++lane) square[lane] =
             source[column + lane][i] * factors[i];
         transpose(square);
         PSI_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-          if (lane >= live) break;
+          if (lane >= valid) break;
           double* place = lines + lane * stride + column;
           store_unaligned(place, kAdds ? square[lane] + load_unaligned(place) : square[lane]);
         }
       }
       for (Index column = squares; column < source.count; ++column) {
         const Vec values = source[column][i] * factors[i];
-        for (Index lane = 0; lane < live; ++lane) {
+        for (Index lane = 0; lane < valid; ++lane) {
           double& place = lines[lane * stride + column];
           place = kAdds ? values[lane] + place : values[lane];
         }
@@ -62,7 +62,7 @@ struct Block {
     }
   }
 
-  // A line of `target` for each column of the problem's weights, with 0 for the padding.
+  // Gathers each column of the problem's weights into a line of `target`, with 0 for the padding.
   void gather_weights(const Problem& problem, const Table& target) const {
     if (problem.weights) gather_columns(problem.weights, target.count, target);
     for (Index k = 0; k < target.count; ++k) {
@@ -71,7 +71,7 @@ struct Block {
     }
   }
 
-  // The reverse of `gather`, for vector i alone. It adds to the target, unless that is null.
+  // Reverses `gather` for vector i alone. It adds to the target, unless that is null.
   void scatter_add(Index i, Vec value, double* target, Index column, Index stride) const {
     if (!target) return;
     for (Index lane = 0; lane < std::min<Index>(kLanes, rows - i * kLanes); ++lane)
@@ -79,7 +79,7 @@ struct Block {
   }
 };
 
-// How the variance of each row widens the joint kernel in each dimension.
+// Averaging an RBF over N(mean, variance) gives a wider and lower RBF, in each row and dimension.
 struct Widths {
   Widths(const Geometry& geometry, Workspace& workspace, Index vectors)
       : mean(workspace.table(geometry.dims, vectors)),
@@ -88,7 +88,7 @@ struct Widths {
         blur(workspace.table(geometry.dims, vectors)) {}
 
   void load(const Geometry& geometry, const Block& block) const {
-    constexpr double kHuge = 1e300;  // stands in for infinity, whose limits it shares
+    constexpr double kHuge = 1e300;  // stands in for infinity, and gives the same results
     const Problem& problem = geometry.problem;
     const Index columns = problem.columns;
     const bool full = problem.form == PSI_FULL_GAUSSIAN;

@@ -1,4 +1,4 @@
-// What one problem knows about its two kernels and their inducing points, whatever the rows.
+// The lengthscales and inducing points of one pair of RBFs: all that does not depend on the rows.
 //
 // Everything is formed from ratios of lengths, never from 1 / lengthscale², which overflows at
 // lengthscales that optimisers do visit. docs/maths.rst derives the formulas.
@@ -24,7 +24,7 @@ struct Dimension {
   double root_share[2];  // square root of each side's share of the joint precision
   double gap_scale;      // 1 / hypot(left length, right length)
 
-  double widest_gap = 0;  // between any two inducing points, times gap_scale
+  double max_gap = 0;  // the largest distance between inducing points, times gap_scale
 
   Dimension(Index input_column, double left, double right) : column(input_column) {
     length[kLeft] = std::max(std::fabs(left), DBL_TRUE_MIN);
@@ -57,7 +57,7 @@ class Geometry {
     pack();
   }
 
-  // One line for each dimension, with a side's points along the lanes. Padding repeats the last.
+  // Writes a line for each dimension, with a side's points along the lanes. The last point pads it.
   void lay_along_lanes(Side side, const Table& target) const {
     for (Index q = 0; q < dims; ++q)
       for (Index m = 0; m < target.width * kLanes; ++m)
@@ -66,7 +66,7 @@ class Geometry {
 
   Index bytes() const { return workspace_.bytes(); }
 
-  // The left points follow the right ones, unless they are the same.
+  // Tables of points list the right points first, and then the left ones unless they are the same.
   Index line(Side side, Index m) const {
     return side == kLeft && !symmetric ? points[kRight] + m : m;
   }
@@ -110,7 +110,7 @@ class Geometry {
           highest = std::max(highest, z);
         }
       });
-      dimensions[q].widest_gap = std::min((highest - lowest) * dimensions[q].gap_scale, kFar);
+      dimensions[q].max_gap = std::min((highest - lowest) * dimensions[q].gap_scale, kFar);
     }
   }
 
@@ -118,7 +118,7 @@ class Geometry {
   Table gap_scales_, inducing_;
 };
 
-// One table for each side, with `lines` lines for each of its points, and room for whole groups.
+// One table for each side, with `lines` lines for each point, padded to a multiple of kGroup.
 struct SideTables {
   SideTables() = default;
   SideTables(const Geometry& geometry, Workspace& workspace, Index lines, Index width) {

@@ -1,11 +1,11 @@
-// The gradients that sum over rows: for the points, the lengths' logarithms and the scale.
+// The gradients that all rows share: for the inducing points, the log lengthscales and the scale.
 #pragma once
 
 #include "layout/geometry.hpp"
 
 namespace psi {
 
-// As a block leaves them, at unit scale.
+// One finished block's part of these gradients, not yet multiplied by the problem's scale.
 struct StoredGradients {
   static Index size(const Geometry& geometry) { return (geometry.lines + 2) * geometry.dims + 1; }
 
@@ -42,7 +42,7 @@ struct StoredGradients {
   double* data;
 };
 
-// While a block runs, with the lanes still apart.
+// The running sums of a block, which keep one partial sum in each lane.
 struct SharedGradients {
   SharedGradients(const Geometry& geometry, Workspace& workspace)
       : inducing(workspace.table(geometry.problem.backward * geometry.lines, geometry.dims)),
@@ -54,7 +54,7 @@ struct SharedGradients {
     total = Vec{};
   }
 
-  // In the layout of StoredGradients.
+  // Sums the lanes, and writes the results in the layout of StoredGradients.
   void store(double* partial) const {
     for (const Table& table : {inducing, log_length}) {
       const Index size = table.count * table.width;

@@ -1,4 +1,4 @@
-// Pairs of inducing points, taken a few at a time so that their values for a block stay in L1.
+// A strip is a run of pairs of inducing points, few enough that a block's values stay in L1.
 #pragma once
 
 #include "layout/geometry.hpp"
@@ -8,8 +8,7 @@ namespace psi {
 class Strip {
  public:
   static constexpr int kCapacity = 16;
-  static constexpr int kStep =
-      kGroup;  // `padded` is a multiple of this, so loops need no remainder
+  static constexpr int kStep = kGroup;  // `padded` is a multiple of this
 
   Strip(const Geometry& geometry, Workspace& workspace)
       : geometry_(geometry),
@@ -18,7 +17,7 @@ class Strip {
 
   void rewind() { first = count = next_left_ = next_right_ = 0; }
 
-  // Moves to the next pairs, in row-major order. False when there are none.
+  // Moves to the next pairs, in row-major order. Returns false when there are none.
   bool advance() {
     first += count;
     count = std::min<Index>(kCapacity, geometry_.pairs - first);
@@ -35,11 +34,11 @@ class Strip {
     }
     next_left_ = left;
     next_right_ = right;
-    if (geometry_.problem.has_left() || geometry_.problem.form != PSI_GAUSSIAN) measure_gaps();
+    if (geometry_.problem.has_left() || geometry_.problem.form != PSI_GAUSSIAN) compute_gaps();
     return count > 0;
   }
 
-  // (z_left - z_right) / hypot(left length, right length), by dimension.
+  // The gap of pair j is (z_left - z_right) / hypot(left length, right length), in each dimension.
   const double* gaps(Index j) const { return lanes(gaps_[j]); }
   const double* squared_gaps(Index j) const { return lanes(squared_gaps_[j]); }
 
@@ -53,7 +52,7 @@ class Strip {
   Index point[2][kCapacity], place[kCapacity], mirror[kCapacity];
 
  private:
-  void measure_gaps() const {
+  void compute_gaps() const {
     const Table left = geometry_.packed(kLeft), right = geometry_.packed(kRight);
     const Table gaps = gaps_, squares = squared_gaps_;
     for (Index i = 0, end = padded; i < gaps.width; ++i) {

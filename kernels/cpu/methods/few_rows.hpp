@@ -1,4 +1,4 @@
-// Gaussian inputs with too few rows to fill a block. Here the right points lie along the lanes.
+// The method for too few Gaussian rows to fill a block. The right points lie along the lanes.
 #pragma once
 
 #include "inputs/diagonal.hpp"
@@ -8,7 +8,7 @@ namespace psi {
 
 class FewRows {
  public:
-  static bool suits(const Problem& problem) {
+  static bool applies(const Problem& problem) {
     return problem.form == PSI_GAUSSIAN && problem.rows <= kLanes && !problem.block_rows &&
            !problem.method;
   }
@@ -26,7 +26,7 @@ class FewRows {
   void forward() {
     load();
     for (Index row = 0; row < problem_.rows; ++row) {
-      measure_right_nearness(row);
+      compute_right_squares(row);
       for (Index left = 0; left < geometry_.points[kLeft] && !geometry_.cancelled(); ++left) {
         const Index first = geometry_.first_right(left), width = geometry_.points[kRight];
         evaluate(row, left, first / kLanes);
@@ -41,11 +41,11 @@ class FewRows {
     }
   }
 
-  // What only the backward pass needs. In the sums for rows, row n has lane n.
+  // The sums that only the backward pass needs. Where they are by row, row n has lane n.
   struct Sums {
     Sums(const Geometry& geometry, Workspace& workspace)
         : shared(geometry, workspace),
-          stored{geometry, workspace.numbers(StoredGradients::size(geometry))},
+          stored{geometry, workspace.doubles(StoredGradients::size(geometry))},
           by_point(geometry, workspace, 1, 1),
           squared_gaps(workspace.table(geometry.dims, 1)),
           by_right(workspace.table(geometry.dims + 1, divide_up(geometry.points[kRight], kLanes))) {
@@ -55,7 +55,7 @@ class FewRows {
     StoredGradients stored;
     SideTables by_point;
     Table squared_gaps;
-    Table by_right;  // the pull of the gaps in each dimension, and then one row's weights
+    Table by_right;  // the gaps' part of dz in each dimension, and then one row's weights
   };
 
   void backward(Sums& sums) {
@@ -66,7 +66,7 @@ class FewRows {
     sums.by_right.clear();
     Vec total{};
     for (Index row = 0; row < problem_.rows; ++row) {
-      measure_right_nearness(row);
+      compute_right_squares(row);
       Vec* by_right = sums.by_right[geometry_.dims];
       std::fill_n(by_right, vectors_, Vec{});
       for (Index left = 0; left < geometry_.points[kLeft] && !geometry_.cancelled(); ++left) {
@@ -98,9 +98,9 @@ class FewRows {
   }
 
  private:
-  Vec* right_nearness() const { return lines_[0]; }
+  Vec* right_squares() const { return lines_[0]; }
   Vec* values() const { return lines_[1]; }   // of one left point, without the row's height
-  Vec* weights() const { return lines_[2]; }  // those times their upstream gradients
+  Vec* weights() const { return lines_[2]; }  // the values times their upstream gradients
 
   void load() {
     widths_.load(geometry_, block_);
@@ -130,30 +130,29 @@ class FewRows {
     return clamp((left_z - right_points_[q][j]) * geometry_.dimensions[q].gap_scale, kFar);
   }
 
-  void measure_right_nearness(Index row) const {
+  void compute_right_squares(Index row) const {
     for (Index j = 0; j < vectors_; ++j) {
-      Vec near{};
+      Vec squares{};
       for (Index q = 0; q < geometry_.dims; ++q) {
         const Vec distance = residual(kRight, row, q, right_points_[q][j]);
-        near = fma(distance, distance, near);
+        squares = fma(distance, distance, squares);
       }
-      right_nearness()[j] = near;
+      right_squares()[j] = squares;
     }
   }
 
   void evaluate(Index row, Index left, Index first_vector) const {
     const double* z = lanes(geometry_.point(kLeft, left));
     const Index dims = problem_.has_left() ? geometry_.dims : 0;
-    double left_nearness = 0;
+    double left_squares = 0;
     for (Index q = 0; q < dims; ++q) {
       const double distance = residual(kLeft, row, q, z[q]);
-      left_nearness += distance * distance;
+      left_squares += distance * distance;
     }
     in_chunks<kGroup>(first_vector, vectors_, [&](auto width, Index first) {
       constexpr int kCount = decltype(width)::value;
       Vec x[kCount];
-      PSI_UNROLL for (int j = 0; j < kCount; ++j) x[j] =
-          left_nearness + right_nearness()[first + j];
+      PSI_UNROLL for (int j = 0; j < kCount; ++j) x[j] = left_squares + right_squares()[first + j];
       for (Index q = 0; q < dims; ++q) {
         const Vec blur = splat(widths_.blur[q][0][row]);
         PSI_UNROLL for (int j = 0; j < kCount; ++j) {
@@ -191,16 +190,16 @@ class FewRows {
   void gaps_vjp(Index row, Index left, Sums& sums) const {
     const double* z = lanes(geometry_.point(kLeft, left));
     for (Index q = 0; q < geometry_.dims; ++q) {
-      const double lever =
+      const double to_dz =
           height_[row] * geometry_.dimensions[q].gap_scale * widths_.blur[q][0][row];
-      Vec pull{}, squares{};
+      Vec gap_sum{}, squares{};
       for (Index j = 0; j < vectors_; ++j) {
         const Vec distance = gap(z[q], q, j), weighted = weights()[j] * distance;
-        pull += weighted;
+        gap_sum += weighted;
         squares = fma(weighted, distance, squares);
-        sums.by_right[q][j] = fma(weighted, splat(lever), sums.by_right[q][j]);
+        sums.by_right[q][j] = fma(weighted, splat(to_dz), sums.by_right[q][j]);
       }
-      sums.shared.inducing[geometry_.line(kLeft, left)][q] -= pull * lever;
+      sums.shared.inducing[geometry_.line(kLeft, left)][q] -= gap_sum * to_dz;
       sums.squared_gaps[q][0][row] += sum_lanes(squares);
     }
   }
@@ -210,7 +209,7 @@ class FewRows {
   const Block block_;
   Widths widths_;
   Vec height_{};
-  const Index vectors_;  // that the right points fill
+  const Index vectors_;  // the number of vectors that the right points fill
   Table right_points_, lines_;
 };
 

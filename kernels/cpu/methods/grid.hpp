@@ -1,5 +1,5 @@
-// Independent inputs in up to three dimensions. The rows are summed onto a grid, and the pairs are
-// read from it, so a row's cost does not depend on the number of pairs. Backward is the transpose.
+// The method for independent inputs in up to three dimensions. Rows are summed onto a grid and
+// pairs are read from it, so a row's cost does not depend on M. The backward pass is the adjoint.
 #pragma once
 
 #include "methods/grid_tables.hpp"
@@ -10,10 +10,10 @@ class Grid {
  public:
   using Shape = GridShape;
   static constexpr PsiMethod kMethod = PSI_GRID;
-  static constexpr Index kBlockRows = 128, kLeastBlocks = 8;
+  static constexpr Index kBlockRows = 128, kMinBlocks = 8;
 
-  // A quick test, before the rows are looked at.
-  static bool may_suit(const Geometry& geometry, double cost_to_beat) {
+  // This quick test does not read the rows.
+  static bool may_apply(const Geometry& geometry, double cost_to_beat) {
     const Problem& problem = geometry.problem;
     return problem.form != PSI_FULL_GAUSSIAN && problem.has_left() && problem.sums &&
            0 < geometry.dims && geometry.dims <= Shape::kAxes && kFixedCost < cost_to_beat;
@@ -23,8 +23,8 @@ class Grid {
       : shape_(shape),
         geometry_(shape.geometry),
         problem_(geometry_.problem),
-        of_rows_(workspace.numbers(shape.size())),
-        of_pairs_(workspace.numbers(problem_.backward * shape.size())) {}
+        of_rows_(workspace.doubles(shape.size())),
+        of_pairs_(workspace.doubles(problem_.backward * shape.size())) {}
 
   double cost() const {
     const double nodes = shape_.axes[0].nodes + shape_.axes[1].nodes + shape_.axes[2].nodes;
@@ -98,15 +98,15 @@ class Grid {
         const Index column = geometry_.dimensions[q].column;
         const double joint = joint_width(q), pair = GridAxis::kPairWidth;
         block.gather(problem_.mean + column, problem_.columns, bells.position);
-        block.gather(problem_.variance + column, problem_.columns, bells.slope);
+        block.gather(problem_.variance + column, problem_.columns, bells.scaling);
         if (axis.has_spike)
           block.gather(problem_.probability + column, problem_.columns, bells.height);
         for (Index i = 0; i < block.vectors; ++i) {
-          const Vec variance = bells.slope[i] / (axis.spacing * axis.spacing);
+          const Vec variance = bells.scaling[i] / (axis.spacing * axis.spacing);
           const Vec on = axis.has_spike ? bells.height[i] : splat(1);
           bells.position[i] = axis.position(bells.position[i] - axis.origin);
-          bells.slope[i] = 1 / sqrt(variance + (joint * joint - pair * pair));
-          bare_heights_[q][i] = bells.slope[i] * (kInverseRootTwoPi * joint / pair);
+          bells.scaling[i] = 1 / sqrt(variance + (joint * joint - pair * pair));
+          bare_heights_[q][i] = bells.scaling[i] * (kInverseRootTwoPi * joint / pair);
           bells.height[i] = on * bare_heights_[q][i];
           if (axis.has_spike) bells.factors[axis.nodes][i] = 1 - on;
         }
@@ -129,15 +129,15 @@ class Grid {
             block_.scatter_add(i, problem_.scale * gradient, target, geometry_.dimensions[q].column,
                                problem_.columns);
           };
-          const auto [total, drift, spread] = bells.moments(i);
-          const Vec height = bells.height[i], inverse = bells.slope[i] / axis.spacing;
-          const Vec curvature = height * (spread - total),
-                    narrowing = bells.slope[i] * joint_width(q);
-          add(rows.mean, -height * drift * inverse);
+          const auto [total, first, second] = bells.moments(i);
+          const Vec height = bells.height[i], inverse = bells.scaling[i] / axis.spacing;
+          const Vec curvature = height * (second - total),
+                    length_ratio = bells.scaling[i] * joint_width(q);
+          add(rows.mean, -height * first * inverse);
           add(rows.variance, 0.5 * curvature * inverse * inverse);
           if (axis.has_spike)
             add(rows.probability, bare_heights_[q][i] * total - bells.dfactors[axis.nodes][i]);
-          add_to_joint_length(q, height * total + curvature * narrowing * narrowing, shared);
+          add_to_joint_length(q, height * total + curvature * length_ratio * length_ratio, shared);
         }
       }
     }
@@ -151,7 +151,7 @@ class Grid {
         const Bells& bells = bells_[q];
         for (Index i = 0; i < block.vectors; ++i) {
           bells.position[i] = axis.position(centre(q, i, axis.origin));
-          bells.slope[i] = splat(1 / GridAxis::kPairWidth);
+          bells.scaling[i] = splat(1 / GridAxis::kPairWidth);
           bells.height[i] = splat(1);
           pair_factors_[i] = fma(gap(q, i), gap(q, i), pair_factors_[i]);
           if (axis.has_spike)
@@ -167,11 +167,11 @@ class Grid {
         for (Index k = 0; k < problem_.sums; ++k)
           lanes(weights_[k])[j] =
               lanes(pair_factors_)[j] *
-              problem_.folded(k, problem_.place(left, right), problem_.mirror(left, right));
+              problem_.upstream_at(k, problem_.place(left, right), problem_.mirror(left, right));
       }
     }
 
-    // No other block has these pairs.
+    // No other block has these pairs, so threads can write to the result directly.
     void add_values() const {
       for (Index k = 0; k < problem_.sums; ++k)
         for (Index j = 0; j < block_.rows; ++j)
@@ -189,21 +189,21 @@ class Grid {
           Vec dcentre = -bells_[q].moments(i).first / (GridAxis::kPairWidth * axis.spacing);
           if (axis.has_spike) {
             const Vec distance = spike_distance(q, i);
-            const Vec pull =
+            const Vec grad =
                 bells_[q].factors[axis.nodes][i] * bells_[q].dfactors[axis.nodes][i] * distance;
-            dcentre -= pull / dimension.joint_length;
-            add_to_joint_length(q, pull * distance, shared);
+            dcentre -= grad / dimension.joint_length;
+            add_to_joint_length(q, grad * distance, shared);
           }
           // A longer lengthscale moves the centre towards the other side's point.
-          const Vec distance = gap(q, i), pull = weight * distance;
+          const Vec distance = gap(q, i), grad = weight * distance;
           const Vec shift = dcentre * distance *
                             (2 * dimension.joint_length * dimension.root_share[kLeft] *
                              dimension.root_share[kRight]);
           for (const Side side : {kLeft, kRight}) {
             const double sign = side == kLeft ? -1 : 1;
             shared.log_length(side, q) +=
-                sum_lanes(dimension.share(other(side)) * pull * distance + sign * shift);
-            const Vec dz = dimension.share(side) * dcentre + sign * dimension.gap_scale * pull;
+                sum_lanes(dimension.share(other(side)) * grad * distance + sign * shift);
+            const Vec dz = dimension.share(side) * dcentre + sign * dimension.gap_scale * grad;
             for (Index lane = 0; lane < kLanes; ++lane)
               shared.inducing(side, point(side, i * kLanes + lane), q) += dz[lane];
           }
@@ -227,7 +227,7 @@ class Grid {
         shared.log_length(side, q) += geometry_.dimensions[q].share(side) * sum_lanes(gradient);
     }
 
-    // In row-major order. Padding repeats the last pair.
+    // Lists the block's pairs in row-major order. Padding repeats the last pair.
     void list_pairs() const {
       const Index width = geometry_.points[kRight];
       Index left = 0, right = block_.first;
@@ -272,7 +272,7 @@ class Grid {
   const Shape& shape_;
   const Geometry& geometry_;
   const Problem& problem_;
-  double *of_rows_, *of_pairs_;  // the grids that each are summed onto
+  double *of_rows_, *of_pairs_;  // the rows' grid and the pairs' grid
 };
 
 }  // namespace psi

@@ -1,7 +1,7 @@
-// One dimension of the grid. A row's expectation is a bell around its mean, as a function of the
-// pair's centre. That bell is the convolution of two narrower ones, of which one depends on the row
-// alone and one on the pair alone. The trapezoid rule on equally spaced nodes integrates their
-// product to rounding error, and all its terms are positive, so small values stay accurate too.
+// One axis of the grid. As a function of a pair's centre, a row's expectation is a bell (an
+// unnormalised Gaussian). It is the convolution of two narrower bells, one for the row and one for
+// the pair. The trapezoid rule on equally spaced nodes integrates their product to rounding error,
+// and all its terms are positive, so small values stay accurate too.
 #pragma once
 
 #include "layout/block.hpp"
@@ -12,11 +12,11 @@ namespace psi {
 // Lengths are in units of the nodes' spacing, unless they say otherwise.
 class GridAxis {
  public:
-  static constexpr Index kMostNodes = 1024;  // beyond which rounding the positions would show
+  static constexpr Index kMaxNodes = 1024;  // more would make the positions too inexact
 
-  GridAxis() = default;  // of a dimension that is not there: one node, at which every factor is 1
+  GridAxis() = default;  // an unused axis has one node, at which every factor is 1
 
-  // It has no nodes if the values are too extreme for a grid.
+  // The axis gets no nodes if the values are too extreme for a grid.
   GridAxis(const Geometry& geometry, Index q) : nodes(0) {
     const Problem& problem = geometry.problem;
     const Dimension& dimension = geometry.dimensions[q];
@@ -45,17 +45,17 @@ class GridAxis {
     const double low = centres.low / spacing, high = centres.high / spacing;
     first_node = std::floor(low - margin(low - (means.low - origin) / spacing));
     const double last_node = high + margin((means.high - origin) / spacing - high);
-    if (!(-kMostNodes / 2 < first_node && last_node < kMostNodes / 2)) return;
+    if (!(-kMaxNodes / 2 < first_node && last_node < kMaxNodes / 2)) return;
     nodes = Index(last_node - first_node) + 1;
     has_spike = problem.form == PSI_SPIKE_AND_SLAB;
   }
 
-  // The spike, whose centre and width are the same for all rows, has one more line to itself.
+  // The spike is the same for all rows, so it takes just one more line.
   Index lines() const { return nodes + has_spike; }
 
   Vec position(Vec offset_from_origin) const { return clamp(offset_from_origin / spacing, 1e100); }
 
-  // The pair's bell has this width, and the row's has what is left.
+  // A pair's bell has this width. A row's bell has sqrt(width² - kPairWidth²).
   static constexpr double kPairWidth = 1.65;
 
   Index nodes = 1;
@@ -64,14 +64,13 @@ class GridAxis {
   double first_node = 0;
 
  private:
-  // With these two widths the product's is at least 1.378, so the rule's error is exp(-2
-  // π² 1.378²).
-  static constexpr double kNarrowest = 3;  // of the rows' whole bells
-  static constexpr double kTail = 8.3;     // widths, beyond which a bell has no weight left
+  // The two bells' product is at least 1.378 wide, so the rule's error is exp(-2 π² 1.378²).
+  static constexpr double kNarrowest = 3;  // the least width of a row's expectation
+  static constexpr double kTail = 8.3;     // a bell is negligible beyond this many widths
   static constexpr double kUnderflow = 38.6;
 
   struct Range {
-    double low = INFINITY, high = -INFINITY, total = 0;  // the total shows any NaN
+    double low = INFINITY, high = -INFINITY, total = 0;  // the total is NaN if any value is
     void include(double x) {
       low = std::min(low, x);
       high = std::max(high, x);
@@ -79,22 +78,22 @@ class GridAxis {
     }
   };
 
-  // Beyond the last centre. A row that lies outside draws the product's peak towards itself.
+  // Returns how far nodes reach past the last centre. A row out there moves the product's peak out.
   static double margin(double outermost_row) {
     const double reach = kTail * kPairWidth,
-                 pull = kPairWidth * kPairWidth / (kNarrowest * kNarrowest);
+                 peak_shift = kPairWidth * kPairWidth / (kNarrowest * kNarrowest);
     return reach +
-           pull * std::max(0.0, std::min(outermost_row, kUnderflow * kNarrowest) - reach / 2);
+           peak_shift * std::max(0.0, std::min(outermost_row, kUnderflow * kNarrowest) - reach / 2);
   }
 };
 
-// A block of rows or of pairs along one axis: height exp(-(slope (position - node))² / 2).
+// The bells of a block of rows or pairs on one axis: height exp(-(scaling (position - node))² / 2).
 struct Bells {
   Bells(const GridAxis& axis, Workspace& workspace, Index vectors, bool backward)
       : nodes(axis.nodes),
         first_node(axis.first_node),
         position(workspace.table(1, vectors).data),
-        slope(workspace.table(1, vectors).data),
+        scaling(workspace.table(1, vectors).data),
         height(workspace.table(1, vectors).data),
         factors(workspace.by_row(round_up(axis.lines(), kGroup), vectors)),
         curves(workspace.by_row(backward * nodes, vectors)),
@@ -111,7 +110,7 @@ struct Bells {
       Vec centre[kGroup], rate[kGroup], top[kGroup];
       PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
         centre[i] = position[group + i];
-        rate[i] = kHalfLog2e * slope[group + i] * slope[group + i];
+        rate[i] = kHalfLog2e * scaling[group + i] * scaling[group + i];
         top[i] = height[group + i];
       }
       const Table out = factors, bare = curves;
@@ -128,7 +127,7 @@ struct Bells {
     }
   }
 
-  // Sums over the nodes of curve times dfactor, times the powers of slope (position - node).
+  // Moment p is the sum over the nodes of curve dfactor (scaling (position - node))^p.
   struct Moments {
     Vec zeroth, first, second;
   };
@@ -141,12 +140,12 @@ struct Bells {
       const Vec moment = term * distance;
       sums = {sums.zeroth + term, sums.first + moment, fma(moment, distance, sums.second)};
     }
-    return {sums.zeroth, sums.first * slope[i], sums.second * slope[i] * slope[i]};
+    return {sums.zeroth, sums.first * scaling[i], sums.second * scaling[i] * scaling[i]};
   }
 
   Index nodes;
   double first_node;
-  Vec *position, *slope, *height;
+  Vec *position, *scaling, *height;
   Table factors;
   Table curves;  // the factors without their height, which may be 0
   Table dfactors;

@@ -1,5 +1,5 @@
-// Moves numbers between a block of rows or pairs and the grid. Each row or pair is a product of one
-// bell along each axis, so both directions are matrix products.
+// Spreads a block of rows or pairs onto the grid, and gathers from it. Each row or pair is a
+// product of one bell along each axis, so both directions are matrix products.
 #pragma once
 
 #include <array>
@@ -8,7 +8,7 @@
 
 namespace psi {
 
-// A grid's numbers lie by sum, then along the third, second and first axes. The last is padded.
+// A grid is a C-ordered array of shape (sums, axis 2, axis 1, axis 0), with axis 0 padded.
 struct GridShape {
   static constexpr Index kAxes = 3;
 
@@ -33,7 +33,7 @@ struct GridShape {
   // where the rows lie far closer to the points than a bell is wide, as at a very long lengthscale.
   bool resolves_gradients() const {
     constexpr Index kSampledRows = 16;
-    constexpr double kLeastSquare = 0.05 * 0.05, kReachSquared = 9;
+    constexpr double kMinSquare = 0.05 * 0.05, kReachSquared = 9;
     const Problem& problem = geometry.problem;
     Index within_reach = 0, resolved[kAxes] = {};
     for (Index row = 0; row < problem.rows; row += divide_up(problem.rows, kSampledRows)) {
@@ -52,7 +52,7 @@ struct GridShape {
         }
         if (!(squares[0] + squares[1] + squares[2] < kReachSquared)) continue;
         ++within_reach;
-        for (Index q = 0; q < geometry.dims; ++q) resolved[q] += squares[q] > kLeastSquare;
+        for (Index q = 0; q < geometry.dims; ++q) resolved[q] += squares[q] > kMinSquare;
       }
     }
     return 4 * *std::min_element(resolved, resolved + geometry.dims) > within_reach;
@@ -82,8 +82,8 @@ class GridTables {
     });
   }
 
-  // Sets `values_` to each one's inner product with the grid. With `differentiate`, it also finds
-  // the gradients of their weighted sum for the bells.
+  // Sets `values_` to the inner product of each row or pair with the grid. With `differentiate`, it
+  // also computes the gradients of their weighted sum for the bells.
   void gather(const double* grid, bool differentiate) const {
     const Index vectors = block_.vectors;
     Vec* slice_values = lines_[1];
@@ -104,7 +104,7 @@ class GridTables {
     });
   }
 
-  // Of vector i, summed over the sums.
+  // Returns the sum over k of weights[k] values[k], for vector i.
   Vec weighted_value(Index i) const {
     Vec total{};
     for (Index k = 0; k < problem_.sums; ++k) total = fma(weights_[k][i], values_[k][i], total);

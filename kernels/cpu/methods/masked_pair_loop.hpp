@@ -1,26 +1,27 @@
-// The pair loop for many sums whose weights are a mask, as scattered gaps in wide data give.
+// The pair loop for many sums whose weights are a mask, as in wide data with missing values.
 //
-// A sum that lacks a few rows is the sum of all rows less those few, so its cost is that of its
-// gaps. For this a strip's pairs lie along the lanes, with a line for each row.
+// A sum that omits a few rows is the sum over all rows minus those few, so its cost follows the
+// number omitted. For this, a strip's pairs lie along the lanes, with a line for each row.
 #pragma once
 
 #include "methods/strip_values.hpp"
 
 namespace psi {
 
-// For each sum, the rows of a block that it has, or those that it lacks if they are fewer.
+// Lists for each sum the rows of a block that it includes, or their complement if that is shorter.
 class RowLists {
  public:
   RowLists(const Problem& problem, Workspace& workspace, Index vectors)
       : problem_(problem),
         scales_(workspace.table(1, vectors)),
-        lists_(reinterpret_cast<List*>(workspace.numbers(problem.sums))),
+        lists_(reinterpret_cast<List*>(workspace.doubles(problem.sums))),
         capacity_(vectors * kLanes / 2 + 1),
-        rows_(reinterpret_cast<int32_t*>(
-            workspace.numbers(divide_up(problem.sums * capacity_, 2)))) {}
+        rows_(
+            reinterpret_cast<int32_t*>(workspace.doubles(divide_up(problem.sums * capacity_, 2)))) {
+  }
 
-  // Whether each row's weights are 0 or one positive number, and the lists would be short.
-  static bool suits(const Problem& problem) {
+  // Returns whether each row's weights are 0 or one positive number, and the lists would be short.
+  static bool applies(const Problem& problem) {
     std::vector<Index> counts(problem.sums);
     for (Index row = 0; row < problem.rows && !is_cancelled(problem); ++row) {
       const double* weights = problem.weights + row * problem.sums;
@@ -52,13 +53,13 @@ class RowLists {
     for (Index row = 0; row < block.rows; ++row) {
       for (Index k = 0; k < sums; ++k) {
         rows_[k * capacity_ + lists_[k].size] = int32_t(row);
-        lists_[k].size += (weights[row * sums + k] == scales[row]) != bool(lists_[k].lacks);
+        lists_[k].size += (weights[row * sums + k] == scales[row]) != bool(lists_[k].is_complement);
       }
     }
   }
 
-  const Vec* scales() const { return scales_[0]; }  // of the rows, with 0 for the padding
-  bool lacks(Index k) const { return lists_[k].lacks; }
+  const Vec* scales() const { return scales_[0]; }  // each row's weight; 0 for the padding
+  bool is_complement(Index k) const { return lists_[k].is_complement; }
 
   template <class Visit>
   PSI_INLINE void for_each_row(Index k, Visit&& visit) const {
@@ -68,7 +69,7 @@ class RowLists {
 
  private:
   struct List {
-    int32_t size, lacks;
+    int32_t size, is_complement;
   };
 
   const Problem& problem_;
@@ -80,23 +81,23 @@ class RowLists {
 
 template <class Form>
 class MaskedPairLoop {
-  static constexpr Index kWidth = Strip::kCapacity / kLanes;  // the vectors of a line
-  static constexpr Index kLeastSums = 32, kLeastRows = 64;
+  static constexpr Index kWidth = Strip::kCapacity / kLanes;  // the number of vectors in a line
+  static constexpr Index kMinSums = 32, kMinRows = 64;
 
  public:
   using Shape = Geometry;
   static constexpr PsiMethod kMethod = PSI_PAIR_LOOP;
   // Each block reads or writes every sum, so there are few of them.
-  static constexpr Index kBlockRows = 4 * Form::kBlockRows, kLeastBlocks = 2;
+  static constexpr Index kBlockRows = 4 * Form::kBlockRows, kMinBlocks = 2;
 
   MaskedPairLoop(const Geometry& geometry, Workspace& workspace)
       : geometry_(geometry),
         problem_(geometry.problem),
         upstream_(workspace.table(problem_.backward * strips() * problem_.sums, kWidth)) {}
 
-  static bool suits(const Problem& problem) {
-    return problem.sums >= kLeastSums && problem.rows >= kLeastRows && problem.has_left() &&
-           problem.weights && !problem.gradients.weights && RowLists::suits(problem);
+  static bool applies(const Problem& problem) {
+    return problem.sums >= kMinSums && problem.rows >= kMinRows && problem.has_left() &&
+           problem.weights && !problem.gradients.weights && RowLists::applies(problem);
   }
 
   double cost() const {
@@ -166,13 +167,13 @@ class MaskedPairLoop {
     PSI_NOINLINE void add_up(double* partial) const {
       const Table lines = lines_;
       local_.scatter_columns<false>(values_, factors_[0], lanes(lines[0]), Strip::kCapacity);
-      Vec whole[kWidth] = {};
-      for (Index row = 0; row < local_.rows; ++row) add(whole, lines[row]);
+      Vec all_rows[kWidth] = {};
+      for (Index row = 0; row < local_.rows; ++row) add(all_rows, lines[row]);
       for (Index k = 0; k < problem_.sums; ++k, partial += StripValues::line_size(geometry_)) {
         Vec sum[kWidth] = {};
         lists_.for_each_row(k, [&](Index row) PSI_INLINED { add(sum, lines.data + row * kWidth); });
-        if (lists_.lacks(k)) {
-          PSI_UNROLL for (Index i = 0; i < kWidth; ++i) sum[i] = whole[i] - sum[i];
+        if (lists_.is_complement(k)) {
+          PSI_UNROLL for (Index i = 0; i < kWidth; ++i) sum[i] = all_rows[i] - sum[i];
         }
         if (strip_.count < Strip::kCapacity) {
           Vec last[kWidth];
@@ -184,20 +185,20 @@ class MaskedPairLoop {
       }
     }
 
-    // The transpose of `add_up`.
+    // This is the adjoint of `add_up`.
     PSI_NOINLINE void spread_upstream() const {
       const Table lines = lines_.part(0, local_.rows), given = method_.of_strip(strip_.first);
-      Vec whole[kWidth] = {};
+      Vec all_rows[kWidth] = {};
       lines.clear();
       for (Index k = 0; k < problem_.sums; ++k) {
-        const double sign = lists_.lacks(k) ? -1 : 1;
+        const double sign = lists_.is_complement(k) ? -1 : 1;
         Vec part[kWidth];
         PSI_UNROLL for (Index i = 0; i < kWidth; ++i) part[i] = sign * given[k][i];
-        if (lists_.lacks(k)) add(whole, given[k]);
+        if (lists_.is_complement(k)) add(all_rows, given[k]);
         lists_.for_each_row(k,
                             [&](Index row) PSI_INLINED { add(lines.data + row * kWidth, part); });
       }
-      for (Index row = 0; row < local_.rows; ++row) add(lines[row], whole);
+      for (Index row = 0; row < local_.rows; ++row) add(lines[row], all_rows);
       local_.gather_columns(lanes(lines[0]), Strip::kCapacity, upstream_);
     }
 
@@ -219,7 +220,7 @@ class MaskedPairLoop {
  private:
   Index strips() const { return divide_up(geometry_.pairs, Strip::kCapacity); }
 
-  // The upstream gradients of the strip that holds a pair, with a line for each sum.
+  // Returns the upstream gradients of the strip that holds a pair, with a line for each sum.
   Table of_strip(Index pair) const {
     return upstream_.part(pair / Strip::kCapacity * problem_.sums, problem_.sums);
   }
@@ -232,7 +233,7 @@ class MaskedPairLoop {
         for (Index right = geometry_.first_right(left); right < geometry_.points[kRight];
              ++right, ++pair)
           lanes(of_strip(pair)[k])[pair % Strip::kCapacity] =
-              problem_.folded(k, problem_.place(left, right), problem_.mirror(left, right));
+              problem_.upstream_at(k, problem_.place(left, right), problem_.mirror(left, right));
     }
   }
 

@@ -1,4 +1,4 @@
-// The method that suits every problem: for each block of rows it visits each pair of points.
+// The method that applies to every problem: for each block of rows it visits each pair of points.
 #pragma once
 
 #include "methods/strip_upstream.hpp"
@@ -11,7 +11,7 @@ class PairLoop {
  public:
   using Shape = Geometry;
   static constexpr PsiMethod kMethod = PSI_PAIR_LOOP;
-  static constexpr Index kBlockRows = Form::kBlockRows, kLeastBlocks = 8;
+  static constexpr Index kBlockRows = Form::kBlockRows, kMinBlocks = 8;
 
   PairLoop(const Geometry& geometry, Workspace&)
       : geometry_(geometry), problem_(geometry.problem) {}
@@ -70,11 +70,11 @@ class PairLoop {
           differentiate_one_sum<true>();
         else
           differentiate_one_sum<false>();
-        if (problem_.forward) results_.deliver(strip_, values_, values_partial);
+        if (problem_.forward) results_.write_results(strip_, values_, values_partial);
       }
     }
 
-    // The usual case, which needs no table of upstream gradients.
+    // One sum over the rows is the usual case, and needs no table of upstream gradients.
     template <bool kKeepsValues>
     void differentiate_one_sum() {
       const auto weigh = [by_pair = upstream_.of_sums(strip_), weights = weights_[0],

@@ -1,6 +1,5 @@
-// Gaussian rows that all have one variance. A value is then the product of a factor for each of its
-// two points and one for the pair, and only the first two depend on the row. So the sums over rows
-// are matrix products.
+// The method for Gaussian rows that all have the same variances. A value is then a product
+// E[n, i] E'[n, j] P[i, j], so the sum over rows is a matrix product: psi2 = (Eᵀ E') ∘ P.
 #pragma once
 
 #include "inputs/gaussian.hpp"
@@ -11,9 +10,9 @@ class SharedVariance {
  public:
   using Shape = Geometry;
   static constexpr PsiMethod kMethod = PSI_MATRIX_PRODUCTS;
-  static constexpr Index kBlockRows = 256, kLeastBlocks = 8;
+  static constexpr Index kBlockRows = 256, kMinBlocks = 8;
 
-  static bool suits(const Geometry& geometry) {
+  static bool applies(const Geometry& geometry) {
     const Problem& problem = geometry.problem;
     if (problem.form != PSI_GAUSSIAN || !problem.has_left() || !problem.sums) return false;
     for (Index row = 0; row < problem.rows; ++row)
@@ -30,12 +29,12 @@ class SharedVariance {
         width_(round_up(geometry.points[kRight], std::max(kGroup, kLanes))),
         size_(geometry.points[kLeft] * width_),
         widths_(geometry, workspace, 1),
-        pair_factors_(workspace.numbers(size_)),
-        products_(workspace.numbers(problem_.sums * size_)),
-        upstream_(workspace.numbers(problem_.backward * problem_.sums * size_)),
+        pair_factors_(workspace.doubles(size_)),
+        products_(workspace.doubles(problem_.sums * size_)),
+        upstream_(workspace.doubles(problem_.backward * problem_.sums * size_)),
         right_points_(workspace.table(geometry.dims, width_ / kLanes)),
         by_right_(workspace.table(problem_.backward * (geometry.dims + 1), width_ / kLanes)),
-        gap_gradients_(workspace.numbers(problem_.backward * StoredGradients::size(geometry))) {}
+        gap_gradients_(workspace.doubles(problem_.backward * StoredGradients::size(geometry))) {}
 
   double cost() const {
     const double dims = geometry_.dims, sums = problem_.sums, pairs = geometry_.pairs;
@@ -84,9 +83,9 @@ class SharedVariance {
     }
 
    private:
-    static constexpr Index kLinesAtOnce = 16 * kTileLines;  // between looks at the cancel flag
+    static constexpr Index kLinesAtOnce = 16 * kTileLines;  // between checks of the cancel flag
 
-    Table factors(Side side) const { return near_[side].part(0, geometry_.points[side]); }
+    Table factors(Side side) const { return exponents_[side].part(0, geometry_.points[side]); }
 
     Table weighted_left(Index k) const {
       if (!problem_.weights && block_.rows == block_.vectors * kLanes) return factors(kLeft);
@@ -108,15 +107,15 @@ class SharedVariance {
     // Adds each pair's value, times its upstream gradient, to the sums of its two points.
     void sum_for_points(Index k) const {
       geometry_.for_each_side([&](Side side) {
-        const Table own = factors(side), pulls = scratch_.part(0, own.count);
-        multiply_upstream(k, side, pulls);
+        const Table own = factors(side), partners = scratch_.part(0, own.count);
+        multiply_upstream(k, side, partners);
         for (Index m = 0; m < own.count; ++m)
           for (Index i = 0; i < block_.vectors; ++i)
             point_sums_[side][m][i] =
-                fma(pulls[m][i] * own[m][i], row_weights_[k][i], point_sums_[side][m][i]);
+                fma(partners[m][i] * own[m][i], row_weights_[k][i], point_sums_[side][m][i]);
         if (side == kLeft || !problem_.gradients.weights) return;
         Vec* totals = scratch_[own.count];
-        sum_products(pulls, own, block_.vectors, totals);
+        sum_products(partners, own, block_.vectors, totals);
         const double scale = problem_.scale * (geometry_.symmetric ? 0.5 : 1);
         for (Index i = 0; i < block_.vectors; ++i)
           block_.scatter_add(i, totals[i] * scale * height()[i], problem_.gradients.weights, k,
@@ -161,7 +160,7 @@ class SharedVariance {
   };
 
  private:
-  // Of the two sides' factors, summed over the rows.
+  // Returns whether this pass needs the matrix product Eᵀ E'.
   bool needs_products() const {
     return problem_.forward || problem_.wants_points() || problem_.wants_lengths() ||
            (problem_.gradients.variance && !visits_pairs());
@@ -171,7 +170,7 @@ class SharedVariance {
 
   double blur(Index q) const { return widths_.blur[q][0][0]; }
 
-  // From one left point to a vector of right points.
+  // Returns the gaps from one left point to a vector of right points.
   Vec gap(Index left, Index q, Index j) const {
     const Vec difference = geometry_.coordinate(kLeft, left, q) - right_points_[q][j];
     return clamp(difference * geometry_.dimensions[q].gap_scale, kFar);
@@ -194,8 +193,8 @@ class SharedVariance {
       for (Index k = 0; problem_.backward && k < problem_.sums; ++k) {
         double* line = upstream_ + k * size_ + left * width_;
         for (Index right = 0; right < geometry_.points[kRight]; ++right)
-          line[right] = factors[right] * problem_.folded(k, problem_.place(left, right),
-                                                         problem_.mirror(left, right));
+          line[right] = factors[right] * problem_.upstream_at(k, problem_.place(left, right),
+                                                              problem_.mirror(left, right));
         if (geometry_.symmetric) line[left] *= 2;  // that pair holds the point twice
       }
     }
@@ -223,7 +222,7 @@ class SharedVariance {
         }
   }
 
-  // What the pairs' own factors add to the gradients for the points, lengths and variance.
+  // Adds the gradients that pass through P to those for the points, lengthscales and variance.
   void add_gap_gradients() const {
     const Index dims = geometry_.dims;
     const StoredGradients gradients{geometry_, gap_gradients_};
@@ -237,24 +236,24 @@ class SharedVariance {
           lanes(weights)[right] += upstream_[line + right] * products_[line + right];
       for (Index q = 0; q < dims; ++q) {
         const Dimension& dimension = geometry_.dimensions[q];
-        const double lever = height_ * dimension.gap_scale * blur(q);
-        Vec pulls{}, squares{};
+        const double to_dz = height_ * dimension.gap_scale * blur(q);
+        Vec gap_sum{}, squares{};
         for (Index j = geometry_.first_right(left) / kLanes; j < by_right_.width; ++j) {
-          const Vec pull = weights[j] * gap(left, q, j);
-          pulls += pull;
-          squares = fma(pull, gap(left, q, j), squares);
-          by_right_[q][j] = fma(pull, splat(lever), by_right_[q][j]);
+          const Vec weighted = weights[j] * gap(left, q, j);
+          gap_sum += weighted;
+          squares = fma(weighted, gap(left, q, j), squares);
+          by_right_[q][j] = fma(weighted, splat(to_dz), by_right_[q][j]);
         }
-        gradients.inducing(kLeft, left, q) -= sum_lanes(pulls) * lever;
+        gradients.inducing(kLeft, left, q) -= sum_lanes(gap_sum) * to_dz;
         if (visits_pairs()) continue;  // the rows have counted their squared gaps
-        const double sharpness = widths_.height[q][0][0] * widths_.height[q][0][0];
+        const double height_sq = widths_.height[q][0][0] * widths_.height[q][0][0];
         const double inverse = widths_.inverse[q][0][0];
         if (double* of_first_row = problem_.gradients.variance)
           of_first_row[dimension.column] -=
-              0.5 * problem_.scale * sharpness * sum_lanes(squares) * (height_ * inverse) * inverse;
+              0.5 * problem_.scale * height_sq * sum_lanes(squares) * (height_ * inverse) * inverse;
         for (const Side side : {kLeft, kRight})
           gradients.log_length(side, q) +=
-              height_ * (dimension.share(other(side)) + dimension.share(side) * sharpness) *
+              height_ * (dimension.share(other(side)) + dimension.share(side) * height_sq) *
               (blur(q) * sum_lanes(squares));
       }
     }
@@ -267,7 +266,7 @@ class SharedVariance {
   const Geometry& geometry_;
   const Problem& problem_;
   const Index width_, size_;  // of the matrices below, whose lines are padded
-  Widths widths_;             // of the first row, and so of all
+  Widths widths_;             // of the first row, which equal those of all rows
   double height_ = 1;
   double* pair_factors_;
   double* products_;  // for each sum

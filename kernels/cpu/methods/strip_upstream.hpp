@@ -1,4 +1,4 @@
-// The upstream gradient that each row sees for a strip, and the gradient for the rows' weights.
+// Reads the upstream gradients for a strip, and computes the gradient for the rows' weights.
 #pragma once
 
 #include "layout/block.hpp"
@@ -11,7 +11,7 @@ class StripUpstream {
   StripUpstream(const Geometry& geometry, Workspace& workspace, Index vectors)
       : problem_(geometry.problem) {
     if (!problem_.backward) return;
-    of_sums_ = workspace.numbers(problem_.sums * Strip::kCapacity);
+    of_sums_ = workspace.doubles(problem_.sums * Strip::kCapacity);
     of_rows_ = workspace.by_row(problem_.sums ? 0 : Strip::kCapacity, vectors);
     weighted_ = workspace.by_row(Strip::kCapacity, vectors);
     dweights_ = workspace.by_row(std::max<Index>(problem_.sums, 1) + 1, vectors);
@@ -22,18 +22,18 @@ class StripUpstream {
     if (problem_.gradients.weights) dweights_.clear();
   }
 
-  // By sum and pair. The padding gets 0.
+  // Returns the upstream gradients by sum and pair, with 0 for the padding.
   const double* of_sums(const Strip& strip) const {
     for (Index k = 0; k < problem_.sums; ++k) {
       double line[Strip::kCapacity] = {};
       for (Index j = 0; j < strip.count; ++j)
-        line[j] = problem_.folded(k, strip.place[j], strip.mirror[j]);
+        line[j] = problem_.upstream_at(k, strip.place[j], strip.mirror[j]);
       std::copy_n(line, Strip::kCapacity, of_sums_ + k * Strip::kCapacity);
     }
     return of_sums_;
   }
 
-  // By pair and row, with the rows' weights.
+  // Returns the upstream gradients by pair and row, multiplied by the rows' weights.
   Table by_row(const Strip& strip, const Table& weights) const {
     const Table weighted = weighted_.part(0, strip.count);
     if (problem_.sums) {
@@ -46,7 +46,7 @@ class StripUpstream {
     return weighted_;
   }
 
-  // It follows `by_row` for the same strip.
+  // Call `by_row` for the same strip first.
   void add_to_weights(const Strip& strip, const Table& all_values) const {
     const Table values = all_values.part(0, strip.count);
     if (problem_.sums) {
@@ -57,7 +57,7 @@ class StripUpstream {
     for (Index i = 0; i < block_.vectors; ++i) dweights_[0][i] += spare_line()[i];
   }
 
-  // `height` is the factor that the values lacked.
+  // The values left out the factor `height`, which is applied here.
   void end(const Vec* height) const {
     if (!problem_.gradients.weights) return;
     for (Index i = 0; i < block_.vectors; ++i) spare_line()[i] = problem_.scale * height[i];
@@ -76,7 +76,7 @@ class StripUpstream {
     for (Index row = 0; row < block_.vectors * kLanes; ++row) {
       const Index slice = block_.first + std::min(row, block_.rows - 1);
       for (Index j = 0; j < strip.count; ++j)
-        lanes(of_rows_[j])[row] = problem_.folded(slice, strip.place[j], strip.mirror[j]);
+        lanes(of_rows_[j])[row] = problem_.upstream_at(slice, strip.place[j], strip.mirror[j]);
     }
   }
 

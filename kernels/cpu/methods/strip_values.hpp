@@ -1,4 +1,4 @@
-// Takes a strip's values to the result: summed over the block's rows, or row by row.
+// Writes a strip's values to the result, either summed over the block's rows or row by row.
 #pragma once
 
 #include "layout/block.hpp"
@@ -18,7 +18,7 @@ class StripValues {
     return geometry.problem.forward * geometry.problem.sums * line_size(geometry);
   }
 
-  // `height` is the factor that the values lack.
+  // The values leave out the factor `height`, which is applied here.
   void load(const Block& block, const Table& weights, const Vec* height) {
     block_ = block;
     for (Index k = 0; k < weights.count; ++k)
@@ -26,15 +26,15 @@ class StripValues {
         weights_[k][i] = weights[k][i] * (problem_.scale * height[i]);
   }
 
-  void deliver(const Strip& strip, const Table& all_values, double* partial) const {
+  void write_results(const Strip& strip, const Table& all_values, double* partial) const {
     const Table values = all_values.part(0, strip.count);
     double* columns = problem_.values + strip.first;
     if (problem_.sums)
       inner_products(weights_, values, block_.vectors, false, partial + strip.first,
                      line_size(geometry_));
     else if (problem_.has_mirror())
-      deliver_mirrored(strip, values);
-    else if (problem_.is_alone)
+      write_mirrored(strip, values);
+    else if (problem_.is_only_pair)
       block_.scatter_columns<false>(values, weights_[0], columns, problem_.slice_size());
     else
       block_.scatter_columns<true>(values, weights_[0], columns, problem_.slice_size());
@@ -56,11 +56,11 @@ class StripValues {
   }
 
  private:
-  PSI_NOINLINE void deliver_mirrored(const Strip& strip, const Table& values) const {
+  PSI_NOINLINE void write_mirrored(const Strip& strip, const Table& values) const {
     for (Index row = 0; row < block_.rows; ++row) {
       double* slice = problem_.values + (block_.first + row) * problem_.slice_size();
       const double weight = lanes(weights_[0])[row];
-      if (problem_.is_alone) {
+      if (problem_.is_only_pair) {
         for (Index j = 0; j < strip.count; ++j)
           slice[strip.place[j]] = slice[strip.mirror[j]] = weight * lanes(values[j])[row];
         continue;
@@ -78,7 +78,7 @@ class StripValues {
   Table weights_;
 };
 
-// What a block of a pair loop leaves to be added up: its gradients, and then its values.
+// The partial sums of one block of a pair loop: first its gradients, and then its values.
 struct StripPartial {
   const Geometry& geometry;
 

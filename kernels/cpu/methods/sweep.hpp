@@ -1,11 +1,11 @@
 // Runs a method: it plans the memory and the threads, and hands out the blocks.
 //
-// A method is made from its Shape (the geometry, or more) and a workspace, and holds what all
-// threads share. It has:
-//   kMethod, kBlockRows       its name in the C interface, and the rows that suit a block
-//   kLeastBlocks              that a few rows are split into
+// A method is constructed from its Shape (a Geometry, or a type that holds one) and a workspace,
+// and holds what all threads share. It defines:
+//   kMethod, kBlockRows       its name in the C interface, and its preferred rows in a block
+//   kMinBlocks                how many blocks a small number of rows is split into
 //   cost()                    the time of both passes, in multiply-adds
-//   partial_size()            the numbers that a block leaves to be added up
+//   partial_size()            the number of doubles in one block's partial sums
 //   Worker                    one thread's tables
 //   run(sweep)                calls sweep(items, work, commit) as often as it needs
 #pragma once
@@ -16,7 +16,7 @@
 namespace psi {
 
 constexpr Index kGroupRows = kGroup * kLanes;
-constexpr double kCostPerThread = 4e6;  // that repays starting one
+constexpr double kCostPerThread = 4e6;  // the multiply-adds that justify starting a thread
 constexpr Index kSlotsPerThread = 4;
 
 inline Index limit_of(const PsiCall& call, Index least_bytes) {
@@ -45,7 +45,7 @@ PsiPlan make_plan(const typename Method::Shape& shape) {
   };
 
   // A few rows are split in smaller blocks, so that a large M still keeps several cores busy.
-  const Index usual = std::min(Method::kBlockRows, problem.rows / Method::kLeastBlocks);
+  const Index usual = std::min(Method::kBlockRows, problem.rows / Method::kMinBlocks);
   const Index wanted = problem.block_rows ? problem.block_rows : usual;
   Index groups = std::max<Index>(1, divide_up(std::min(wanted, problem.rows), kGroupRows));
   const Index least_bytes = shared_bytes + worker_bytes(1) + slot_bytes;

@@ -1,5 +1,5 @@
-// One GP's k(x, Z), expanded about a Gaussian input: its mean, its slope, and what is left.
-// The points lie along the lanes. docs/maths.rst derives the formulas.
+// Expands one GP's k(x, Z) about a Gaussian input: k = psi1 + J (x - mean) + a remainder. The
+// features are psi1 and J. The points lie along the lanes. docs/maths.rst derives the formulas.
 #pragma once
 
 #include "api.h"
@@ -8,7 +8,7 @@
 
 namespace psi {
 
-// One RBF of a kernel, at one row. psi1 is `value`, and its gradient for the mean value tilt.
+// One RBF of a kernel at one row. `value` is psi1, and `tilt` is d log(psi1) / d mean.
 struct Term {
   const double* precisions;
   Widened widened;
@@ -26,7 +26,7 @@ class Expansion {
         weights(workspace.table(gp.outputs, vectors)),
         features(workspace.table(1 + dims, vectors)),
         whitened_(workspace.table(gp.points, divide_up(1 + dims, kLanes))),
-        cored_(workspace.table(gp.points, whitened_.width)),
+        core_product_(workspace.table(gp.points, whitened_.width)),
         gram_(workspace.table(1 + dims, whitened_.width)),
         offsets_(workspace.table(dims, vectors)) {
     lay_out(gp.inducing, points);
@@ -38,11 +38,11 @@ class Expansion {
                        workspace.table(dims, vectors)});
   }
 
-  // Wider inputs would lose digits here, where squares are expanded.
-  bool suits(const Square& covariance) const {
-    constexpr double kWidest = 30;  // variance over lengthscale²
+  // Larger variances would lose digits, because this method expands squares.
+  bool applies(const Square& covariance) const {
+    constexpr double kMaxRatio = 30;  // variance over lengthscale²
     for (Index at = 0; at < gp.terms * dims; ++at)
-      if (!(covariance(at % dims, at % dims) * gp.precisions[at] <= kWidest)) return false;
+      if (!(covariance(at % dims, at % dims) * gp.precisions[at] <= kMaxRatio)) return false;
     return true;
   }
 
@@ -63,7 +63,7 @@ class Expansion {
     }
   }
 
-  // Solves for the features, which then lie along the lanes. `gram` needs this first.
+  // Computes factor⁻¹ features, with the features along the lanes. Call this before `gram`.
   PSI_NOINLINE void whiten() const {
     const Table x = whitened_;
     x.clear();
@@ -85,16 +85,16 @@ class Expansion {
     }
   }
 
-  // The features' quadratic forms with matrix k of the posterior: entry (0, 0) is that of psi1.
+  // Returns featuresᵀ inverses[k] features, by way of the factor. Entry (0, 0) belongs to psi1.
   const Table& gram(Index k) {
-    const Table& cored = times_core(k);
+    const Table& product = times_core(k);
     for (Index i = 0; i < gram_.width; ++i) {
       in_chunks<8>(0, gram_.count, [&](auto width, Index first) PSI_INLINED {
         constexpr int kWidth = decltype(width)::value;
         Vec sums[kWidth] = {};
         for (Index m = 0; m < gp.points; ++m) {
           PSI_UNROLL for (int f = 0; f < kWidth; ++f) sums[f] =
-              fma(splat(lanes(whitened_[m])[first + f]), cored[m][i], sums[f]);
+              fma(splat(lanes(whitened_[m])[first + f]), product[m][i], sums[f]);
         }
         PSI_UNROLL for (int f = 0; f < kWidth; ++f) gram_[first + f][i] = sums[f];
       });
@@ -102,9 +102,9 @@ class Expansion {
     return gram_;
   }
 
-  // Matrix k of the posterior times the features, laid out as they are. It follows `gram(k)`.
+  // Writes inverses[k] features, in the layout of `features`. Call `gram(k)` first.
   void solve(const Table& out) const {
-    const Table x = cored_;
+    const Table x = core_product_;
     if (!gp.cores) std::copy_n(whitened_.data, gp.points * x.width, x.data);
     for (Index m = gp.points - 1; gp.factor && m >= 0; --m) {
       const double* line = gp.factor + m * gp.points;
@@ -119,7 +119,7 @@ class Expansion {
       for (Index f = 0; f < out.count; ++f) lanes(out[f])[m] = lanes(x[m])[f];
   }
 
-  // Vector j of line m of the explicit inverse k. Its padding is finite.
+  // Returns vector j of line m of inverses[k]. Its padding is finite.
   PSI_INLINE Vec inverse(Index k, Index m, Index j) const {
     const Index first = (k * gp.points + m) * gp.points + j * kLanes;
     const Index left = gp.matrices * gp.points * gp.points - first;
@@ -144,18 +144,18 @@ class Expansion {
   }
 
   void evaluate(Term& term, double scale) const {
-    constexpr double kLeastLog = -340;  // so that the product of two values stays in range
+    constexpr double kMinLog = -340;  // so that the product of two values stays in range
     multiply<false>(term.widened.precision.view(), offsets_, vectors, term.tilt);
     sum_products(term.tilt, offsets_, vectors, term.value);
-    Vec number;
-    for (int lane = 0; lane < kLanes; ++lane) number[lane] = lane;
-    for (Index j = 0; j < vectors; ++j, number += kLanes) {
+    Vec index;
+    for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane;
+    for (Index j = 0; j < vectors; ++j, index += kLanes) {
       const Vec logarithm = term.widened.log_height - 0.5 * term.value[j];
-      const auto counts = (logarithm > kLeastLog) & (number < double(gp.points));
+      const auto is_kept = (logarithm > kMinLog) & (index < double(gp.points));
       Vec power[] = {logarithm * (-2 * kHalfLog2e)};
       exp2(power);
-      term.value[j] = counts ? scale * power[0] : Vec{};
-      for (Index q = 0; q < dims; ++q) term.tilt[q][j] = counts ? term.tilt[q][j] : Vec{};
+      term.value[j] = is_kept ? scale * power[0] : Vec{};
+      for (Index q = 0; q < dims; ++q) term.tilt[q][j] = is_kept ? term.tilt[q][j] : Vec{};
     }
   }
 
@@ -173,18 +173,18 @@ class Expansion {
   }
 
   const Table& times_core(Index k) const {
-    for (Index i = 0; gp.cores && i < cored_.width; ++i) {
+    for (Index i = 0; gp.cores && i < core_product_.width; ++i) {
       in_chunks<8>(0, gp.points, [&](auto width, Index first) PSI_INLINED {
         constexpr int kWidth = decltype(width)::value;
         Vec sums[kWidth] = {};
         add_lines(gp.cores + k * gp.points * gp.points, first, gp.points, i, sums);
-        PSI_UNROLL for (int r = 0; r < kWidth; ++r) cored_[first + r][i] = sums[r];
+        PSI_UNROLL for (int r = 0; r < kWidth; ++r) core_product_[first + r][i] = sums[r];
       });
     }
-    return gp.cores ? cored_ : whitened_;
+    return gp.cores ? core_product_ : whitened_;
   }
 
-  const Table whitened_, cored_;  // by point
+  const Table whitened_, core_product_;  // by point
   const Table gram_, offsets_;
 };
 

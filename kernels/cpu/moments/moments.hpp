@@ -1,4 +1,4 @@
-// The moments of several GPs' outputs at one Gaussian input. No psi2 is ever stored.
+// The predictive moments of several GPs at one Gaussian input, computed without storing psi2.
 #pragma once
 
 #include "layout/problem.hpp"
@@ -6,7 +6,7 @@
 
 namespace psi {
 
-// One thread's tables, and the expansions at its present row.
+// One thread's expansions of all GPs at its current row.
 class MomentsRow {
  protected:
   static constexpr Index kBatch = kLanes < 4 ? 4 : kLanes;  // left points at a time
@@ -21,7 +21,7 @@ class MomentsRow {
     }
   }
 
-  // Returns whether the method suits that row.
+  // Returns whether the method applies to that row.
   bool load(Index row) {
     if (row == loaded_row_) return true;
     loaded_row_ = -1;
@@ -30,16 +30,16 @@ class MomentsRow {
       if (!call_.is_full) return q == r ? call_.variance[row * dims_ + q] : 0.0;
       return call_.variance[(row * dims_ + std::max(q, r)) * dims_ + std::min(q, r)];
     });
-    for (const Expansion& each : gps_)
-      if (!each.suits(covariance_)) return false;
-    for (Expansion& each : gps_) each.load(mean_, covariance_);
+    for (const Expansion& model : gps_)
+      if (!model.applies(covariance_)) return false;
+    for (Expansion& model : gps_) model.load(mean_, covariance_);
     loaded_row_ = row;
     return true;
   }
 
-  // Of output d: the mean for f = 0, and its gradient for the input's mean after that.
-  static double weighted_feature(const Expansion& each, Index f, Index d) {
-    return inner_product(each.features[f], each.weights[d], each.vectors);
+  // Returns output d's mean for f = 0, and its derivative in input dimension f - 1 otherwise.
+  static double weighted_feature(const Expansion& model, Index f, Index d) {
+    return inner_product(model.features[f], model.weights[d], model.vectors);
   }
 
   bool cancelled() const { return is_cancelled(call_); }
@@ -64,23 +64,23 @@ class Moments : MomentsRow {
         remainder_(dims_, vectors_, workspace),
         batch_(workspace.table(kBatch, vectors_)),
         contracted_(workspace.table(outputs_, vectors_)),
-        spread_(workspace.table(dims_ + 1, vectors_)) {}
+        scratch_(workspace.table(dims_ + 1, vectors_)) {}
 
   // With few rows, threads share a row by its pairs of GPs, each of which has its own results.
-  static Index shares(const PsiMomentsCall& call, const Arrays& arrays) {
+  static Index parts(const PsiMomentsCall& call, const Arrays& arrays) {
     const Index pairs = arrays.between ? call.gps * (call.gps + 1) / 2 : call.gps;
     return call.rows < call.threads ? pairs : 1;
   }
 
-  void run(Index row, Index share, Index shares) {
+  void run(Index row, Index part, Index parts) {
     const Index at = row * outputs_, width = all_.between ? outputs_ : 1;
     out_ = {all_.between,  all_.mean + at,  all_.slope + at * dims_, all_.nonlinear + at * width,
             all_.own + at, all_.prior + at, all_.error + at};
-    const bool suits = load(row);
+    const bool applies = load(row);
     for (Index a = 0, pair = 0; a < call_.gps; ++a)
       for (Index b = a; b < (out_.between ? call_.gps : a + 1); ++b) {
-        if (pair++ % shares != share) continue;
-        if (suits)
+        if (pair++ % parts != part) continue;
+        if (applies)
           add_pair(a, b);
         else if (a == b)
           std::fill_n(out_.error + first_output_[a], gps_[a].gp.outputs, NAN);
@@ -90,8 +90,8 @@ class Moments : MomentsRow {
  private:
   static constexpr double kRounding = 4e-16;  // ROUNDING of psistats/prediction/parts.py
 
-  // Of k(x, Z), in the part that meets an explicit inverse. Their rounding is what that magnifies.
-  Vec* variances() const { return spread_[dims_]; }
+  // The remainder's part of the variances of k(x, Z). An explicit inverse magnifies their rounding.
+  Vec* variances() const { return scratch_[dims_]; }
 
   void add_pair(Index a, Index b) {
     explained_.assign(gps_[a].gp.matrices, 0);
@@ -101,7 +101,7 @@ class Moments : MomentsRow {
     if (a == b) finish(a);
   }
 
-  // Each pair of terms stands for both of its orders, so a term with itself takes half of itself.
+  // Each pair of terms counts for both of its orders, so a term paired with itself is halved.
   PSI_NOINLINE void add_remainder(Index a, Index t, Index b, Index u) {
     const Expansion &left = gps_[a], &right = gps_[b];
     const bool is_square = a == b && t == u;
@@ -142,13 +142,13 @@ class Moments : MomentsRow {
       }
   }
 
-  void contract_with_inverses(const Expansion& each, Index first, Index count, Index start,
+  void contract_with_inverses(const Expansion& model, Index first, Index count, Index start,
                               Index end) {
-    for (Index k = 0; k < each.gp.matrices; ++k) {
+    for (Index k = 0; k < model.gp.matrices; ++k) {
       Vec sums[kBatch] = {};
       for (Index j = start; j < end; ++j) {
         PSI_UNROLL for (int i = 0; i < kBatch; ++i) if (i < count) sums[i] =
-            fma(batch_[i][j], each.inverse(k, first + i, j), sums[i]);
+            fma(batch_[i][j], model.inverse(k, first + i, j), sums[i]);
       }
       explained_[k] += 2 * total(sums, kBatch);
     }
@@ -159,53 +159,53 @@ class Moments : MomentsRow {
   }
 
   void finish(Index a) {
-    Expansion& each = gps_[a];
-    const PsiPosterior& gp = each.gp;
-    each.whiten();
+    Expansion& model = gps_[a];
+    const PsiPosterior& gp = model.gp;
+    model.whiten();
     double prior = gp.prior;
     for (Index q = 0; q < dims_; ++q)
       if (gp.linear[q]) prior += gp.linear[q] * (mean_[q] * mean_[q] + covariance_(q, q));
     for (Index k = 0; k < gp.matrices; ++k) {
-      const Table& gram = each.gram(k);
+      const Table& gram = model.gram(k);
       explained_[k] += gram[0][0][0];
       for (Index q = 0; q < dims_; ++q)
         for (Index r = 0; r < dims_; ++r)
           explained_[k] += covariance_(q, r) * lanes(gram[1 + q])[1 + r];
     }
-    const double magnified = magnified_rounding(each);
+    const double magnified = magnified_rounding(model);
     for (Index d = 0; d < gp.outputs; ++d) {
       const Index output = first_output_[a] + d;
-      out_.mean[output] = weighted_feature(each, 0, d);
+      out_.mean[output] = weighted_feature(model, 0, d);
       for (Index q = 0; q < dims_; ++q)
-        out_.slope[q * outputs_ + output] = weighted_feature(each, 1 + q, d);
+        out_.slope[q * outputs_ + output] = weighted_feature(model, 1 + q, d);
       out_.own[output] = prior - explained_[gp.pattern[d]];
       out_.prior[output] = prior;
-      scale_rows<false>(each.weights.part(d, 1), variances(), each.vectors, spread_);
+      scale_rows<false>(model.weights.part(d, 1), variances(), model.vectors, scratch_);
       out_.error[output] =
-          kRounding * (magnified + inner_product(spread_[0], each.weights[d], each.vectors));
+          kRounding * (magnified + inner_product(scratch_[0], model.weights[d], model.vectors));
     }
   }
 
-  // With no factor, psi1 and its slope meet the explicit inverse too.
-  double magnified_rounding(const Expansion& each) const {
-    const Table slopes = each.features.part(1, dims_);
-    if (!each.gp.factor)
-      multiply<false>(covariance_.view(), slopes, each.vectors, spread_.part(0, dims_));
+  // Without a factor, psi1 and its slope are contracted with the explicit inverse too.
+  double magnified_rounding(const Expansion& model) const {
+    const Table slopes = model.features.part(1, dims_);
+    if (!model.gp.factor)
+      multiply<false>(covariance_.view(), slopes, model.vectors, scratch_.part(0, dims_));
     double sum = 0;
-    for (Index m = 0; m < each.gp.points; ++m) {
+    for (Index m = 0; m < model.gp.points; ++m) {
       double square = lanes(variances())[m];
-      for (Index q = 0; !each.gp.factor && q < dims_; ++q)
-        square += lanes(slopes[q])[m] * lanes(spread_[q])[m];
-      if (!each.gp.factor) square += lanes(each.features[0])[m] * lanes(each.features[0])[m];
-      sum += each.gp.sizes[m] * square;
+      for (Index q = 0; !model.gp.factor && q < dims_; ++q)
+        square += lanes(slopes[q])[m] * lanes(scratch_[q])[m];
+      if (!model.gp.factor) square += lanes(model.features[0])[m] * lanes(model.features[0])[m];
+      sum += model.gp.sizes[m] * square;
     }
     return sum;
   }
 
   const Arrays all_;
-  Arrays out_{};  // of the present row
+  Arrays out_{};  // of the current row
   Remainder remainder_;
-  Table batch_, contracted_, spread_;
+  Table batch_, contracted_, scratch_;
   std::vector<double> explained_;  // by matrix
 };
 

@@ -1,5 +1,5 @@
-// The adjoint of moments.hpp, for the input's mean and covariance. It follows the same expansion,
-// and so cancels no more than that does.
+// The gradients of the predictive moments for the input's mean and covariance. They differentiate
+// the expansion of moments.hpp, and so suffer no more cancellation than it does.
 #pragma once
 
 #include "moments/moments.hpp"
@@ -27,23 +27,23 @@ class MomentsVjp : MomentsRow {
         dweighted_((1 + dims_) * outputs_) {}
 
   // With few rows, threads share a row by its GPs, each of which has its own results.
-  static Index shares(const PsiMomentsCall& call, const Arrays&) {
+  static Index parts(const PsiMomentsCall& call, const Arrays&) {
     return call.rows < call.threads ? call.gps : 1;
   }
 
-  void run(Index row, Index share, Index shares) {
+  void run(Index row, Index part, Index parts) {
     doutputs_ = all_.of_covariance + row * outputs_ * outputs_;
-    const bool suits = load(row);
-    if (suits) measure_slopes();
-    for (Index b = share; b < call_.gps; b += shares) {
+    const bool applies = load(row);
+    if (applies) compute_slopes();
+    for (Index b = part; b < call_.gps; b += parts) {
       const Index at = (row * call_.gps + b) * dims_;
       dmean_ = all_.mean + at;
-      std::fill_n(dmean_, dims_, suits ? 0 : NAN);
-      if (!suits) continue;
+      std::fill_n(dmean_, dims_, applies ? 0 : NAN);
+      if (!applies) continue;
       dcovariance_ = Square(dims_);
       slopes_vjp(b, all_.of_mean + row * outputs_, all_.of_cross + row * dims_ * outputs_);
       features_vjp(b);
-      for (const Term& term : gps_[b].terms) own_vjp(b, term);
+      for (const Term& term : gps_[b].terms) within_gp_vjp(b, term);
       for (Index a = 0; a < call_.gps; ++a)
         if (a != b && (a < b) == ((a + b) % 2 == 0))  // each pair once, and evenly shared out
           for (const Term& left : gps_[a].terms)
@@ -55,7 +55,7 @@ class MomentsVjp : MomentsRow {
   }
 
  private:
-  // For each output of a GP, a line and its products with a tilt.
+  // Allocates 1 + Q lines for each output of a GP: a factor, and its products with the tilt.
   Table factor_table(Workspace& workspace) const {
     Index most = 0;
     for (Index g = 1; g < call_.gps; ++g)
@@ -68,14 +68,14 @@ class MomentsVjp : MomentsRow {
     return {doutputs_ + first_output_[a] * outputs_ + first_output_[b], outputs_, 1};
   }
 
-  void measure_slopes() {
+  void compute_slopes() {
     for (Index g = 0; g < call_.gps; ++g)
       for (Index d = 0; d < gps_[g].gp.outputs; ++d)
         for (Index q = 0; q < dims_; ++q)
           slopes_[q * outputs_ + first_output_[g] + d] = weighted_feature(gps_[g], 1 + q, d);
   }
 
-  // Through covariance slope, and slopeᵀ covariance slope, to GP b's mean and slope.
+  // Backpropagates through covariance slope and slopeᵀ covariance slope to GP b's mean and slope.
   void slopes_vjp(Index b, const double* of_mean, const double* of_cross) {
     std::fill(std::copy_n(of_mean, outputs_, dweighted_.begin()), dweighted_.end(), 0.0);
     for (Index q = 0; q < dims_; ++q)
@@ -90,34 +90,34 @@ class MomentsVjp : MomentsRow {
       }
   }
 
-  // Sets `dfeatures_` and `downs_`, and passes them on through the linear kernel.
+  // Sets `dfeatures_` and `dvariances_`, and backpropagates them through the linear kernel.
   void features_vjp(Index b) {
-    Expansion& each = gps_[b];
-    const PsiPosterior& gp = each.gp;
-    each.whiten();
-    downs_.assign(gp.matrices, 0);
+    Expansion& model = gps_[b];
+    const PsiPosterior& gp = model.gp;
+    model.whiten();
+    dvariances_.assign(gp.matrices, 0);
     for (Index d = 0, at = first_output_[b]; d < gp.outputs; ++d, ++at)
-      downs_[gp.pattern[d]] += doutput(at, at);
-    multiply<false>({dweighted_.data() + first_output_[b], outputs_, 1}, each.weights, each.vectors,
-                    dfeatures_);
+      dvariances_[gp.pattern[d]] += doutput(at, at);
+    multiply<false>({dweighted_.data() + first_output_[b], outputs_, 1}, model.weights,
+                    model.vectors, dfeatures_);
     for (Index k = 0; k < gp.matrices; ++k) {
-      const Table& gram = each.gram(k);
-      const double down = downs_[k], twice = -2 * down;
+      const Table& gram = model.gram(k);
+      const double down = dvariances_[k], twice = -2 * down;
       dcovariance_ += covariance_.filled([&](Index q, Index r) {
         return down * ((q == r) * gp.linear[q] - lanes(gram[1 + q])[1 + r]);
       });
       for (Index q = 0; q < dims_; ++q) dmean_[q] += 2 * down * gp.linear[q] * mean_[q];
-      each.solve(solved_);
-      multiply<true>({&twice, 1, 1}, solved_.part(0, 1), each.vectors, dfeatures_.part(0, 1));
-      multiply<true>((covariance_ * twice).view(), solved_.part(1, dims_), each.vectors,
+      model.solve(solved_);
+      multiply<true>({&twice, 1, 1}, solved_.part(0, 1), model.vectors, dfeatures_.part(0, 1));
+      multiply<true>((covariance_ * twice).view(), solved_.part(1, dims_), model.vectors,
                      dfeatures_.part(1, dims_));
     }
     for (Index q = 0; q < dims_; ++q)
-      dmean_[q] += gp.linear[q] * inner_product(each.points[q], dfeatures_[0], each.vectors);
+      dmean_[q] += gp.linear[q] * inner_product(model.points[q], dfeatures_[0], model.vectors);
   }
 
-  // Through the features, and the remainders within one GP.
-  void own_vjp(Index b, const Term& term) {
+  // Backpropagates through one term's features, and through its remainders within one GP.
+  void within_gp_vjp(Index b, const Term& term) {
     const Index vectors = gps_[b].vectors;
     Vec* dlog_value = dterm_[0];
     const Table dtilt = dterm_.part(1, dims_);
@@ -129,7 +129,7 @@ class MomentsVjp : MomentsRow {
     term_vjp(term);
   }
 
-  // Passes `dterm_` on. The logarithm's gradient is the tilt, whose own is minus the precision.
+  // Backpropagates `dterm_`, by d log(psi1) / d mean = tilt and d tilt / d mean = -precision.
   void term_vjp(const Term& term) {
     const Index vectors = term.tilt.width;
     const Vec* dlog_value = dterm_[0];
@@ -147,26 +147,26 @@ class MomentsVjp : MomentsRow {
   }
 
   PSI_NOINLINE void remainder_vjp(Index b, const Term& left_term, const Term& right_term) {
-    const Expansion& each = gps_[b];
-    const Index vectors = each.vectors, end = divide_up(each.gp.points, kLanes);
-    const Table mixed = mixed_.part(0, each.gp.outputs);
+    const Expansion& model = gps_[b];
+    const Index vectors = model.vectors, end = divide_up(model.gp.points, kLanes);
+    const Table mixed = mixed_.part(0, model.gp.outputs);
     const Table rest_by_tilt = sums_.part(1, dims_), linear_by_tilt = sums_.part(1 + dims_, dims_);
     Vec *dlog_value = dterm_[0], *rests = sums_[0];
     const Vec* right_values = right_term.value;
-    multiply<false>(between_outputs(b, b), each.weights, vectors, mixed);
+    multiply<false>(between_outputs(b, b), model.weights, vectors, mixed);
     remainder_.load(covariance_, left_term, right_term);
     batch_.clear();
     sums_.clear();
-    for (Index first = 0; first < each.gp.points && !cancelled(); first += kBatch) {
-      const Index count = std::min(kBatch, each.gp.points - first);
+    for (Index first = 0; first < model.gp.points && !cancelled(); first += kBatch) {
+      const Index count = std::min(kBatch, model.gp.points - first);
       const Table upstream = batch_.part(0, count), dlinear = batch_.part(kBatch, count);
-      const Table drest = upstream;  // which it replaces, to stay in the cache
-      multiply<false>({lanes(each.weights[0]) + first, 1, each.vectors * kLanes}, mixed, vectors,
+      const Table drest = upstream;  // overwritten in place, to stay in the cache
+      multiply<false>({lanes(model.weights[0]) + first, 1, model.vectors * kLanes}, mixed, vectors,
                       upstream);
       for (Index i = 0; i < count; ++i) {
-        for (Index k = 0; k < each.gp.matrices; ++k)
+        for (Index k = 0; k < model.gp.matrices; ++k)
           for (Index j = 0; j < end; ++j)
-            upstream[i][j] -= downs_[k] * each.inverse(k, first + i, j);
+            upstream[i][j] -= dvariances_[k] * model.inverse(k, first + i, j);
         const double value = lanes(left_term.value)[first + i];
         Vec *line = upstream[i], *linear_line = dlinear[i];
         remainder_.for_each_vector(first + i, 0, end,
@@ -178,7 +178,7 @@ class MomentsVjp : MomentsRow {
                                      rests[j] += line[j] = weight + by_linear;
                                    });
       }
-      const Matrix tilts{lanes(left_term.tilt[0]) + first, each.vectors * kLanes, 1};
+      const Matrix tilts{lanes(left_term.tilt[0]) + first, model.vectors * kLanes, 1};
       multiply<true>(tilts, drest, vectors, rest_by_tilt);
       multiply<true>(tilts, dlinear, vectors, linear_by_tilt);
     }
@@ -186,8 +186,8 @@ class MomentsVjp : MomentsRow {
         remainder_.vjp(covariance_, {rests, rest_by_tilt, linear_by_tilt}, dterm_.part(1, dims_));
   }
 
-  // No inverse stands between two GPs, so the remainders' upstream gradient is a few products of a
-  // left and a right factor. One visit to each remainder then serves both sides.
+  // The covariance of two GPs involves no inverse, so the remainders' upstream gradient is of low
+  // rank. One visit to each remainder then serves both sides.
   PSI_NOINLINE void between_vjp(Index a, const Term& left_term, Index b, const Term& right_term) {
     const Expansion &left = gps_[a], &right = gps_[b];
     const Index lines = left.gp.outputs * (1 + dims_), end = divide_up(right.gp.points, kLanes);
@@ -224,7 +224,7 @@ class MomentsVjp : MomentsRow {
     }
   }
 
-  // From the left factors' `products` with the remainders, which it overwrites, to the right term.
+  // Backpropagates `products` (left factors times remainders) to the right term, overwriting it.
   void side_vjp(const Table& down, const Term& left, const Table& across, const Term& right,
                 const Table& products) {
     const Index vectors = right.tilt.width;
@@ -258,11 +258,11 @@ class MomentsVjp : MomentsRow {
   Square dcovariance_;
   Remainder remainder_;
   Table dfeatures_, solved_;
-  Table dterm_;  // for a term's logarithm, then for its tilt
+  Table dterm_;  // the gradient for a term's log(psi1), then for its tilt
   Table sums_, batch_, mixed_;
   Table factors_[2], products_[2];          // by side
   std::vector<double> slopes_, dweighted_;  // by feature and output
-  std::vector<double> downs_;               // for the GP's own variance, by matrix
+  std::vector<double> dvariances_;          // the gradient for the GP's variance, by matrix
 };
 
 }  // namespace psi

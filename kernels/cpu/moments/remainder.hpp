@@ -1,10 +1,10 @@
-// What two RBFs' covariance has beyond its linear part, formed with no cancellation:
+// The covariance of two RBFs beyond its linear part, computed without cancellation:
 //
 //   cov(k(x, z), k'(x, z')) = value value' (linear + remainder)
 //   linear = tiltᵀ covariance tilt'
 //   remainder = exp(linear + rest) - 1 - linear
 //
-// `rest` and the remainder both fall as the square of the covariance.
+// `rest` is quadratic in the tilts. It and the remainder fall as the square of the covariance.
 #pragma once
 
 #include "moments/expansion.hpp"
@@ -13,8 +13,8 @@ namespace psi {
 
 // (exp(r) - 1 - r) / r², for |r| <= ln 2 / 2.
 template <int kCount>
-PSI_INLINE void beyond_linear_series(const Vec (&r)[kCount], Vec (&sums)[kCount]) {
-  // A Chebyshev fit, highest power first.
+PSI_INLINE void exp_tail_series(const Vec (&r)[kCount], Vec (&sums)[kCount]) {
+  // The coefficients are a Chebyshev fit, highest power first.
   constexpr double kSeries[] = {2.5100375832561234e-08, 2.7620075879983367e-07,
                                 2.7557268480310024e-06, 2.4801521322368692e-05,
                                 0.00019841269863040545, 0.0013888888917196719,
@@ -27,14 +27,14 @@ PSI_INLINE void beyond_linear_series(const Vec (&r)[kCount], Vec (&sums)[kCount]
   }
 }
 
-// sums += exp(x) - 1 - x, to a few ulp of that. If `is_near`, all x are in the series' range.
+// sums += exp(x) - 1 - x, within a few ulp. `is_small` promises that all |x| <= ln 2 / 2.
 template <int kCount>
-PSI_INLINE void add_beyond_linear(const Vec (&x)[kCount], bool is_near, Vec (&sums)[kCount]) {
+PSI_INLINE void add_exp_tail(const Vec (&x)[kCount], bool is_small, Vec (&sums)[kCount]) {
   constexpr double kRounder = 0x1.8p52 + 1023;  // as in exp2
   constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 1.9082149292705877e-10;
   Vec series[kCount], power[kCount], r[kCount];
-  if (is_near) {
-    beyond_linear_series(x, series);
+  if (is_small) {
+    exp_tail_series(x, series);
     PSI_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = fma(x[i] * x[i], series[i], sums[i]);
     return;
   }
@@ -44,7 +44,7 @@ PSI_INLINE void add_beyond_linear(const Vec (&x)[kCount], bool is_near, Vec (&su
     r[i] = fma(whole, splat(-kLn2Low), fma(whole, splat(-kLn2High), bounded));
     power[i] = (Vec)((Bits)rounded << 52);
   }
-  beyond_linear_series(r, series);
+  exp_tail_series(r, series);
   PSI_UNROLL for (int i = 0; i < kCount; ++i) {
     const Vec scaled = power[i] * r[i];  // near 0 the power is 1, and all but the series is 0
     sums[i] += fma(scaled * r[i], series[i], (power[i] - 1) + (scaled - x[i]));
@@ -57,7 +57,7 @@ class Remainder {
       : left_linear_(workspace.table(dims, vectors)),
         left_rest_(workspace.table(dims, vectors)),
         own_rest_(workspace.table(2, vectors)),
-        reach_(workspace.table(1, vectors).data) {}
+        bounds_(workspace.table(1, vectors).data) {}
 
   void load(const Square& covariance, const Term& left, const Term& right) {
     left_ = &left;
@@ -66,20 +66,21 @@ class Remainder {
     for (Index q = 0; q < covariance.size; ++q)
       precisions[q] = left.precisions[q] + right.precisions[q];
     joint_ = Widened(covariance, precisions.data());
-    shrunk_ = covariance - covariance * joint_.precision * covariance;
+    conditional_ = covariance - covariance * joint_.precision * covariance;
     left_gain_ = covariance.scaled(left.precisions);
     right_gain_ = covariance.scaled(right.precisions);
-    const Square left_shrunk = shrunk_ * left_gain_.transposed();
-    cross_ = right_gain_ * left_shrunk;
-    right_curvature_ = left_gain_ * (left_shrunk - covariance);
-    const Square left_curvature = right_gain_ * (shrunk_ * right_gain_.transposed() - covariance);
+    const Square left_product = conditional_ * left_gain_.transposed();
+    cross_ = right_gain_ * left_product;
+    right_curvature_ = left_gain_ * (left_product - covariance);
+    const Square left_curvature =
+        right_gain_ * (conditional_ * right_gain_.transposed() - covariance);
 
     const double constant = joint_.log_height - left.widened.log_height - right.widened.log_height;
-    measure_own_rest(left_curvature, left.tilt, constant, own_rest_[0]);
-    measure_own_rest(right_curvature_, right.tilt, 0, own_rest_[1]);
+    compute_own_rest(left_curvature, left.tilt, constant, own_rest_[0]);
+    compute_own_rest(right_curvature_, right.tilt, 0, own_rest_[1]);
     multiply<false>(covariance.view(), left.tilt, left.tilt.width, left_linear_);
     multiply<false>(cross_.view().transposed(), left.tilt, left.tilt.width, left_rest_);
-    measure_reach();
+    compute_bounds();
   }
 
   // Calls use(j, remainder, linear) for left point m and the right vectors j in [first, end).
@@ -88,10 +89,10 @@ class Remainder {
     const Table tilt = right_->tilt, left_linear = left_linear_, left_rest = left_rest_;
     const Vec* right_rest = own_rest_[1];
     const double own_rest = lanes(own_rest_[0])[m];
-    const bool is_near = lanes(reach_)[m] <= kLn2 / 2;
+    const bool is_small = lanes(bounds_)[m] <= kLn2 / 2;
     in_chunks<kRegisters / 6>(first, end, [&](auto width, Index start) PSI_INLINED {
       constexpr int kCount = decltype(width)::value;
-      Vec linear[kCount], rest[kCount], curved[kCount];
+      Vec linear[kCount], rest[kCount], exponent[kCount];
       PSI_UNROLL for (int j = 0; j < kCount; ++j) linear[j] = Vec{},
                                                   rest[j] = own_rest + right_rest[start + j];
       for (Index q = 0; q < tilt.count; ++q) {
@@ -102,8 +103,8 @@ class Remainder {
           rest[j] = fma(by_rest, tilt[q][start + j], rest[j]);
         }
       }
-      PSI_UNROLL for (int j = 0; j < kCount; ++j) curved[j] = linear[j] + rest[j];
-      add_beyond_linear(curved, is_near, rest);
+      PSI_UNROLL for (int j = 0; j < kCount; ++j) exponent[j] = linear[j] + rest[j];
+      add_exp_tail(exponent, is_small, rest);
       PSI_UNROLL for (int j = 0; j < kCount; ++j) use(start + j, rest[j], linear[j]);
     });
   }
@@ -114,9 +115,8 @@ class Remainder {
     Table rest_by_tilt, linear_by_tilt;  // times the left tilt
   };
 
-  // For an objective that has each pair of terms in both orders, so that this one may give twice
-  // the gradient for the right side's tilt and none for the left's. Returns that for the
-  // covariance.
+  // Returns the gradient for the covariance. The objective must hold each pair of terms in both
+  // orders, because this adds twice the gradient for the right tilt and none for the left.
   Square vjp(const Square& covariance, const Sums& sums, const Table& dtilt) const {
     const Table &tilt = right_->tilt, weighted{left_rest_.data, tilt.count, tilt.width};
     scale_rows<false>(tilt, sums.rest, tilt.width, weighted);
@@ -127,51 +127,51 @@ class Remainder {
     const Square dcurvature = inner_products(weighted, tilt),
                  dcross = inner_products(sums.rest_by_tilt, tilt);
     const Square left = left_gain_.transposed(), right = right_gain_.transposed();
-    const Square dshrunk = (right * dcross + left * dcurvature) * left_gain_;
+    const Square dconditional = (right * dcross + left * dcurvature) * left_gain_;
     const Square dleft_gain =
-        (dcross.transposed() * right_gain_ + dcurvature * left_gain_ * 2) * shrunk_ -
+        (dcross.transposed() * right_gain_ + dcurvature * left_gain_ * 2) * conditional_ -
         dcurvature * covariance;
-    const Square dright_gain = dcross * left_gain_ * shrunk_;
+    const Square dright_gain = dcross * left_gain_ * conditional_;
     const Square kept = Square(tilt.count, 1) - joint_.precision * covariance;
     const Square heights = left_->widened.precision + right_->widened.precision - joint_.precision;
     return inner_products(sums.linear_by_tilt, tilt) - left * dcurvature +
            dleft_gain.scaled(left_->precisions) + dright_gain.scaled(right_->precisions) +
-           kept * dshrunk * kept.transposed() + heights * (0.5 * total(sums.rest, tilt.width));
+           kept * dconditional * kept.transposed() + heights * (0.5 * total(sums.rest, tilt.width));
   }
 
  private:
-  void measure_own_rest(const Square& curvature, const Table& tilt, double constant,
+  void compute_own_rest(const Square& curvature, const Table& tilt, double constant,
                         Vec* out) const {
     multiply<false>(curvature.view(), tilt, tilt.width, left_rest_);
     sum_products(tilt, left_rest_, tilt.width, out);
     for (Index j = 0; j < tilt.width; ++j) out[j] = constant + 0.5 * out[j];
   }
 
-  void measure_reach() const {
-    const auto size = [](Vec x) { return at_least(x, -x); };
+  void compute_bounds() const {
+    const auto absolute = [](Vec x) { return at_least(x, -x); };
     const auto largest = [&](const Vec* line) {
       Vec most{};
-      for (Index j = 0; j < right_->tilt.width; ++j) most = at_least(size(line[j]), most);
+      for (Index j = 0; j < right_->tilt.width; ++j) most = at_least(absolute(line[j]), most);
       return *std::max_element(lanes(&most), lanes(&most) + kLanes);
     };
     const Index vectors = left_->tilt.width;
     const double of_right = largest(own_rest_[1]);
-    for (Index j = 0; j < vectors; ++j) reach_[j] = size(own_rest_[0][j]) + of_right;
+    for (Index j = 0; j < vectors; ++j) bounds_[j] = absolute(own_rest_[0][j]) + of_right;
     for (Index q = 0; q < left_rest_.count; ++q) {
       const double tilt = largest(right_->tilt[q]);
       for (Index j = 0; j < vectors; ++j)
-        reach_[j] += tilt * size(left_linear_[q][j] + left_rest_[q][j]);
+        bounds_[j] += tilt * absolute(left_linear_[q][j] + left_rest_[q][j]);
     }
   }
 
   const Term *left_ = nullptr, *right_ = nullptr;
   Widened joint_;
-  Square shrunk_;                  // the covariance, once weighted by both RBFs
+  Square conditional_;             // the covariance of x, weighted by both RBFs
   Square left_gain_, right_gain_;  // the covariance times each side's precisions
   Square cross_, right_curvature_;
-  // The coefficients of the right tilt, by left point; and each side's own part of `rest`.
+  // The first two multiply the right tilt. The third is the part of `rest` from one side alone.
   Table left_linear_, left_rest_, own_rest_;
-  Vec* reach_;  // by left point, a bound on linear + rest
+  Vec* bounds_;  // by left point, a bound on |linear + rest|
 };
 
 }  // namespace psi

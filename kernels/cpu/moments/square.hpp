@@ -22,7 +22,7 @@ class Square {
   Square transposed() const {
     return filled([&](Index q, Index r) { return (*this)(r, q); });
   }
-  // This times a diagonal matrix.
+  // Returns this matrix times a diagonal matrix.
   Square scaled(const double* diagonal) const {
     return filled([&](Index q, Index r) { return (*this)(q, r) * diagonal[r]; });
   }
@@ -66,11 +66,11 @@ class Square {
     return result;
   }
 
-  Index step_;  // between lines, which are padded to whole vectors
+  Index step_;  // the stride of the lines, which are padded to whole vectors
   std::vector<double> entries_;
 };
 
-// A covariance seen through an RBF of these precisions, which may be 0.
+// An RBF with these precisions, which may be 0, averaged over a Gaussian with this covariance.
 struct Widened {
   Widened() = default;
   Widened(const Square& covariance, const double* precisions) {
@@ -111,7 +111,7 @@ inline double total(const Vec* a, Index vectors) {
   return sum_lanes(sum);
 }
 
-// Of each line of `a` with each of `b`, which is the narrower.
+// Returns a bᵀ. The table `b` must be no wider than `a`.
 inline Square inner_products(const Table& a, const Table& b) {
   return Square(a.count).filled(
       [&](Index q, Index r) { return inner_product(a[q], b[r], b.width); });

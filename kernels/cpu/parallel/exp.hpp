@@ -1,4 +1,4 @@
-// Powers of two, several vectors at a time so that the polynomial's latency is hidden.
+// Computes 2^x for several vectors at a time, which hides the latency of the polynomial.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ constexpr double kHalfLog2e = -0.7213475204444817;
 #if PSI_HAS_LOOK_UP
 template <int kCount>
 PSI_INLINE void exp2(Vec (&x)[kCount]) {
-  // The bits of 2^(j / 16), less those of 1 + j / 16, which the shift below supplies.
+  // The table holds bits(2^(j / 16)) - bits(1 + j / 16). The shift below adds the latter back.
   const Bits table[] = {
       (Bits)Vec{1.0, 1.0442737824274138, 1.0905077326652577, 1.1387886347566916, 1.189207115002721,
                 1.241857812073484, 1.2968395546510096, 1.3542555469368927} -
@@ -30,7 +30,7 @@ PSI_INLINE void exp2(Vec (&x)[kCount]) {
   constexpr double kRounder = 0x1.8p48 + 1023;
   Vec power[kCount], fraction[kCount];
   PSI_UNROLL for (int i = 0; i < kCount; ++i) {
-    const Vec bounded = at_least(x[i], splat(-1023));  // whose biased exponent spells 0.0
+    const Vec bounded = at_least(x[i], splat(-1023));  // 2^-1023 gets the bits of 0.0
     const Vec rounded = bounded + kRounder;
     fraction[i] = bounded - (rounded - kRounder);
     power[i] = (Vec)(((Bits)rounded << 48) + look_up(table, (Bits)rounded));
@@ -53,7 +53,7 @@ PSI_INLINE void exp2(Vec (&x)[kCount]) {
   constexpr double kRounder = 0x1.8p52 + 1023;
   Vec whole_power[kCount], fraction[kCount];
   PSI_UNROLL for (int i = 0; i < kCount; ++i) {
-    const Vec bounded = at_least(x[i], splat(-1023));  // whose biased exponent spells 0.0
+    const Vec bounded = at_least(x[i], splat(-1023));  // 2^-1023 gets the bits of 0.0
     const Vec rounded = bounded + kRounder;
     fraction[i] = bounded - (rounded - kRounder);
     whole_power[i] = (Vec)((Bits)rounded << 52);
@@ -66,21 +66,21 @@ PSI_INLINE void exp2(Vec (&x)[kCount]) {
 }
 #endif
 
-// The Taylor series of 2^x serves exponents so near 0 that it beats the range reduction above.
-constexpr int kLongestSeries = PSI_HAS_LOOK_UP ? 8 : 12;
+// For exponents near 0, the Taylor series of 2^x is faster than the range reduction above.
+constexpr int kMaxDegree = PSI_HAS_LOOK_UP ? 8 : 12;
 constexpr double kLn2 = 0.6931471805599453;
 
 constexpr auto kTaylor = [] {
-  std::array<double, kLongestSeries + 1> coefficients{1};
-  for (int term = 1; term <= kLongestSeries; ++term)
+  std::array<double, kMaxDegree + 1> coefficients{1};
+  for (int term = 1; term <= kMaxDegree; ++term)
     coefficients[term] = coefficients[term - 1] * kLn2 / term;
   return coefficients;
 }();
 
-// What |x| <= bound needs at full precision, or more than kLongestSeries.
+// Returns the degree that gives full precision for |x| <= bound, or kMaxDegree + 1 if none does.
 inline int series_degree(double bound) {
   int degree = 0;
-  for (double next = bound * kLn2; degree <= kLongestSeries && !(next <= 0x1p-55);)
+  for (double next = bound * kLn2; degree <= kMaxDegree && !(next <= 0x1p-55);)
     next *= bound * kLn2 / (++degree + 1);
   return degree;
 }
@@ -95,7 +95,7 @@ PSI_INLINE void short_exp2(Vec (&x)[kCount], int degree) {
   PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] = sums[i];
 }
 
-// That holds all the lanes of some vectors. Its radius is NaN if any of them is.
+// The smallest interval that holds all lanes of some vectors. Its radius is NaN if any lane is.
 struct Interval {
   Interval(const Vec* x, Index vectors) {
     Vec lowest = x[0], highest = x[0], total = x[0];

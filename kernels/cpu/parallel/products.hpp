@@ -8,7 +8,7 @@ namespace psi {
 constexpr int kGroup = 4;  // a block is a whole number of groups of this many vectors
 constexpr int kTileLines = kRegisters == 32 ? 6 : 3;  // a tile has this many times kGroup sums
 
-// Numbers that are the same for every row.
+// A strided view of a matrix of doubles, which is the same for every input row.
 struct Matrix {
   const double* data;
   Index line_step, column_step;

@@ -1,6 +1,5 @@
-// Threads claim blocks as they come free, yet partial sums are added in block order, so results
-// repeat bit for bit at any thread count. No thread outlives the call: a pool would hang after
-// fork.
+// Runs blocks of work on threads. Partial sums are added in block order, so results repeat bit for
+// bit at any thread count. No thread outlives the call, because a pool would hang after a fork.
 #pragma once
 
 #include <condition_variable>

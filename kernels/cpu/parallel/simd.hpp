@@ -1,4 +1,4 @@
-// The one place that knows the instruction set: SSE2, AVX2+FMA, AVX-512 or NEON.
+// SIMD vectors of doubles. Only this file knows the instruction set: SSE2, AVX2, AVX-512 or NEON.
 #pragma once
 
 #include <cstdint>
@@ -54,7 +54,7 @@ PSI_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_pd(a, b, c); }
 PSI_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_maskz_max_pd(kAll, bound, x); }
 PSI_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_maskz_min_pd(kAll, bound, x); }
 PSI_INLINE Vec sqrt(Vec x) { return _mm512_maskz_sqrt_pd(kAll, x); }
-// The entry of a table of sixteen that the lowest four bits of each lane name.
+// Looks each lane up in a table of sixteen entries, by the lowest four bits of its index.
 PSI_INLINE Bits look_up(const Bits (&table)[2], Bits index) {
   return (Bits)_mm512_permutex2var_pd((Vec)table[0], (__m512i)index, (Vec)table[1]);
 }
@@ -137,23 +137,23 @@ PSI_INLINE void store_unaligned(double* target, Vec x) { __builtin_memcpy(target
 PSI_INLINE double* lanes(Vec* x) { return reinterpret_cast<double*>(x); }
 PSI_INLINE const double* lanes(const Vec* x) { return reinterpret_cast<const double*>(x); }
 
-// Calls body(width) with `width`, from 1 to kMost, as a compile-time constant.
-template <int kMost, class Body>
+// Calls body(width) with `width`, from 1 to kMax, as a compile-time constant.
+template <int kMax, class Body>
 PSI_INLINE void with_constant(Index width, Body&& body) {
-  if (width == kMost)
-    body(std::integral_constant<int, kMost>{});
-  else if constexpr (kMost > 1)
-    with_constant<kMost - 1>(width, body);
+  if (width == kMax)
+    body(std::integral_constant<int, kMax>{});
+  else if constexpr (kMax > 1)
+    with_constant<kMax - 1>(width, body);
 }
 
 // Calls body(width, first) over [first, end) in chunks whose accumulators stay in registers. The
-// last two chunks share what is left, since a narrow one would wait on its own results.
-template <int kMost, class Body>
+// last two chunks split the remainder evenly, since a narrow chunk cannot hide the latency.
+template <int kMax, class Body>
 PSI_INLINE void in_chunks(Index first, Index end, Body&& body) {
   while (first < end) {
     const Index left = end - first;
-    const Index width = left >= 2 * kMost ? kMost : left > kMost ? (left + 1) / 2 : left;
-    with_constant<kMost>(width, [&](auto constant) PSI_INLINED { body(constant, first); });
+    const Index width = left >= 2 * kMax ? kMax : left > kMax ? (left + 1) / 2 : left;
+    with_constant<kMax>(width, [&](auto constant) PSI_INLINED { body(constant, first); });
     first += width;
   }
 }

@@ -13,7 +13,7 @@ namespace psi {
 inline Index divide_up(Index count, Index step) { return (count + step - 1) / step; }
 inline Index round_up(Index count, Index step) { return divide_up(count, step) * step; }
 
-// A view of `count` lines of `width` vectors each.
+// A view of `count` lines of `width` vectors each. The word "row" is kept for the N inputs.
 struct Table {
   Vec* data = nullptr;
   Index count = 0;
@@ -42,10 +42,10 @@ class Workspace {
     return {owned_.back().get(), count, width};
   }
 
-  // For a block's rows. The odd width keeps a column from falling into a few sets of the cache.
+  // A table with a block's rows along the lanes. The odd width avoids cache-set conflicts.
   Table by_row(Index count, Index vectors) { return table(count, vectors + 1); }
 
-  double* numbers(Index count) { return lanes(table(1, divide_up(count, kLanes)).data); }
+  double* doubles(Index count) { return lanes(table(1, divide_up(count, kLanes)).data); }
 
   Index bytes() const { return bytes_; }
 
