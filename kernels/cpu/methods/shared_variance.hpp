@@ -1,5 +1,6 @@
-// The method for Gaussian rows that all have the same variances. A value is then a product
-// E[n, i] E'[n, j] P[i, j], so the sum over rows is a matrix product: psi2 = (Eᵀ E') ∘ P.
+// The method for Gaussian rows that all have the same variances. A value is then a product E[n, i]
+// E'[n, j] P[i, j], with one factor for each of its two points and one for the pair. So the sum
+// over rows is a matrix product: psi2 = (Eᵀ E') ∘ P.
 #pragma once
 
 #include "inputs/gaussian.hpp"
