@@ -11,7 +11,8 @@ enum PsiMethod : int64_t {
   PSI_CHEAPEST = 0,
   PSI_PAIR_LOOP = 1,
   PSI_MATRIX_PRODUCTS = 2,
-  PSI_GRID = 4
+  PSI_GRID = 4,
+  PSI_MASKED_PAIR_LOOP = 8
 };
 enum PsiStatus : int64_t { PSI_OK = 0, PSI_OVER_LIMIT = 1, PSI_NO_MEMORY = 2 };
 
@@ -47,6 +48,7 @@ struct PsiRbfSum {
 struct PsiExpectation {
   PsiRbfSum sides[2];
   int64_t symmetric;      // the two sides are the same function
+  int64_t is_covariance;  // E[left] E[right] is taken away, row by row
   int64_t sums;           // K weighted sums over the rows; 0 keeps the rows apart
   const double* weights;  // (N, max(K, 1)), or null for ones
   double* values;         // (K or N, left points, right points): the result, or its gradient

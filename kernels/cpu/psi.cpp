@@ -4,6 +4,9 @@
 #include <atomic>
 
 #include "api.h"
+#include "covariance/full_gaussian.hpp"
+#include "covariance/gaussian.hpp"
+#include "covariance/spike_and_slab.hpp"
 #include "inputs/full_gaussian.hpp"
 #include "inputs/gaussian.hpp"
 #include "inputs/spike_and_slab.hpp"
@@ -28,7 +31,9 @@ struct Tag {
 template <class Form, class Body>
 PsiStatus with_cheapest_method(const Geometry& geometry, Body&& body) {
   const Problem& problem = geometry.problem;
-  const auto allows = [&](PsiMethod method) { return !problem.method || problem.method == method; };
+  const auto allows = [&](PsiMethod method) {
+    return !problem.is_covariance && (!problem.method || problem.method == method);
+  };
   double cheapest = problem.method ? INFINITY : cost_of<PairLoop<Form>>(geometry);
   const auto improves = [&](auto tag, const auto& shape) {
     using Method = typename decltype(tag)::Type;
@@ -54,6 +59,11 @@ PsiStatus with_cheapest_method(const Geometry& geometry, Body&& body) {
 template <class Body>
 PsiStatus with_method(const Geometry& geometry, Body&& body) {
   const Index form = geometry.problem.form;
+  if (geometry.problem.is_covariance) {
+    if (form == PSI_GAUSSIAN) return with_cheapest_method<GaussianCovariance>(geometry, body);
+    if (form == PSI_FULL_GAUSSIAN) return with_cheapest_method<FullCovariance>(geometry, body);
+    return with_cheapest_method<SpikeAndSlabCovariance>(geometry, body);
+  }
   if (form == PSI_SPIKE_AND_SLAB) return with_cheapest_method<SpikeAndSlab>(geometry, body);
   if (form == PSI_FULL_GAUSSIAN) return with_cheapest_method<FullGaussian>(geometry, body);
   return with_cheapest_method<Gaussian>(geometry, body);

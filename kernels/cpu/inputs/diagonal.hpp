@@ -14,6 +14,17 @@ struct DimensionSums {
   Index step, offset;
 };
 
+// Adds up sums by point, which lie at the lines m * step + offset, to the sum over all pairs.
+inline void sum_over_pairs(const Geometry& geometry, const Block& block, const SideTables& by_point,
+                           Index step, Index offset, Vec* totals) {
+  for (Index i = 0; i < block.vectors; ++i) {
+    Vec total{};
+    for (Index m = 0; m < geometry.points[kLeft]; ++m)
+      total += by_point[kLeft][m * step + offset][i];
+    totals[i] = geometry.symmetric ? 0.5 * total : total;  // Each pair holds two points.
+  }
+}
+
 // Adds dimension q's gradients, for a Gaussian input or a slab, kCount vectors of rows at a time.
 template <int kCount = kGroup>
 void dimension_vjp(const Geometry& geometry, const Block& block, const Widths& widths, Index q,

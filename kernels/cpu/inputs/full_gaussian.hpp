@@ -2,8 +2,7 @@
 //   E[k k'] = height exp(-(|white + white'|² + |gap|²) / 2),  white = L⁻¹ (share (mean - z))
 #pragma once
 
-#include "inputs/singular.hpp"
-#include "layout/block.hpp"
+#include "inputs/whitening.hpp"
 #include "layout/strip.hpp"
 #include "parallel/exp.hpp"
 
@@ -17,12 +16,10 @@ class FullGaussian {
   FullGaussian(const Geometry& geometry, Workspace& workspace, Index vectors)
       : geometry_(geometry),
         dims_(geometry.dims),
-        widths_(geometry, workspace, vectors),
-        height_(workspace.table(1, vectors)),
-        whitener_(workspace.table(dims_ * dims_, vectors)),
-        scratch_(workspace.table(dims_ + 1, dims_)),
-        gain_diagonal_(workspace.table(dims_, vectors)),
-        singular_(geometry, workspace),
+        whitening_(geometry, workspace, vectors),
+        widths_(whitening_.widths),
+        height_(whitening_.height),
+        residuals_(workspace.table(1, dims_)),
         white_(geometry, workspace, dims_, vectors) {
     if (!geometry.problem.backward) return;
     weights_ = workspace.table(Strip::kCapacity, vectors);
@@ -33,16 +30,9 @@ class FullGaussian {
 
   void load(const Block& block) {
     block_ = block;
-    widths_.load(geometry_, block);
-    const Problem& problem = geometry_.problem;
-    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q)
-      for (Index r = 0; r < q; ++r)
-        block.gather(problem.variance + entry(q, r), problem.columns * problem.columns,
-                     whitener_[q * dims_ + r]);
-    for (Index i = 0; i < block.vectors; ++i) {
-      factorise(i);
+    whitening_.load(block);
+    for (Index i = 0; i < block.vectors; ++i)
       geometry_.for_each_side([&](Side side) { whiten(side, i); });
-    }
   }
 
   const Vec* height() const { return height_[0]; }
@@ -123,74 +113,7 @@ class FullGaussian {
   }
 
  private:
-  Index entry(Index q, Index r) const {
-    return geometry_.dimensions[q].column * geometry_.problem.columns +
-           geometry_.dimensions[r].column;
-  }
-  Vec& whitener(Index q, Index r, Index i) const { return whitener_[q * dims_ + r][i]; }
-
-  // Replaces the covariance by the inverse Cholesky factor of joint length² + covariance, scaled
-  // to a unit diagonal. The covariance itself is never inverted, so it may be singular.
-  void factorise(Index i) const {
-    constexpr double kMaxMagnification = 1e3;  // of the rounding errors in the matrix
-    const Table& factor = scratch_;
-    factorise_sum(i);
-    const Vec magnification = invert_factor(i);
-    bool changed = false;
-    for (Index lane = 0; lane < kLanes; ++lane) {
-      if (magnification[lane] <= kMaxMagnification) continue;
-      changed = true;
-      if (i * kLanes + lane < block_.rows) {
-        singular_.find(block_, i * kLanes + lane, widths_, factor);
-      } else {  // padding has no weight, and need only be finite
-        for (Index q = 0; q < dims_; ++q)
-          for (Index r = 0; r <= q; ++r) factor[q][r][lane] = q == r;
-      }
-    }
-    if (!changed) return;
-    for (Index q = 0; q < dims_; ++q) whitener(q, q, i) = 1 / factor[q][q];
-    invert_factor(i);
-  }
-
-  // Leaves the factor in `scratch_`, and the diagonal of its inverse in the whitener.
-  void factorise_sum(Index i) const {
-    const Table& factor = scratch_;
-    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
-      Vec pivot = splat(1);
-      for (Index r = 0; r < q; ++r) {
-        Vec value = whitener(q, r, i) * widths_.inverse[q][i] * widths_.inverse[r][i];
-        for (Index k = 0; k < r; ++k) value -= factor[q][k] * factor[r][k];
-        factor[q][r] = value * whitener(r, r, i);
-        pivot -= factor[q][r] * factor[q][r];
-      }
-      factor[q][q] = sqrt(pivot);
-      whitener(q, q, i) = 1 / factor[q][q];
-    }
-  }
-
-  // Returns the largest squared norm of a line of the inverse, or NaN if a pivot was negative.
-  Vec invert_factor(Index i) const {
-    const Table& factor = scratch_;
-    Vec height = splat(1), largest{};
-    for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
-      const Vec inverse = whitener(q, q, i), ratio = widths_.height[q][i] * inverse;
-      Vec norm = inverse * inverse, unexplained = widths_.blur[q][i];
-      for (Index r = 0; r < q; ++r) {
-        Vec value{};
-        for (Index k = r; k < q; ++k) value -= factor[q][k] * whitener(k, r, i);
-        whitener(q, r, i) = value * inverse;
-        norm = fma(whitener(q, r, i), whitener(q, r, i), norm);
-        unexplained -= factor[q][r] * factor[q][r];
-      }
-      height *= ratio;
-      largest = at_least(norm, largest);
-      // The two forms are equal. The second cancels at long lengths, and the first at short ones.
-      gain_diagonal_[q][i] =
-          widths_.blur[q][i] < 0.5 ? unexplained * inverse * inverse : 1 - ratio * ratio;
-    }
-    height_[0][i] = height;
-    return largest;
-  }
+  Vec whitener(Index q, Index r, Index i) const { return whitening_.matrix(q, r, i); }
 
   Vec residual(Side side, Index m, Index q, Index i) const {
     const Vec scaling = widths_.inverse[q][i] * geometry_.dimensions[q].share(side);
@@ -198,7 +121,7 @@ class FullGaussian {
   }
 
   void whiten(Side side, Index i) const {
-    Vec* residuals = scratch_[dims_];
+    Vec* residuals = residuals_[0];
     for (Index m = 0; m < geometry_.points[side] && !geometry_.cancelled(); ++m) {
       for (Index q = 0; q < dims_; ++q) {
         residuals[q] = residual(side, m, q, i);
@@ -261,21 +184,21 @@ class FullGaussian {
         const Vec gradient = curvature * (0.5 * problem.scale) * (height * widths_.inverse[q][i]) *
                              widths_.inverse[r][i];
         const Index stride = problem.columns * problem.columns;
-        block_.scatter_add(i, gradient, problem.gradients.variance, entry(q, r), stride);
-        if (r < q) block_.scatter_add(i, gradient, problem.gradients.variance, entry(r, q), stride);
+        block_.scatter_add(i, gradient, problem.gradients.variance, geometry_.entry(q, r), stride);
+        if (r < q)
+          block_.scatter_add(i, gradient, problem.gradients.variance, geometry_.entry(r, q),
+                             stride);
       }
     }
   }
 
   // Every term shrinks as 1 / length², so a long length keeps its relative accuracy.
   void lengths_vjp(Index q, Index i, SharedGradients& shared) const {
-    Vec second_moment = unwhitened()[q] * whitener(q, q, i), later_precision{};
-    for (Index k = q + 1; k < dims_; ++k) {
+    Vec second_moment = unwhitened()[q] * whitener(q, q, i);
+    for (Index k = q + 1; k < dims_; ++k)
       second_moment = fma(unwhitened()[k], whitener(k, q, i), second_moment);
-      later_precision = fma(whitener(k, q, i), whitener(k, q, i), later_precision);
-    }
     const Vec height_sq = widths_.height[q][i] * widths_.height[q][i];
-    const Vec gain = gain_diagonal_[q][i] - height_sq * later_precision;
+    const Vec gain = whitening_.gain(q, i);
     const Vec dlog_length = height_[0][i] * (total_[0][i] * gain + height_sq * second_moment);
     for (const Side side : {kLeft, kRight})
       shared.log_length[side][q] += geometry_.dimensions[q].share(side) * dlog_length;
@@ -284,10 +207,9 @@ class FullGaussian {
   const Geometry& geometry_;
   const Index dims_;
   Block block_{};
+  Whitening whitening_;
   Widths widths_;
-  Table height_, whitener_, scratch_;
-  Table gain_diagonal_;  // 1 - (height / the factor's diagonal)², by dimension
-  SingularFactor singular_;
+  Table height_, residuals_;
   SideTables white_;
   Table weights_, total_, moments_;
   SideTables point_sums_;

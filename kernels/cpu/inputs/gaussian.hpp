@@ -54,24 +54,24 @@ class Gaussian : public GaussianValues {
             next_left[i] += weight[1][i];
       }
     });
-    if (!problem_.has_left()) return;  // the constant has no gaps
-    if (problem_.gradients.variance || problem_.wants_lengths()) sum_squared_gaps(strip);
-    if (problem_.wants_points()) gaps_vjp(strip, shared);
+    if (problem_.has_left()) pairs_vjp(strip, shared);  // The constant has no gaps.
   }
 
   void end_backward(SharedGradients& shared) {
-    for (Index i = 0; i < block_.vectors; ++i) {
-      Vec total{};
-      for (Index m = 0; m < geometry_.points[kLeft]; ++m) total += point_sums_[kLeft][m][i];
-      total_[0][i] = geometry_.symmetric ? 0.5 * total : total;  // each pair holds two points
-      shared.total += total_[0][i] * height_[0][i];
-    }
+    sum_over_pairs(geometry_, block_, point_sums_, 1, 0, total_[0]);
+    for (Index i = 0; i < block_.vectors; ++i) shared.total += total_[0][i] * height_[0][i];
     for (Index q = 0; q < geometry_.dims; ++q)
       dimension_vjp(geometry_, block_, widths_, q,
                     {total_[0], gap_sums_[q], height_[0], point_sums_, 1, 0}, shared);
   }
 
  protected:
+  // Adds the gradients of the gap term, from `pair_weights_`.
+  PSI_INLINE void pairs_vjp(const Strip& strip, SharedGradients& shared) const {
+    if (problem_.gradients.variance || problem_.wants_lengths()) sum_squared_gaps(strip);
+    if (problem_.wants_points()) gaps_vjp(strip, shared);
+  }
+
   PSI_INLINE void sum_squared_gaps(const Strip& strip) const {
     multiply<true>(strip.squared_gaps_by_dimension(), pair_weights_.part(0, strip.count),
                    block_.vectors, gap_sums_);

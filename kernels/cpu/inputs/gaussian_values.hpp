@@ -38,6 +38,7 @@ class GaussianValues {
       }
     }
     factorised_ = shares_variance || (problem_.has_left() && centre_rates());
+    if (problem_.is_covariance) return;  // That has factors of its own for each point.
     geometry_.for_each_side([&](Side side) { compute_exponents(side); });
   }
 
@@ -53,12 +54,13 @@ class GaussianValues {
 
  protected:
   // Calls use(j, first vector, values), with one group of rows for pair j and then for pair j + 1.
-  template <class Use>
+  // With kGapsOnly the values are 2^(rate·gap²) - 1.
+  template <bool kGapsOnly = false, class Use>
   PSI_INLINE void for_each_tile(const Strip& strip, Use&& use) const {
     if (factorised_)
-      visit_tiles<true>(strip, use);
+      visit_tiles<true, kGapsOnly>(strip, use);
     else
-      visit_tiles<false>(strip, use);
+      visit_tiles<false, kGapsOnly>(strip, use);
   }
 
   const Geometry& geometry_;
@@ -70,16 +72,18 @@ class GaussianValues {
 
  private:
   // Subtracts each dimension's middle rate from `rate_`, if a short series covers the differences.
+  // A covariance takes the rate nearest 0 instead, so that the two parts cannot cancel.
   bool centre_rates() {
+    const bool from_top = problem_.is_covariance;
     middle_rate_.clear();
     double bound = 0;
     for (Index q = 0; q < geometry_.dims; ++q) {
       const Interval rates(rate_[q], block_.vectors);
       const double gap = geometry_.dimensions[q].max_gap;
-      lanes(middle_rate_[0])[q] = rates.middle;
+      lanes(middle_rate_[0])[q] = from_top ? rates.top : rates.middle;
       bound += rates.radius * gap * gap;
     }
-    degree_ = series_degree(bound);
+    degree_ = series_degree(from_top ? 2 * bound : bound, from_top);
     if (degree_ > kMaxDegree) return false;
     for (Index q = 0; q < geometry_.dims; ++q)
       for (Index i = 0; i < block_.vectors; ++i) rate_[q][i] -= lanes(middle_rate_[0])[q];
@@ -115,6 +119,7 @@ class GaussianValues {
 
   using PairFactors = Vec[Strip::kCapacity / kLanes];
 
+  template <bool kMinusOne>
   void compute_pair_factors(const Strip& strip, PairFactors& factors) const {
     for (Index j = 0; j < strip.padded; ++j) {
       const Vec* gaps = strip.squared_gap_vectors(j);
@@ -123,16 +128,16 @@ class GaussianValues {
         exponent = fma(middle_rate_[0][i], gaps[i], exponent);
       lanes(factors)[j] = sum_lanes(exponent);
     }
-    exp2(factors);
+    exp2<kMinusOne>(factors);
   }
 
-  template <bool kFactorised, class Use>
+  template <bool kFactorised, bool kGapsOnly, class Use>
   PSI_INLINE void visit_tiles(const Strip& strip, Use&& use) const {
     const bool has_gaps = kFactorised ? degree_ > 0 : problem_.has_left();
     const Index dims = has_gaps ? geometry_.dims : 0, vectors = block_.vectors;
     const Table rates = rate_;
     PairFactors pair_factors = {};
-    if constexpr (kFactorised) compute_pair_factors(strip, pair_factors);
+    if constexpr (kFactorised) compute_pair_factors<kGapsOnly>(strip, pair_factors);
 
     const Matrix gaps = strip.squared_gaps_by_dimension();
 
@@ -146,7 +151,7 @@ class GaussianValues {
         Vec x[kTilePairs][kGroup];
         PSI_UNROLL for (int pair = 0; pair < kTilePairs; ++pair) {
           PSI_UNROLL for (int i = 0; i < kGroup; ++i) x[pair][i] =
-              kFactorised ? Vec{} : left[pair][group + i] + right[pair][group + i];
+              kFactorised || kGapsOnly ? Vec{} : left[pair][group + i] + right[pair][group + i];
         }
         for (Index q = 0; q < dims; ++q) {
           PSI_UNROLL for (int pair = 0; pair < kTilePairs; ++pair) {
@@ -159,13 +164,17 @@ class GaussianValues {
           Vec two[2 * kGroup];  // enough independent chains to hide the latency
           PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) two[i] = x[pair + i / kGroup][i % kGroup];
           if constexpr (kFactorised) {
-            short_exp2(two, degree_);
+            short_exp2<kGapsOnly>(two, degree_);
             PSI_UNROLL for (int i = 0; i < 2 * kGroup; ++i) {
               const Index j = pair + i / kGroup, at = group + i % kGroup;
-              two[i] *= left[j][at] * right[j][at] * lanes(pair_factors)[first + j];
+              const double factor = lanes(pair_factors)[first + j];
+              if constexpr (kGapsOnly)
+                two[i] = fma(two[i], splat(1 + factor), splat(factor));
+              else
+                two[i] *= left[j][at] * right[j][at] * factor;
             }
           } else {
-            exp2(two);
+            exp2<kGapsOnly>(two);
           }
           use(first + pair, group, two);
         }

@@ -1,6 +1,8 @@
 // A block of input rows with one row in each SIMD lane, and the widths that their variances give.
 #pragma once
 
+#include <optional>
+
 #include "layout/gradients.hpp"
 
 namespace psi {
@@ -87,7 +89,8 @@ struct Widths {
         height(workspace.table(geometry.dims, vectors)),
         blur(workspace.table(geometry.dims, vectors)) {}
 
-  void load(const Geometry& geometry, const Block& block) const {
+  // With a `side`, that side's own lengths take the place of the joint ones.
+  void load(const Geometry& geometry, const Block& block, std::optional<Side> side = {}) const {
     constexpr double kHuge = 1e300;  // stands in for infinity, and gives the same results
     const Problem& problem = geometry.problem;
     const Index columns = problem.columns;
@@ -97,7 +100,9 @@ struct Widths {
       block.gather(problem.mean + column, columns, mean[q]);
       block.gather(problem.variance + (full ? column * (columns + 1) : column),
                    full ? columns * columns : columns, blur[q]);
-      const Vec length = splat(geometry.dimensions[q].joint_length);
+      const Dimension& dimension = geometry.dimensions[q];
+      const Vec length =
+          splat(side ? std::min(dimension.length[*side], kHuge) : dimension.joint_length);
       for (Index i = 0; i < block.vectors; ++i) {
         // A covariance that is singular up to rounding may have a diagonal entry just below 0.
         const Vec variance = full ? at_least(blur[q][i], Vec{}) : blur[q][i];

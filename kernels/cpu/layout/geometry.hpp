@@ -73,6 +73,10 @@ class Geometry {
   const Vec* point(Side side, Index m) const { return inducing_[line(side, m)]; }
   Table packed(Side side) const { return inducing_.part(line(side, 0), points[side]); }
   double coordinate(Side side, Index m, Index q) const { return lanes(point(side, m))[q]; }
+  // The place of entry (q, r) in a row's full covariance.
+  Index entry(Index q, Index r) const {
+    return dimensions[q].column * problem.columns + dimensions[r].column;
+  }
   const Vec* gap_scales() const { return gap_scales_[0]; }
 
   // A symmetric pair visits one triangle and keeps one copy of what belongs to a side.

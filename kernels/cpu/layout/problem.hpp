@@ -29,6 +29,7 @@ struct Problem : PsiCall, Request {
         term{left_term, right_term},
         symmetric(parent.symmetric && left_term == right_term),
         mirrored(parent.symmetric && left_term != right_term),
+        is_covariance(parent.is_covariance),
         is_only_pair(parent.sides[kLeft].terms <= 1 && parent.sides[kRight].terms == 1) {
     for (const Side side : {kLeft, kRight}) {
       const PsiRbfSum& sum = parent.sides[side];
@@ -74,9 +75,10 @@ struct Problem : PsiCall, Request {
   Index term[2], points[2];
   const double *inducing[2], *lengths[2];
   double side_scale[2], scale;
-  bool symmetric;     // a term is paired with itself, so one triangle is enough
-  bool mirrored;      // two terms of one sum are paired, and stand for both orders
-  bool is_only_pair;  // no other pair of terms adds to the result
+  bool symmetric;      // a term is paired with itself, so one triangle is enough
+  bool mirrored;       // two terms of one sum are paired, and stand for both orders
+  bool is_covariance;  // E[k_left] E[k_right] is taken away from each row
+  bool is_only_pair;   // no other pair of terms adds to the result
 };
 
 // Calls visit(problem) for each pair of terms, until one gives another status than PSI_OK.

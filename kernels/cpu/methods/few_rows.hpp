@@ -10,7 +10,7 @@ class FewRows {
  public:
   static bool applies(const Problem& problem) {
     return problem.form == PSI_GAUSSIAN && problem.rows <= kLanes && !problem.block_rows &&
-           !problem.method;
+           !problem.method && !problem.is_covariance;
   }
 
   FewRows(const Geometry& geometry, Workspace& workspace)

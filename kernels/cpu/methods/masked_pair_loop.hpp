@@ -9,13 +9,16 @@
 namespace psi {
 
 // Lists for each sum the rows of a block that it includes, or their complement if that is shorter.
+// A complement is subtracted from the sum over all rows, which would lose digits if it were the
+// larger part of that. So it must also weigh less than the rows that the sum includes.
 class RowLists {
  public:
   RowLists(const Problem& problem, Workspace& workspace, Index vectors)
       : problem_(problem),
         scales_(workspace.table(1, vectors)),
         lists_(reinterpret_cast<List*>(workspace.doubles(problem.sums))),
-        capacity_(vectors * kLanes / 2 + 1),
+        balances_(workspace.doubles(problem.sums)),
+        capacity_(vectors * kLanes + 1),
         rows_(
             reinterpret_cast<int32_t*>(workspace.doubles(divide_up(problem.sums * capacity_, 2)))) {
   }
@@ -38,18 +41,25 @@ class RowLists {
     return listed * 4 <= problem.rows * problem.sums;
   }
 
-  void load(const Block& block) const {
+  // `heights` has the rough size of each row's values.
+  void load(const Block& block, const Vec* heights) const {
     const Index sums = problem_.sums;
     const double* weights = problem_.weights + block.first * sums;
     double* scales = lanes(scales_[0]);
     scales_.clear();
     std::fill_n(lists_, sums, List{});
+    std::fill_n(balances_, sums, 0.0);
     for (Index row = 0; row < block.rows; ++row) {
       const double* line = weights + row * sums;
       scales[row] = *std::max_element(line, line + sums);
-      for (Index k = 0; k < sums; ++k) lists_[k].size += line[k] == scales[row];
+      const double weight = scales[row] * lanes(heights)[row];
+      for (Index k = 0; k < sums; ++k) {
+        lists_[k].size += line[k] == scales[row];
+        balances_[k] += line[k] == scales[row] ? weight : -weight;
+      }
     }
-    for (Index k = 0; k < sums; ++k) lists_[k] = {0, 2 * lists_[k].size > block.rows};
+    for (Index k = 0; k < sums; ++k)
+      lists_[k] = {0, 2 * lists_[k].size > block.rows && balances_[k] >= 0};
     for (Index row = 0; row < block.rows; ++row) {
       for (Index k = 0; k < sums; ++k) {
         rows_[k * capacity_ + lists_[k].size] = int32_t(row);
@@ -75,6 +85,7 @@ class RowLists {
   const Problem& problem_;
   Table scales_;
   List* lists_;
+  double* balances_;  // by sum, the weight of its rows less that of the others
   Index capacity_;
   int32_t* rows_;
 };
@@ -86,7 +97,7 @@ class MaskedPairLoop {
 
  public:
   using Shape = Geometry;
-  static constexpr PsiMethod kMethod = PSI_PAIR_LOOP;
+  static constexpr PsiMethod kMethod = PSI_MASKED_PAIR_LOOP;
   // Each block reads or writes every sum, so there are few of them.
   static constexpr Index kBlockRows = 4 * Form::kBlockRows, kMinBlocks = 2;
 
@@ -130,7 +141,7 @@ class MaskedPairLoop {
 
     void run(const Block& block, double* gradients_partial, double* values_partial) {
       form_.load(block);
-      lists_.load(block);
+      lists_.load(block, form_.height());
       local_ = {0, block.rows, block.vectors};
       values_.clear();
       for (Index i = 0; i < block.vectors; ++i)

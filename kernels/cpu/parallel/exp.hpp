@@ -12,8 +12,9 @@ namespace psi {
 constexpr double kHalfLog2e = -0.7213475204444817;
 
 // x <- 2^x for x <= 0, within 2 ulp. Gives 0 on underflow and passes NaN through.
+// With kMinusOne it gives 2^x - 1, which keeps its relative accuracy near 0, for x < 1023.
 #if PSI_HAS_LOOK_UP
-template <int kCount>
+template <bool kMinusOne = false, int kCount>
 PSI_INLINE void exp2(Vec (&x)[kCount]) {
   // The table holds bits(2^(j / 16)) - bits(1 + j / 16). The shift below adds the latter back.
   const Bits table[] = {
@@ -39,10 +40,11 @@ PSI_INLINE void exp2(Vec (&x)[kCount]) {
   PSI_UNROLL for (int term = 1; term < 6; ++term) {
     PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] = fma(x[i], fraction[i], splat(kSeries[term]));
   }
-  PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] = fma(x[i] * fraction[i], power[i], power[i]);
+  PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] =
+      fma(x[i] * fraction[i], power[i], kMinusOne ? power[i] - 1 : power[i]);
 }
 #else
-template <int kCount>
+template <bool kMinusOne = false, int kCount>
 PSI_INLINE void exp2(Vec (&x)[kCount]) {
   // Chebyshev fit of (2^r - 1) / r on [-1/2, 1/2], highest power first.
   constexpr double kSeries[] = {
@@ -59,10 +61,12 @@ PSI_INLINE void exp2(Vec (&x)[kCount]) {
     whole_power[i] = (Vec)((Bits)rounded << 52);
     x[i] = splat(kSeries[0]);
   }
-  PSI_UNROLL for (int term = 1; term < 12; ++term) {
+  PSI_UNROLL for (int term = 1; term < 12 - kMinusOne; ++term) {
     PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] = fma(x[i], fraction[i], splat(kSeries[term]));
   }
-  PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] *= whole_power[i];
+  PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] =
+      kMinusOne ? fma(x[i] * fraction[i], whole_power[i], whole_power[i] - 1)
+                : x[i] * whole_power[i];
 }
 #endif
 
@@ -78,21 +82,23 @@ constexpr auto kTaylor = [] {
 }();
 
 // Returns the degree that gives full precision for |x| <= bound, or kMaxDegree + 1 if none does.
-inline int series_degree(double bound) {
+// The series of 2^x - 1 must be accurate relative to its first term, so it is longer.
+inline int series_degree(double bound, bool minus_one = false) {
+  const double allowed = minus_one ? 0x1p-53 * bound * kLn2 : 0x1p-55;
   int degree = 0;
-  for (double next = bound * kLn2; degree <= kMaxDegree && !(next <= 0x1p-55);)
+  for (double next = bound * kLn2; degree <= kMaxDegree && !(next <= allowed && next < 1);)
     next *= bound * kLn2 / (++degree + 1);
   return degree;
 }
 
-template <int kCount>
+template <bool kMinusOne = false, int kCount>
 PSI_INLINE void short_exp2(Vec (&x)[kCount], int degree) {
   Vec sums[kCount];
   PSI_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = splat(kTaylor[degree]);
-  for (int term = degree - 1; term >= 0; --term) {
+  for (int term = degree - 1; term >= kMinusOne; --term) {
     PSI_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = fma(sums[i], x[i], splat(kTaylor[term]));
   }
-  PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] = sums[i];
+  PSI_UNROLL for (int i = 0; i < kCount; ++i) x[i] = kMinusOne ? sums[i] * x[i] : sums[i];
 }
 
 // The smallest interval that holds all lanes of some vectors. Its radius is NaN if any lane is.
@@ -106,11 +112,12 @@ struct Interval {
     }
     const double low = *std::min_element(lanes(&lowest), lanes(&lowest) + kLanes);
     const double high = *std::max_element(lanes(&highest), lanes(&highest) + kLanes);
+    top = high;
     middle = (low + high) / 2;
     radius = (high - low) / 2 + 0 * sum_lanes(total);
   }
 
-  double middle, radius;
+  double top, middle, radius;
 };
 
 }  // namespace psi
