@@ -249,10 +249,14 @@ def symmetric_where_close(covariance: Any, xp: Any = np) -> Any:
         return xp.where(abs(covariance - mirrored) <= room, middle, covariance)
 
 
-def allowances(dtype: np.dtype[Any]) -> tuple[float, float, float]:
-    """For covariances of that type: the rounding, that for single values, and the residue."""
+def allowances(dtype: np.dtype[Any]) -> dict[str, float]:
+    """The tolerances of `_first_fault` for covariances of that type, for a GPU to apply."""
     rounding = _SINGLE_ROUNDING if dtype == np.float32 else _ROUNDING
-    return rounding, _SINGLE_ROUNDING, _RESIDUE[rounding]
+    return {
+        "rounding": rounding,
+        "single_rounding": _SINGLE_ROUNDING,
+        "residue": _RESIDUE[rounding],
+    }
 
 
 def require_covariances(stack: Array, rounding: float, first_row: int | None) -> None:

@@ -91,6 +91,12 @@ def test_the_models_keep_their_libraries_and_their_insides_to_themselves():
     assert used == {"psistats.models.embedding", "psistats.models.load"}
 
 
+def test_only_the_cuda_backend_knows_cuda():
+    for own, name in imports_within("psistats"):
+        if own[:2] != ("backends", "cuda"):
+            assert not name.startswith("psistats.backends.cuda"), f"{own} imports {name}"
+
+
 def test_import_and_a_small_call_need_only_numpy_and_xxhash():
     script = """
 import sys, numpy, xxhash

@@ -7,7 +7,7 @@ import functools
 import importlib
 import importlib.metadata
 import os
-from typing import Any
+from typing import cast
 
 from psistats.backends.base import (
     Backend,
@@ -19,6 +19,7 @@ from psistats.backends.base import (
     Settings,
 )
 from psistats.backends.batch import Batch, Expectation, RbfSum
+from psistats.backends.device import GpuBackend
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.rows import Form, Rows
 
@@ -80,7 +81,7 @@ def load(name: str) -> Backend:
     return _started[name]
 
 
-def load_gpu(device: int | None) -> Backend:
+def load_gpu(device: int | None) -> GpuBackend:
     """The first GPU backend that works on that device. Raises `BackendError` if none does."""
     backend, obstacles = _search_gpus(device, Form.GAUSSIAN)
     if backend is None:
@@ -88,12 +89,12 @@ def load_gpu(device: int | None) -> Backend:
     return backend
 
 
-def find_gpu(device: int | None, form: Form) -> Backend | None:
-    """Like `load_gpu`, but gives None, also if only that form of inputs fails."""
+def find_gpu(device: int | None, form: Form) -> GpuBackend | None:
+    """The first GPU backend that works on that device for that form of inputs, or None."""
     return _search_gpus(device, form)[0]
 
 
-def _search_gpus(device: int | None, form: Form) -> tuple[Backend | None, list[str]]:
+def _search_gpus(device: int | None, form: Form) -> tuple[GpuBackend | None, list[str]]:
     """A failure is warned of once, and only a busy GPU is tried again."""
     obstacles = []
     for name in GPU_NAMES:
@@ -101,8 +102,8 @@ def _search_gpus(device: int | None, form: Form) -> tuple[Backend | None, list[s
         known, reason = _passed_over.get(key, (None, ""))
         if known in (None, BusyGpuError):
             try:
-                backend: Any = load(name)
-                backend.gpu(device, form)
+                backend = cast(GpuBackend, load(name))
+                backend.device(device, form)
                 return backend, []
             except BackendError as error:
                 is_new = (type(error), str(error)) not in _passed_over.values()

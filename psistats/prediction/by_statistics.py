@@ -31,6 +31,7 @@ from psistats.program.arguments import (
     SUMS,
     Arguments,
     Outputs,
+    Results,
     Statistics,
 )
 from psistats.program.loop import Consumer
@@ -120,8 +121,8 @@ def _add_between(
 ) -> None:
     (left, down), (right, across) = first, second
 
-    def take(block: slice, results: list[Any]) -> None:
-        products = left.weights.T @ results[2] @ right.weights
+    def take(block: slice, results: Results) -> None:
+        products = left.weights.T @ results.statistics.psi2 @ right.weights
         products -= found.mean[block, down, None] * found.mean[block, None, across]
         found.nonlinear[block, down, across] = products
         found.nonlinear[block, across, down] = products.swapaxes(1, 2)
@@ -137,8 +138,8 @@ def _add_own(
     weights, points, outputs = process.weights, process.points, process.outputs
     flat, between = process.inverses.reshape(process.matrices, -1).T, found.nonlinear.ndim == 3
 
-    def take(block: slice, statistics: list[Any]) -> None:
-        psi0, psi1, psi2 = statistics
+    def take(block: slice, results: Results) -> None:
+        psi0, psi1, psi2 = results.statistics.psi0, results.statistics.psi1, results.statistics.psi2
         found.mean[block, span], found.prior[block, span] = psi1[:, 0] @ weights, psi0[:, None]
         explained = psi2.reshape(len(psi0), -1) @ flat
         found.own[block, span] = psi0[:, None] - explained[:, process.matrix_of]

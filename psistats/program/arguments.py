@@ -1,17 +1,21 @@
 """What a program is given and what it returns, and the checks on what users pass."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from psistats import foreign
 from psistats.arrays import Array, as_array, as_points, as_shaped, require
 from psistats.arrays.labels import names_of, require_columns_in_step
 from psistats.covariances.base import Kernel, Spec
 from psistats.errors import type_name
-from psistats.inputs import Inputs, read_inputs
+from psistats.inputs import Inputs, names_of_inputs, read_inputs
 from psistats.results import Layout, layout_of
 from psistats.rows import Rows
 
 ROWS, SUMS = "rows", "sums"
+_BY_ROW = (*Rows._fields, "psi1_weights", "psi2_weights")  # the arguments that have N rows
 
 
 class Outputs(NamedTuple):
@@ -35,7 +39,7 @@ class Statistics(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """For the arrays of `Arguments`, with None for each that was not wanted."""
+    """The gradients for the arrays of `Arguments`, with None for each that was not wanted."""
 
     theta: Any = None
     Z: Any = None
@@ -46,15 +50,32 @@ class Gradients(NamedTuple):
     psi1_weights: Any = None
     psi2_weights: Any = None
 
-    @classmethod
-    def split(cls, results: list[Any]) -> tuple["Gradients", Statistics]:
-        """A backward pass's results as gradients, and the statistics that a single pass adds."""
-        return cls._make(results[: len(cls._fields)]), Statistics(*results[len(cls._fields) :])
 
-
-USUAL_GRADIENTS = frozenset(Gradients._fields[:-2])
+USUAL_GRADIENTS = frozenset(Gradients._fields) - {"psi1_weights", "psi2_weights"}
 ROW_GRADIENTS = frozenset(Rows._fields)
-STATISTICS = "statistics"  # if it is among what is wanted, they follow the gradients
+STATISTICS = "statistics"  # Among the wanted gradients, this asks for the statistics as well.
+
+
+class Results(NamedTuple):
+    """What a pass computes, for all rows or for one block."""
+
+    gradients: Gradients
+    statistics: Statistics
+
+    @classmethod
+    def of(cls, arrays: list[Any], is_backward: bool) -> "Results":
+        """Names the list that a tape returns, in which any gradients come first."""
+        count = len(Gradients._fields) if is_backward else 0
+        return cls(Gradients(*arrays[:count]), Statistics(*arrays[count:]))
+
+    def map(self, function: Callable[[str, Any], Any]) -> "Results":
+        """Replaces each array with ``function(name, array)``."""
+
+        def mapped(part: Any) -> Any:
+            arrays = part._asdict().items()
+            return part._make(None if each is None else function(key, each) for key, each in arrays)
+
+        return Results(mapped(self.gradients), mapped(self.statistics))
 
 
 class Arguments(NamedTuple):
@@ -73,25 +94,31 @@ class Arguments(NamedTuple):
 
     @classmethod
     def of(
-        cls, kernel: Kernel, Z: Array, rows: Rows, *weights: Any, other_Z: Any = None
+        cls,
+        kernel: Kernel,
+        Z: Array,
+        rows: Rows,
+        psi1_weights: Any = None,
+        psi2_weights: Any = None,
+        other_Z: Any = None,
     ) -> "Arguments":
-        rest: Any = *kernel.flatten(Z.shape[1]), Z, other_Z, *rows, *weights
-        return cls(kernel, *rest)
+        spec, theta = kernel.flatten(Z.shape[1])
+        return cls._make((kernel, spec, theta, Z, other_Z, *rows, psi1_weights, psi2_weights))
 
     @property
     def rows(self) -> Rows:
         return Rows(self.mean, self.variance, self.probability)
 
     def cut(self, block: Any) -> "Arguments":
-        """With some of the rows."""
-        by_row = [None if array is None else array[block] for array in self[5:]]
-        return Arguments._make([*self[:5], *by_row])
+        """The same call for some of the rows."""
+        by_row = ((name, getattr(self, name)) for name in _BY_ROW)
+        return self._replace(**{name: array[block] for name, array in by_row if array is not None})
 
 
 def read_kernel(
     kern: Any, columns: int, are_cut: bool = True, name: str = "kern"
 ) -> tuple[Kernel, Layout]:
-    """One of our kernels or another library's, and how that library lays its results out.
+    """Returns ``kern`` as one of our kernels, and how its own library lays results out.
 
     ``are_cut`` says that the columns come already cut to a GPy kernel's active dimensions.
     """
@@ -105,21 +132,20 @@ def read_kernel(
 def read_side(
     name: str, kern: Any, Z: Any, q: Any, columns: int, are_cut: bool = True
 ) -> tuple[Kernel, Layout, Array]:
-    """A kernel and its points. With a GPy object among them no value is refused, only shapes."""
+    """Checks a kernel and its inducing points. With GPy's objects only shapes are checked."""
     points = as_points(name, Z, "M", columns, True)
     if len(points) == 0:
         raise ValueError(f"{name} has shape {points.shape}; expected (M, Q) with M >= 1")
     kernel, layout = read_kernel(kern, columns, are_cut)
-    if isinstance(q, Inputs):
-        if q._names:
-            require_columns_in_step(name, names_of(Z), "q", q._names)
-        if kernel is kern:
-            require(name, points, "finite")
+    if type(Z) is not np.ndarray and (names := names_of_inputs(q)):
+        require_columns_in_step(name, names_of(Z), "q", names)
+    if kernel is kern and isinstance(q, Inputs):
+        require(name, points, "finite")
     return kernel, layout, points
 
 
 def read_weights(weights: Any, count: int) -> Array:
-    """(N, 1)."""
+    """Checks weights (N,), and returns them as one column (N, 1)."""
     array = as_shaped("weights", weights, True, N=(count,))
     require("weights", array, "finite")
     return array[:, None]
@@ -127,13 +153,11 @@ def read_weights(weights: Any, count: int) -> Array:
 
 def read_arguments(kern: Any, Z: Any, q: Any, weights: Any = None) -> tuple[Arguments, Layout]:
     """Check the arguments of a call with one kernel."""
-    mean, variance, probability = read_inputs(q, True)
-    count, columns = mean.shape
+    rows = read_inputs(q, True)
+    count, columns = rows.mean.shape
     kernel, layout, points = read_side("Z", kern, Z, q, columns)
-    spec, theta = kernel.flatten(columns)
-    by_row = None if weights is None else read_weights(weights, count)
-    fields = kernel, spec, theta, points, None, mean, variance, probability, None, by_row
-    return Arguments._make(fields), layout
+    psi2_weights = None if weights is None else read_weights(weights, count)
+    return Arguments.of(kernel, points, rows, psi2_weights=psi2_weights), layout
 
 
 def read_upstream(

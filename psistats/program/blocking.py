@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from psistats.backends import Footprint
-from psistats.backends.cuda.gpu import SUM_BYTES
 from psistats.program.arguments import Arguments
 from psistats.program.dispatch import Dispatch
 from psistats.program.formulas import Formulas
 from psistats.program.tape import Demand
-from psistats.system.memory import OVERHEAD, Budget
+from psistats.system.memory import DEVICE_OVERHEAD, OVERHEAD, Budget
 
 
 class Blocking(NamedTuple):
@@ -22,29 +21,30 @@ def fit_blocks(
     demand: Demand, formulas: Formulas, arguments: Arguments, dispatch: Dispatch, on_device: bool
 ) -> Blocking:
     """The largest blocks within the limit, if there is one. Raises if none will do."""
-    count, (backend, settings, _) = len(arguments.mean), dispatch
+    count, settings = len(arguments.mean), dispatch.settings
     limit = settings.memory_limit
 
     def arrange(rows: int) -> Blocking:
-        own = demand.bytes(rows, count) + (SUM_BYTES if on_device else OVERHEAD)
+        own = demand.bytes(rows, count) + (DEVICE_OVERHEAD if on_device else OVERHEAD)
         batches = formulas.batches(arguments.cut(slice(rows)))
-        left = settings._replace(memory_limit=limit and max(1, limit - own))
+        rest = settings._replace(memory_limit=limit and max(1, limit - own))
         theirs = Footprint.largest(
-            backend.footprint_many(*batch, backward, left)
-            for batch in batches
+            dispatch.backend.footprint_many(batch, arrays, backward, rest)
+            for batch, arrays in batches
             for backward in (False, True)
         )
         least = own + max(theirs.least_host_bytes, theirs.least_device_bytes)
-        return Blocking(rows, dispatch._replace(settings=left), theirs.plus(own, on_device), least)
+        return Blocking(rows, dispatch._replace(settings=rest), theirs.plus(own, on_device), least)
 
     best = arrange(demand.default_rows(count))
     smallest = min(best, arrange(1), key=lambda blocking: blocking.least)
     Budget(limit).require(smallest.least)
     # Half of what is spare is left to the backend.
-    room = demand.bytes(smallest.rows, count) + ((limit or 0) - smallest.least) // 2
-    while limit and (best.least > limit or demand.bytes(best.rows, count) > room):
+    own_share = demand.bytes(smallest.rows, count) + ((limit or 0) - smallest.least) // 2
+    while limit and (best.least > limit or demand.bytes(best.rows, count) > own_share):
         best = arrange((best.rows + 1) // 2)
-    fields = {
-        name: getattr(smallest.footprint, name) for name in Footprint._fields if "least" in name
-    }
-    return best._replace(footprint=best.footprint._replace(**fields))
+    footprint = best.footprint._replace(
+        least_host_bytes=smallest.footprint.least_host_bytes,
+        least_device_bytes=smallest.footprint.least_device_bytes,
+    )
+    return best._replace(footprint=footprint)

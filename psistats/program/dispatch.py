@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, cast
 
 from psistats import backends
 from psistats.backends import Backend, Settings
+from psistats.backends.device import Device, GpuBackend
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.expectations.rules import RuleSize
 from psistats.program.arguments import SUMS
@@ -18,7 +20,9 @@ _LEAST_GPU_WORK = 1e9  # N M² Q for which "auto" looks for a GPU, which takes s
 _CORE_RATE = 30e9
 
 # The tuner's choices by call signature: "backend" and fields of Settings. Only `tune` sets this.
-tuned: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("psistats_tuned")
+tuned: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar(
+    "psistats_tuned", default=MappingProxyType({})
+)
 
 
 class Options(NamedTuple):
@@ -34,7 +38,11 @@ class Options(NamedTuple):
 class Dispatch(NamedTuple):
     backend: Backend
     settings: Settings
-    reason: str  # for the backend
+    reason: str  # why this backend was chosen
+
+    def device(self) -> Device:
+        """The GPU to run on. The backend must be one that uses a GPU."""
+        return cast(GpuBackend, self.backend).device(self.settings.device)
 
 
 def choose(
@@ -45,19 +53,18 @@ def choose(
     devices: tuple[Any, ...],
     choices: Mapping[str, Any],
 ) -> Dispatch:
-    """For ``count`` rows, the ``devices`` that arguments are on, and the tuner's ``choices``."""
-    name, settings, _, direct, gpu_only = options
+    """``devices`` are the GPUs that the arguments are on, and ``choices`` are the tuner's."""
+    name, settings = options.backend, options.settings
     if devices:
         settings = settings._replace(device=_common_device(devices, settings.device))
-    needs_gpu, reason = bool(devices) or direct or gpu_only, "it was named"
+    needs_gpu, reason = bool(devices) or options.direct or options.gpu_only, "it was named"
     choice = choices and choices.get(structure.signature(count))
     if choice and _applies(choice["backend"], name, needs_gpu, settings.device):
         name, reason = choice["backend"], "the tuner chose it" if name == "auto" else reason
-        unset = (
-            key for key in Settings._fields if key in choice and getattr(settings, key) is None
-        )
-        settings = settings._replace(**{key: choice[key] for key in unset})
+        unset = [key for key, value in settings._asdict().items() if value is None]
+        settings = settings._replace(**{key: choice[key] for key in unset if key in choice})
 
+    backend: Backend
     if name == "auto" and needs_gpu:
         backend, reason = backends.load_gpu(settings.device), "it is the first that works on a GPU"
     elif name == "auto":
@@ -108,12 +115,12 @@ def _automatic(
     return _host_backend()
 
 
-def _faster(backend: Any, settings: Settings) -> tuple[Backend, str]:
-    """That GPU backend or the host. Most consumer cards run float64 at 1/64 of their speed."""
+def _faster(backend: GpuBackend, settings: Settings) -> tuple[Backend, str]:
+    """Chooses between that GPU and the host. Most consumer cards run float64 at 1/64 speed."""
     host, cores = _host_backend()[0], settings.threads or default_threads()
     if host.name != "cpu":
         return backend, "the problem is large enough for a GPU"
-    worth = backend.gpu(settings.device).driver.float64_rate / _CORE_RATE
+    worth = backend.device(settings.device).float64_rate / _CORE_RATE
     balance = f"the GPU's float64 speed is that of {worth:.1f} cores, and the host gives {cores}"
     return (backend, f"the problem is large, {balance}") if worth > cores else (host, balance)
 

@@ -1,8 +1,7 @@
 """The statistics of one structure as expressions, and the tapes that compute them."""
 
 import functools
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -31,7 +30,7 @@ from psistats.program.tape import Demand, Tape
 from psistats.rows import Form, form_of
 from psistats.system.memory import BLOCK_BYTES
 
-_FEW_PRODUCTS = 2**17  # of N M Q
+_FEW_PRODUCTS = 2**17  # Up to this N M Q, BLAS starts no threads.
 _MOST_MIXED_TERMS = 256
 
 
@@ -49,15 +48,22 @@ class Structure(NamedTuple):
 
     @classmethod
     def of(cls, arguments: Arguments, outputs: Outputs) -> "Structure":
-        _, spec, theta, Z, other_Z, _, variance, probability, psi1_weights, psi2_weights = arguments
-        others = None if other_Z is None else len(other_Z)
-        psi1_sums = None if psi1_weights is None else psi1_weights.shape[1]
-        psi2_sums = None if psi2_weights is None else psi2_weights.shape[1]
-        form = form_of(variance, probability)
-        return cls._make((spec, outputs, form, len(theta), Z.shape, others, psi1_sums, psi2_sums))
+        other_Z, first, second = arguments.other_Z, arguments.psi1_weights, arguments.psi2_weights
+        return cls._make(
+            (
+                arguments.spec,
+                outputs,
+                form_of(arguments.variance, arguments.probability),
+                len(arguments.theta),
+                arguments.Z.shape,
+                None if other_Z is None else len(other_Z),
+                None if first is None else first.shape[1],
+                None if second is None else second.shape[1],
+            )
+        )
 
     def signature(self, count: int) -> str:
-        """What decides the speed. Tuning files are keyed on this text."""
+        """Describes all that decides a call's speed. Tuning files are keyed on this text."""
         points = f"{self.Z[0]}x{self.other_points}" if self.other_points else self.Z[0]
         sizes = f"N={count} M={points} Q={self.Z[1]}"
         sums = f" sums={self.psi2_sums}" if (self.psi2_sums or 1) > 1 else ""
@@ -66,7 +72,7 @@ class Structure(NamedTuple):
 
 
 class Formulas:
-    """Closed forms where the kernel or a mixture close to it has them, and otherwise quadrature.
+    """Uses closed forms if the kernel or a mixture close to it has them, and otherwise quadrature.
 
     A tape is given the `Arguments` and the `Dispatch`. A backward tape is then given the upstream
     `Statistics`, and last any values that a forward tape kept for it.
@@ -82,15 +88,23 @@ class Formulas:
         def given(*shape: Any) -> Any:
             return None if None in shape else Node(graph, shape)
 
-        covariance = [columns] * (structure.form == Form.FULL_GAUSSIAN)
-        probability = given(N, columns) if structure.form == Form.SPIKE_AND_SLAB else None
-        self._rows = InputNodes(graph.rows, given(N, columns, *covariance), probability)
-        self._given: list[Any] = [given(), given(), given(structure.parameters)]
-        self._given += given(points, columns), given(structure.other_points, columns), *self._rows
-        self._given += given(N, structure.psi1_sums), given(N, structure.psi2_sums), given()
-        self._nodes: Any = SimpleNamespace(
-            **dict(zip(Arguments._fields, self._given, strict=False))
+        is_full = structure.form == Form.FULL_GAUSSIAN
+        # In the place of each argument stands the node for it.
+        nodes = Arguments(
+            kernel=given(),
+            spec=given(),
+            theta=given(structure.parameters),
+            Z=given(points, columns),
+            other_Z=given(structure.other_points, columns),
+            mean=cast(Any, graph.rows),
+            variance=given(N, columns, columns) if is_full else given(N, columns),
+            probability=given(N, columns) if structure.form == Form.SPIKE_AND_SLAB else None,
+            psi1_weights=given(N, structure.psi1_sums),
+            psi2_weights=given(N, structure.psi2_sums),
         )
+        self._nodes, self._dispatch = cast(Any, nodes), given()
+        self._rows = InputNodes(graph.rows, self._nodes.variance, self._nodes.probability)
+        self._given = [*self._nodes, self._dispatch]
         if structure.outputs.certain:
             self._rows = self._rows._replace(variance=graph.constant([0]).broadcast(N, columns))
         self.method, self.warning, self.nodes = "closed form", "", 0
@@ -120,11 +134,10 @@ class Formulas:
         usual = self.backward(USUAL_GRADIENTS, False)
         self.kept = [item for item in usual.items if item in self.forward(False).items]
         self.demand = Demand.of(self.forward(False), usual)
-        # So few rows are one block of small results, for which BLAS starts no threads.
-        few = min(_FEW_PRODUCTS // (points * columns), BLOCK_BYTES // self.demand.in_blocks.per_row)
-        self.few_rows = min(few, self.demand.most_rows) * (
-            self.demand.in_blocks.fixed < BLOCK_BYTES
-        )
+        # Up to `few_rows`, a call is one block with small results, and needs no plan.
+        memory = self.demand.in_blocks
+        few = min(_FEW_PRODUCTS // (points * columns), BLOCK_BYTES // memory.per_row)
+        self.few_rows = min(few, self.demand.most_rows) if memory.fixed < BLOCK_BYTES else 0
         self.kept_memory = memory_of(*(node.shape for node in self.kept))
 
     def _forward(self, keep: bool) -> Tape:
@@ -133,35 +146,37 @@ class Formulas:
 
     def _backward(self, wanted: frozenset[str], has_kept: bool) -> Tape:
         if STATISTICS in wanted:
-            fused = self._fused
-            return Tape([*fused._given, *fused._upstream], fused._vjps(wanted) + fused._values)
+            return self._fused.single_pass(wanted)
         kept = self.kept if has_kept else ()
         return Tape([*self._given, *self._upstream, *kept], self._vjps(wanted))
 
+    def single_pass(self, wanted: frozenset[str]) -> Tape:
+        return Tape([*self._given, *self._upstream], self._vjps(wanted) + self._values)
+
     @functools.cached_property
     def _fused(self) -> "Formulas":
-        """A twin whose backends give values and gradients in one pass, wherever they can."""
+        """A copy that asks the backend for values and gradients in one call, wherever it can."""
         twin = self._twin()
         for primitive in twin.primitives:
             primitive.fuse()
         return twin
 
     def batches(self, arguments: Arguments) -> list[tuple[Batch, list[Any]]]:
-        """What the backend would be given, as far as its plans need it."""
+        """The batches that the backend would be given, in enough detail to plan them."""
         nodes, tape = self._kernel_side
-        # Points on a device are not fetched for this.
-        Zs = [np.zeros(Z.shape) if isinstance(Z, DeviceArray) else Z for Z in arguments[3:5]]
+        for name in "Z", "other_Z":  # Points on a device are not fetched just for a plan.
+            if isinstance(Z := getattr(arguments, name), DeviceArray):
+                arguments = arguments._replace(**{name: cast(Any, np.zeros(Z.shape))})
         with np.errstate(all="ignore"):
-            values = tape.on_host(*arguments[:3], *Zs, *arguments[5:], None)
+            values = tape.on_host(*arguments, None)
         known = dict(zip(nodes, values, strict=True))
         return [primitive.outline(arguments.rows, known) for primitive in self.primitives]
 
     @functools.cached_property
     def _kernel_side(self) -> tuple[list[Node], Tape]:
-        """The primitives' scales, lengths and points."""
-        nodes = [
-            node for each in self.primitives for node in each.inputs[1:] if N not in node.shape
-        ]
+        """The nodes of the primitives' scales, lengthscales and points, and a tape for them."""
+        inputs = (node for each in self.primitives for node in each.inputs)
+        nodes = [node for node in inputs if node is not self._dispatch and N not in node.shape]
         return nodes, Tape(self._given, nodes)
 
     def _vjps(self, wanted: frozenset[str]) -> list[Any]:
@@ -183,11 +198,11 @@ class Formulas:
         return first, Reduction(nodes.psi2_weights, outputs.psi2 == ROWS)
 
     def _by_mixtures(self, rule: RuleSize) -> Statistics:
-        """The tightening of the tolerance is our own wish, so it yields to the limits on terms."""
+        """A tightened tolerance is not the user's, so it is relaxed if it needs too many terms."""
         spec, outputs = self._structure.spec, self._structure.outputs
         mixture = Mixture(spec, rule.tolerance, rule.tightening)
         names = " and ".join(dict.fromkeys(name for name, _ in mixture.counts))
-        if rule.nodes or rule.degree or outputs.certain:  # at certain inputs that is exact
+        if rule.nodes or rule.degree or outputs.certain:  # At certain inputs quadrature is exact.
             raise NoClosedFormError(names)
         coarser = (Mixture(spec, rule.tolerance, less) for less in reversed(range(rule.tightening)))
         while (values := self._of_mixture(mixture)) is None:
@@ -206,7 +221,7 @@ class Formulas:
         return values
 
     def _of_mixture(self, mixture: Mixture) -> Statistics | None:
-        """None if the mixture has so many terms that quadrature is the cheaper."""
+        """Returns None if the mixture has so many terms that quadrature is cheaper."""
         theta = self._nodes.theta
         mixed = theta.apply(
             (mixture.size,),
@@ -217,17 +232,17 @@ class Formulas:
             if max(map(len, self._terms(mixture.spec))) > _MOST_MIXED_TERMS:
                 return None
             return self._in_closed_form(mixture.spec, mixed)
-        except ValueError:  # which is how the limits on terms and on their pairs refuse
+        except ValueError:  # There are too many terms, or too many pairs of them.
             return None
 
     def _terms(self, spec: Spec) -> list[tuple[Term, ...]]:
-        """Those of the kernel, or of each side of a cross term."""
+        """The terms of the kernel, or of each side of a cross term."""
         sides = spec.parts if self._nodes.other_Z else [spec]
         return [terms_of(side, self._structure.form != Form.FULL_GAUSSIAN) for side in sides]
 
     def _in_closed_form(self, spec: Spec, theta: Node) -> Statistics:
         outputs, nodes, terms = self._structure.outputs, self._nodes, self._terms(spec)
-        closed = ClosedForm(self._given[-1], theta, self._rows)
+        closed = ClosedForm(self._dispatch, theta, self._rows)
         Zs, (of_psi1, of_psi2) = (nodes.Z, nodes.other_Z or nodes.Z), self._reductions()
         return Statistics(
             closed.diagonal(spec) if outputs.psi0 else None,
@@ -236,9 +251,11 @@ class Formulas:
         )
 
     def _by_quadrature(self, rule: RuleSize, reason: str) -> Statistics:
-        (spec, outputs, form, *_), nodes = self._structure, self._nodes
+        spec, outputs, nodes = self._structure.spec, self._structure.outputs, self._nodes
         Zs, size = list(filter(None, (nodes.Z, nodes.other_Z))), None if outputs.certain else rule
-        rows = Quadrature(nodes.kernel, nodes.theta, Zs, self._rows, spec, form, size)
+        rows = Quadrature(
+            nodes.kernel, nodes.theta, Zs, self._rows, spec, self._structure.form, size
+        )
         (of_psi1, of_psi2), psi2 = self._reductions(), None
         if outputs.psi2 and outputs.certain:
             values = rows.statistic(PSI1).reshape(N, nodes.Z.shape[0])

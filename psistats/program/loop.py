@@ -1,11 +1,11 @@
-"""The one loop over blocks of rows."""
+"""Runs a tape for each block of rows, and joins the results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from psistats.backends import array_functions
 from psistats.expectations.graph import N, with_rows
-from psistats.program.arguments import Arguments, Statistics
+from psistats.program.arguments import Arguments, Results, Statistics
 from psistats.program.dispatch import Dispatch
 from psistats.program.formulas import Formulas
 from psistats.program.tape import Tape
@@ -18,7 +18,7 @@ class Saved(NamedTuple):
 
     formulas: Formulas
     rows: int  # in a block
-    blocks: list[list[Any]]
+    blocks: list[list[Any]]  # for each block, the values of `Formulas.kept`
 
     @property
     def nbytes(self) -> int:
@@ -28,16 +28,12 @@ class Saved(NamedTuple):
 class Consumer(NamedTuple):
     """Takes each block's results in turn, so that those for all rows never exist at once."""
 
-    take: Callable[[slice, list[Any]], None]
-    memory: Memory  # its own, which counts against the limit
-
-    def after(self, move: Callable[[Any], Any]) -> "Consumer":
-        """The same consumer, which is given ``move`` of each result."""
-        return self._replace(take=lambda block, results: self.take(block, [*map(move, results)]))
+    take: Callable[[slice, Results], None]
+    memory: Memory  # what the consumer itself needs, which counts against the limit
 
 
 class Loop(NamedTuple):
-    """A tape, run for each block of rows. What is summed over rows is summed over blocks."""
+    """One pass over all rows. It is a backward pass if `run` is given upstream gradients."""
 
     tape: Tape
     dispatch: Dispatch
@@ -45,41 +41,40 @@ class Loop(NamedTuple):
     saved: Saved | None  # which a forward pass fills and a backward pass reads
     consumer: Consumer | None
 
-    def run(self, arguments: Arguments, upstream: Sequence[Any], functions: Any) -> list[Any]:
-        tape, count = self.tape, len(arguments.mean)
+    def run(self, arguments: Arguments, upstream: Sequence[Any], functions: Any) -> Results:
+        """``functions`` is the module `array_functions`, or a `Device`."""
+        tape, count, is_backward = self.tape, len(arguments.mean), bool(upstream)
         function = tape.on_host if functions is array_functions else tape.bind(functions)
+        statistics = len(Statistics._fields)  # Values to be saved follow them in a forward pass.
+
+        def run_block(index: int, rows: Arguments, given: Sequence[Any]) -> list[Any]:
+            kept = self.saved.blocks[index] if self.saved and is_backward else ()
+            arrays = function(*rows, self.dispatch, *given, *kept)
+            if self.saved and not is_backward:
+                self.saved.blocks.append(arrays[statistics:])
+                del arrays[statistics:]
+            return arrays
+
         if 0 < count == self.rows and not self.consumer:
-            return self._run_block(
-                0, [*arguments, self.dispatch, *upstream], bool(upstream), function
-            )
-        shapes = tape.shapes if upstream else tape.shapes[: len(Statistics._fields)]
+            return Results.of(run_block(0, arguments, upstream), is_backward)
+        shapes = tape.shapes if is_backward else tape.shapes[:statistics]
         totals = [
             functions.zeros(with_rows(shape, count)) if shape and not self.consumer else None
             for shape in shapes
         ]
 
-        def add_up(block: slice, results: list[Any]) -> None:
-            for total, shape, result in zip(totals, shapes, results, strict=True):
+        def take(block: slice, arrays: list[Any]) -> None:
+            if self.consumer:
+                self.consumer.take(block, Results.of(arrays, is_backward))
+            for total, shape, array in zip(totals, shapes, arrays, strict=True):
                 if total is not None:
-                    functions.add_to(total[block] if N in shape else total, result)
+                    functions.add_to(total[block] if N in shape else total, array)
 
-        take = self.consumer.take if self.consumer else add_up
+        upstream_nodes = tape.given[len(arguments) + 1 :]  # They follow the `Dispatch`.
         for index, block in enumerate(blocks(count, max(1, self.rows))):
             given = [
                 each[block] if node and N in node.shape else each
-                for each, node in zip(upstream, tape.given[len(arguments) + 1 :], strict=False)
+                for each, node in zip(upstream, upstream_nodes, strict=False)
             ]
-            values = [*arguments.cut(block), self.dispatch, *given]
-            take(block, self._run_block(index, values, bool(upstream), function))
-        return totals
-
-    def _run_block(
-        self, index: int, values: list[Any], is_backward: bool, function: Any
-    ) -> list[Any]:
-        if self.saved and is_backward:
-            values += self.saved.blocks[index]
-        results = function(*values)
-        if self.saved and not is_backward:
-            self.saved.blocks.append(results[len(Statistics._fields) :])
-            del results[len(Statistics._fields) :]
-        return results
+            take(block, run_block(index, arguments.cut(block), given))
+        return Results.of(totals, is_backward)

@@ -1,4 +1,4 @@
-"""The program: formulas compiled for a structure, which each run gives a backend and blocks."""
+"""A program holds the compiled formulas of a call. Each run chooses a backend and block size."""
 
 import contextlib
 import functools
@@ -9,27 +9,31 @@ import numpy as np
 
 from psistats.arrays.device import DeviceArray, devices_of
 from psistats.backends import Footprint, array_functions
-from psistats.backends.cuda.array_functions import DeviceFunctions
-from psistats.backends.cuda.gpu import SUM_BYTES
-from psistats.errors import FallbackWarning, warn
 from psistats.expectations.graph import with_rows
 from psistats.plan import Bytes, Plan
-from psistats.program import device
-from psistats.program.arguments import STATISTICS, USUAL_GRADIENTS, Arguments, Gradients, Statistics
+from psistats.program.arguments import (
+    STATISTICS,
+    USUAL_GRADIENTS,
+    Arguments,
+    Gradients,
+    Results,
+    Statistics,
+)
 from psistats.program.blocking import Blocking, fit_blocks
+from psistats.program.device import run_on_device
 from psistats.program.dispatch import Dispatch, Options, choose, tuned
 from psistats.program.formulas import Formulas, Structure
 from psistats.program.loop import Consumer, Loop, Saved
 from psistats.program.tape import Demand, Tape
 from psistats.system import tracing
 from psistats.system.machine import format_bytes, one_blas_thread, total_memory
-from psistats.system.memory import Memory
+from psistats.system.memory import DEVICE_OVERHEAD, Memory
 
-_MOST_KEPT_BYTES = 2**24
+_MOST_KEPT_BYTES = 2**24  # of the values that a forward pass saves for the backward pass
 
 
 class Program:
-    """It holds no values, so any number of threads may run it."""
+    """A program keeps no values between runs, so any number of threads may run it at once."""
 
     def __init__(self, structure: Structure, options: Options) -> None:
         self.structure, self.options = structure, options
@@ -37,10 +41,8 @@ class Program:
             lambda orders: Formulas(structure, options.rule, dict(orders))
         )
         self.formulas = formulas = self._with_orders(())
-        is_plain = not (
-            options.direct or options.settings.memory_limit or formulas.evaluates_kernel
-        )
-        self._few_rows = formulas.few_rows if is_plain else 0
+        needs_plan = options.direct or options.settings.memory_limit or formulas.evaluates_kernel
+        self._few_rows = 0 if needs_plan else formulas.few_rows
         self._forward = formulas.forward(False)
         # What "auto" chooses for so few rows never changes.
         is_known = self._few_rows and options.backend == "auto" and not options.gpu_only
@@ -53,12 +55,11 @@ class Program:
 
         With ``keep`` it also returns what `backward` would compute again, if that is small.
         """
-        results = saved = None
-        if not (consumer or (keep and self.formulas.kept)):
-            results = self._run_small(self._forward, arguments, ())
-        if not results:
-            results, saved = tracing.traced(self._run, arguments, (), keep, None, consumer)
-        return Statistics._make(results), saved
+        is_plain = not (consumer or (keep and self.formulas.kept))
+        if is_plain and (arrays := self._run_small(self._forward, arguments, ())):
+            return Statistics._make(arrays), None
+        results, saved = tracing.traced(self._run, arguments, consumer, keep=keep)
+        return results.statistics, saved
 
     def backward(
         self,
@@ -69,12 +70,12 @@ class Program:
         consumer: Consumer | None = None,
     ) -> Gradients:
         """The ``wanted`` gradients of the statistics' inner product with ``upstream``."""
-        results = None
         if not (consumer or saved):
-            results = self._run_small(self.formulas.backward(wanted, False), arguments, upstream)
-        return Gradients._make(
-            results or tracing.traced(self._run, arguments, upstream, wanted, saved, consumer)[0]
-        )
+            tape = self.formulas.backward(wanted, False)
+            if arrays := self._run_small(tape, arguments, upstream):
+                return Gradients._make(arrays)
+        results, _ = tracing.traced(self._run, arguments, consumer, upstream, wanted, saved)
+        return results.gradients
 
     def single_pass(
         self,
@@ -82,11 +83,10 @@ class Program:
         upstream: Statistics,
         wanted: frozenset[str] = USUAL_GRADIENTS,
         consumer: Consumer | None = None,
-    ) -> tuple[Gradients, Statistics]:
+    ) -> Results:
         """`backward` and `forward` at once, for a caller that knows ``upstream`` beforehand."""
-        both = wanted | {STATISTICS}
-        results = tracing.traced(self._run, arguments, upstream, both, None, consumer)[0]
-        return Gradients.split(results)
+        results, _ = tracing.traced(self._run, arguments, consumer, upstream, wanted | {STATISTICS})
+        return results
 
     def plan(
         self,
@@ -104,11 +104,8 @@ class Program:
             on_device = bool(devices) or self.options.direct
             demand = _demand(formulas, wanted, caller)
             blocking = fit_blocks(demand, formulas, arguments, dispatch, on_device)
-            backend, settings, _ = blocking.dispatch
-            for batch in formulas.batches(arguments.cut(slice(blocking.rows))):
-                methods += (
-                    name for name in backend.methods(*batch, settings) if name not in methods
-                )
+            for batch, arrays in formulas.batches(arguments.cut(slice(blocking.rows))):
+                methods += dispatch.backend.methods(batch, arrays, blocking.dispatch.settings)
         used = blocking.footprint
         results = copies * max(tape.results.total(count) for tape in tapes)
         return Plan(
@@ -116,7 +113,7 @@ class Program:
             backend=dispatch.backend.name,
             reason=dispatch.reason,
             exact=not (formulas.nodes or formulas.mixture),
-            method=formulas.method + (f" ({', '.join(methods)})" if methods else ""),
+            method=formulas.method + (f" ({', '.join(dict.fromkeys(methods))})" if methods else ""),
             block_rows=blocking.rows,
             backend_block_rows=used.block_rows,
             threads=used.threads,
@@ -125,23 +122,18 @@ class Program:
         )
 
     def dispatch(self, count: int, devices: tuple[Any, ...]) -> tuple[Dispatch, Formulas]:
-        """The backend and settings for so many rows, and the formulas in the tuner's orders."""
-        dispatch = choose(
-            self.structure, self.formulas, self.options, count, devices, tuned.get({})
-        )
-        if not dispatch.settings.orders:
-            return dispatch, self.formulas
-        orders = (
-            (key, tuple(map(tuple, steps))) for key, steps in dispatch.settings.orders.items()
-        )
-        return dispatch, self._with_orders(tuple(orders))
+        """Chooses the backend and settings. The formulas follow any tuned contraction orders."""
+        dispatch = choose(self.structure, self.formulas, self.options, count, devices, tuned.get())
+        orders = dispatch.settings.orders or {}
+        hashable = tuple((key, tuple(map(tuple, steps))) for key, steps in orders.items())
+        return dispatch, self._with_orders(hashable)
 
     def _run_small(self, tape: Tape, arguments: Arguments, upstream: Any) -> list[Any] | None:
-        """The results, if there are so few rows on the host that there is nothing to decide."""
+        """The short cut for a few rows on the host. It returns None where it does not apply."""
         count = len(arguments.mean)
-        if not 0 < count <= self._few_rows or tracing.listeners or tuned.get({}):
+        if not 0 < count <= self._few_rows or tracing.listeners or tuned.get():
             return None
-        if DeviceArray in map(type, arguments[3:] + upstream):
+        if DeviceArray in map(type, arguments + upstream):
             return None
         dispatch = self._on_host or choose(
             self.structure, self.formulas, self.options, count, (), {}
@@ -152,28 +144,29 @@ class Program:
     def _run(
         self,
         arguments: Arguments,
-        upstream: Sequence[Any],
-        choice: Any,  # forward, whether to keep; backward, what is wanted
-        saved: Saved | None,
         consumer: Consumer | None,
-    ) -> tuple[list[Any], Saved | None]:
+        upstream: Sequence[Any] = (),
+        wanted: frozenset[str] = USUAL_GRADIENTS,
+        saved: Saved | None = None,
+        keep: bool = False,
+    ) -> tuple[Results, Saved | None]:
         count, devices = len(arguments.mean), devices_of((*arguments, *upstream))
         dispatch, formulas = self.dispatch(count, devices)
         on_device, limit = bool(devices) or self.options.direct, dispatch.settings.memory_limit
-        if formulas.evaluates_kernel:  # on a copy that no other thread has, with just these values
+        if formulas.evaluates_kernel:  # Use a copy, which no other thread can change meanwhile.
             arguments = arguments._replace(kernel=arguments.kernel.with_theta(arguments.theta))
-        wanted = choice if upstream else USUAL_GRADIENTS
         demand = _demand(formulas, wanted, consumer.memory if consumer else None)
         rows = demand.default_rows(count)
         if limit and count:
-            rows, dispatch, *_ = fit_blocks(demand, formulas, arguments, dispatch, on_device)
+            blocking = fit_blocks(demand, formulas, arguments, dispatch, on_device)
+            rows, dispatch = blocking.rows, blocking.dispatch
 
         if upstream:
-            saved = saved if saved and saved[:2] == (formulas, rows) else None
-            tape = formulas.backward(choice, bool(saved))
+            saved = saved if saved and saved.formulas is formulas and saved.rows == rows else None
+            tape = formulas.backward(wanted, bool(saved))
         else:
             size = formulas.kept_memory.total(rows) * -(-count // max(rows, 1))
-            keeps = choice and 0 < size <= _MOST_KEPT_BYTES and not (limit or on_device)
+            keeps = keep and 0 < size <= _MOST_KEPT_BYTES and not (limit or on_device)
             saved = Saved(formulas, rows, []) if keeps else None
             tape = formulas.forward(bool(saved))
         if not consumer and tape.results.total(count) > total_memory():
@@ -184,40 +177,14 @@ class Program:
         # Idle BLAS threads would spin on the cores that the backend needs.
         with np.errstate(all="ignore"), one_blas_thread() if uses_blas else _NO_LIMIT:
             if on_device:
-                results = self._run_on_device(loop, arguments, upstream)
+                results = run_on_device(loop, arguments, upstream, self.options.direct)
             else:
                 results = loop.run(arguments, upstream, array_functions)
         if trace := tracing.current.get():
             trace.lap("backward" if upstream else "forward")
             trace.program, trace.arguments, trace.dispatch = self, arguments, dispatch
-            trace.device_bytes += (demand.bytes(rows, count) + SUM_BYTES) * on_device
+            trace.device_bytes += (demand.bytes(rows, count) + DEVICE_OVERHEAD) * on_device
         return results, saved
-
-    def _run_on_device(self, loop: Loop, arguments: Arguments, upstream: Any) -> list[Any]:
-        backend: Any = loop.dispatch.backend
-        functions = DeviceFunctions(backend.gpu(loop.dispatch.settings.device))
-        if loop.tape.on_host_only:
-            warn(
-                f"arrays for {self.structure.spec.label} are copied between the GPU and the host: "
-                "quadrature and periodic kernels are computed there",
-                FallbackWarning,
-            )
-        if consumer := loop.consumer:
-            consumer = consumer.after(functions.to_host)
-            if upstream:
-                consumer = device.with_one_dZ(consumer, len(arguments.mean), functions)
-            loop = loop._replace(consumer=consumer)
-        with functions.gpu.session((*arguments, *upstream)):
-            given = [None if each is None else functions.packed(each) for each in upstream]
-            placed = device.place(arguments, functions.gpu, loop.dispatch.settings.memory_limit)
-            results = loop.run(placed, given, functions)
-            deliver = functions.packed if self.options.direct else functions.to_host
-            # The kernel's parameters, and so their gradient, are always on the host.
-            moves = [functions.to_host if upstream else deliver, *[deliver] * (len(results) - 1)]
-            return [
-                each if each is None else move(each)
-                for move, each in zip(moves, results, strict=True)
-            ]
 
 
 compile_program = functools.lru_cache(maxsize=128)(Program)

@@ -5,20 +5,18 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from psistats.arrays.device import DeviceArray
-from psistats.backends.cuda.array_functions import DeviceFunctions
-from psistats.backends.cuda.gpu import SUM_BYTES, Gpu
-from psistats.backends.cuda.startup import StartsGpus
+from psistats.backends.device import Device, GpuBackend
 from psistats.errors import FallbackWarning, MemoryLimitError, warn
 from psistats.program.arguments import Arguments
 from psistats.program.program import Program
 from psistats.rows import blocks
-from psistats.system.memory import Memory, floats
+from psistats.system.memory import DEVICE_OVERHEAD, Budget, Memory, floats
 
 _UPLOAD_BYTES = 2**21  # Weights that are made on demand are sent in blocks of this size.
 _Result = TypeVar("_Result")
 
 # These are held beside their owners, so that no copy or pickle of an owner meets them.
-_copies = weakref.WeakKeyDictionary[Any, dict[Gpu, dict[str, Any]]]()
+_copies = weakref.WeakKeyDictionary[Any, dict[Device, dict[str, Any]]]()
 _too_large = weakref.WeakSet[Any]()
 
 
@@ -52,7 +50,7 @@ class Residence:
     def _move_in(self) -> tuple[Arguments, Memory] | None:
         program, arguments, count = self._program, self._arguments, len(self._arguments.mean)
         dispatch, formulas = program.dispatch(count, ())
-        if not (isinstance(dispatch.backend, StartsGpus) and formulas.primitives and count):
+        if not (isinstance(dispatch.backend, GpuBackend) and formulas.primitives and count):
             return None
         if formulas.forward(False).on_host_only or self._owner in _too_large:
             return None
@@ -63,10 +61,11 @@ class Residence:
         held = floats(count + sum(array.size for array in (rows | weights).values()))
         if dispatch.settings.memory_limit:
             try:  # As much again must be left over, or the blocks would be tiny.
-                program.plan(arguments, caller=self._memory.plus(Memory(2 * held + SUM_BYTES)))
+                needed = self._memory.plus(Memory(2 * held + DEVICE_OVERHEAD))
+                program.plan(arguments, caller=needed)
             except MemoryLimitError:
                 return None
-        gpu = dispatch.backend.gpu(dispatch.settings.device)
+        gpu = dispatch.device()
         with gpu.session():
             if gpu not in _copies.get(self._owner, ()):
                 _copies[self._owner] = {gpu: {k: _uploaded(v, gpu) for k, v in weights.items()}}
@@ -75,11 +74,10 @@ class Residence:
         return placed, self._memory.plus(Memory(held))
 
 
-def _uploaded(array: Any, gpu: Gpu) -> DeviceArray:
+def _uploaded(array: Any, gpu: Device) -> DeviceArray:
     if hasattr(array, "dtype"):  # It is a real array, and not one that makes rows on demand.
         return gpu.packed(array)
-    functions = DeviceFunctions(gpu)
-    whole = functions.zeros(array.shape)
-    for block in blocks(array.shape[0], max(1, _UPLOAD_BYTES // floats(array.shape[1]))):
-        functions.add_to(whole[block], gpu.packed(array[block]))
+    whole = gpu.zeros(array.shape)
+    for block in blocks(array.shape[0], Budget().rows(floats(array.shape[1]), _UPLOAD_BYTES)):
+        gpu.add_to(whole[block], gpu.packed(array[block]))
     return whole

@@ -1,4 +1,4 @@
-"""Expressions written out as one Python function, which is all that a run has left to call."""
+"""Writes a graph of expressions out as one Python function, so that a run only has to call it."""
 
 import bisect
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 
 from psistats.backends import array_functions
 from psistats.expectations.graph import Joint, N, Node, in_order, memory_of
-from psistats.system.memory import BLOCK_BYTES, Memory
+from psistats.system.memory import BLOCK_BYTES, Budget, Memory
 
 _VIEWS = (None, "constant", "same", "packed", "take", "reshape", "transpose")
 
@@ -50,7 +50,7 @@ class Tape:
         self.on_host = self.bind(array_functions)
 
     def bind(self, functions: Any) -> Callable[..., list[Any]]:
-        """The function of the given arrays, with the array functions of the host or of a GPU."""
+        """Returns the tape as a function that uses the host's array functions, or a GPU's."""
         namespace = dict(self._constants)
         for index, (node, made) in enumerate(self._steps.items()):
             namespace[f"step{index}"] = _function(node, made, functions)
@@ -66,9 +66,8 @@ class Tape:
         alive = self.memory = Memory()
         for index, (step, made) in enumerate(self._steps.items()):
             targets = ", ".join(names[each] for each in made) + "," * isinstance(step, Joint)
-            lines.append(
-                f"{targets} = step{index}({', '.join(names[each] for each in step.inputs)})"
-            )
+            operands = ", ".join(names[each] for each in step.inputs)
+            lines.append(f"{targets} = step{index}({operands})")
             for node in (each for each in made if names[each] not in returned):
                 alive = alive.plus(memory_of(node.shape))
                 expiring[last_use[names[node]]].append(node)
@@ -84,7 +83,7 @@ class Tape:
 
 
 class Demand(NamedTuple):
-    """The memory of the larger pass. Both take the same blocks, so they can share values."""
+    """The memory of the larger of two passes. Both take the same blocks, so as to share values."""
 
     at_once: Memory  # if all rows are one block, whose results are the call's
     in_blocks: Memory
@@ -100,27 +99,24 @@ class Demand(NamedTuple):
         return cls._make([*(Memory(*map(max, *pair)) for pair in pairs), rows])
 
     def shared_with(self, caller: Memory) -> "Demand":
-        """With a consumer that needs that much itself."""
+        """The demand when a consumer takes the results, and needs ``caller`` for itself."""
         both = self.consumed.plus(caller)
         return Demand(both, both, both, self.most_rows)
 
     def bytes(self, rows: int, count: int) -> int:
-        """For blocks of ``rows`` out of ``count``."""
         return (self.at_once if rows == count else self.in_blocks).total(rows)
 
     def default_rows(self, count: int) -> int:
         if count <= self.most_rows and count * self.at_once.per_row <= BLOCK_BYTES:
             return count
-        room = max(BLOCK_BYTES, self.in_blocks.fixed)
-        return max(1, min(count, self.most_rows, room // max(1, self.in_blocks.per_row)))
+        most = Budget().rows(max(1, self.in_blocks.per_row), max(BLOCK_BYTES, self.in_blocks.fixed))
+        return max(1, min(count, self.most_rows, most))
 
 
 def _function(node: Node, made: list[Node], functions: Any) -> Callable[..., Any]:
     if isinstance(node, Joint):
-        on_host, function = (
-            node.on_host,
-            node.forward([item.settings[0] for item in made], functions),
-        )
+        on_host = node.on_host
+        function = node.forward([item.settings[0] for item in made], functions)
     else:
         on_host = callable(node.function)
         function = node.function if on_host else getattr(functions, node.function)
@@ -132,6 +128,7 @@ def _function(node: Node, made: list[Node], functions: Any) -> Callable[..., Any
 
 
 def _own(node: Node, others: list[Node | None]) -> Node:
+    """The same value in a C-ordered array that shares no memory with the ``others``."""
     if node.function in _VIEWS or node in others:
         return node.broadcast(*node.shape)
     return node if len(node.shape) == 1 or node.function == "item" else node.packed()

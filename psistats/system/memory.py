@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 from psistats.errors import MemoryLimitError
 
+FLOAT_BYTES = 8
 OVERHEAD = 2**16  # This much is set aside for Python's own objects and NumPy's buffers.
+DEVICE_OVERHEAD = 2**20  # This much is set aside on a GPU, for the partial results of long sums.
 BLOCK_BYTES = 2**25  # A block of rows takes at most this much: larger ones miss the cache more.
 
 
 def floats(count: int) -> int:
     """The bytes that ``count`` float64 numbers take."""
-    return 8 * count
+    return FLOAT_BYTES * count
 
 
 class Memory(NamedTuple):

@@ -50,10 +50,10 @@ listeners: list[Listener] = []
 current: ContextVar[Trace | None] = ContextVar("psistats_trace", default=None)
 
 
-def traced(function: Callable[..., Any], *args: Any) -> Any:
-    """``function(*args)``, with a `current` trace if anyone is listening."""
+def traced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls the function, with a `current` trace if anyone is listening."""
     if not listeners or current.get():
-        return function(*args)
+        return function(*args, **kwargs)
     frame, _ = user_frame()
     watching = tuple(listeners)
     for listener in watching:
@@ -61,7 +61,7 @@ def traced(function: Callable[..., Any], *args: Any) -> Any:
     trace = Trace(f"{frame.f_code.co_filename}:{frame.f_lineno}")
     token = current.set(trace)
     try:
-        return function(*args)
+        return function(*args, **kwargs)
     finally:
         current.reset(token)
         for listener in watching:

@@ -25,7 +25,7 @@ class TuningChoices(dict[str, dict[str, Any]]):
 
         @functools.wraps(function)
         def with_choices(*args: Any, **kwargs: Any) -> _Result:
-            token = tuned.set({**tuned.get({}), **self})
+            token = tuned.set({**tuned.get(), **self})
             try:
                 return function(*args, **kwargs)
             finally:

@@ -10,7 +10,6 @@ from psistats import backends
 from psistats.arrays import Array, relative_error
 from psistats.arrays.device import devices_of
 from psistats.backends.base import DEFAULT_MEMORY_LIMIT
-from psistats.backends.cuda.array_functions import DeviceFunctions
 from psistats.errors import BackendError
 from psistats.expectations.graph import with_rows
 from psistats.program.arguments import Arguments, Statistics
@@ -75,19 +74,14 @@ class _Trial:
 
 def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
     """The fastest choice that agrees with the reference."""
-    structure, options, arguments = (
-        example.program.structure,
-        example.program.options,
-        example.arguments,
-    )
-    if (
-        devices_of(arguments) or options.direct
-    ):  # trials take host arrays, but must stay on that GPU
+    structure, options = example.program.structure, example.program.options
+    arguments = example.arguments
+    if devices_of(arguments) or options.direct:  # Trials take host arrays, but stay on that GPU.
         settings = options.settings._replace(device=example.dispatch.settings.device)
         options = options._replace(settings=settings, direct=False, gpu_only=True)
-        functions = DeviceFunctions(example.dispatch.backend.gpu(settings.device))
-        with functions.gpu.session():
-            arguments = arguments._make(map(functions.to_host, arguments))
+        device = example.dispatch.device()
+        with device.session():
+            arguments = arguments._make(map(device.to_host, arguments))
     arguments, program = _fresh(arguments), compile_program(structure, options)
     sample = arguments.cut(slice(1 + _CHECKED_PAIRS // len(arguments.Z) ** 2))
     trial, check = _Trial(program, arguments, passes), _Trial(program, sample, passes)

@@ -115,8 +115,9 @@ def test_the_host_has_the_last_word_on_a_suspect_row(backend, monkeypatch):
     stack = np.tile(np.eye(2), (9, 1, 1))
     stack[2], stack[6] = [[1, 1], [1, 1 - 1e-13]], [[1, 2], [2, 1]]
     find = covariances.find_faulty
+    strict = dict.fromkeys(["rounding", "single_rounding", "residue"], 1e-15)
     monkeypatch.setattr(
-        covariances, "find_faulty", lambda gpu, rows, _, *rest: find(gpu, rows, (1e-15,) * 3, *rest)
+        covariances, "find_faulty", lambda gpu, rows, _, *rest: find(gpu, rows, strict, *rest)
     )
     q = ps.FullGaussian(np.zeros((9, 2)), Foreign(backend, stack))
     with pytest.raises(ValueError, match="row 6 is not positive semi-definite"):

@@ -11,7 +11,7 @@ from psistats.backends import Settings
 from psistats.backends.cuda import gpu as gpus
 from psistats.backends.cuda.schedule import Schedule
 from psistats.backends.reference import NumpyBackend
-from psistats.program.arguments import SUMMED, Gradients, read_arguments, read_upstream
+from psistats.program.arguments import SUMMED, read_arguments, read_upstream
 from psistats.program.loop import Consumer
 from psistats.psicomp import engine_of
 from psistats.rows import Form, Rows
@@ -61,7 +61,7 @@ def test_Z_and_its_gradient_cross_once_for_all_terms_and_blocks(emulated, seen, 
     Z, q, upstream = case = random_case(form, 9, 7, 2)
     arguments = read_arguments(MANY_TERMS, Z, put_case(emulated, *case)[1])[0]
     given, parts = read_upstream(arguments, *upstream)[0], []
-    consumer = Consumer(lambda _, results: parts.append(Gradients(*results).Z), Memory())
+    consumer = Consumer(lambda _, results: parts.append(results.gradients.Z), Memory())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("psistats.program.tape.Demand.default_rows", lambda *_: 4)
         program = engine_of(ps.PSICOMP()).program(arguments, SUMMED)

@@ -7,6 +7,7 @@ from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.layouts import factoring_work, triangle
 from psistats.backends.cuda.programs import COVARIANCES
 from psistats.rows import blocks
+from psistats.system.memory import Budget, floats
 
 _MOST_CHECK_BYTES = 2**26
 
@@ -14,23 +15,18 @@ _MOST_CHECK_BYTES = 2**26
 def find_faulty(
     gpu: Gpu,
     covariances: DeviceArray,
-    allowances: tuple[float, ...],
+    allowances: dict[str, float],
     memory_limit: int | None,
     first: DeviceArray,
 ) -> None:
-    """A search for `Gpu.first_faults`: the rows that the allowances do not excuse."""
+    """Lowers the index in ``first`` to that of each matrix that is no covariance."""
     count, order, _ = covariances.shape
-    lines = order + triangle(order)
-    rows = max(1, min(memory_limit or _MOST_CHECK_BYTES, _MOST_CHECK_BYTES) // (8 * lines))
-    fields: dict[str, Any] = dict(
-        zip(("rounding", "single_rounding", "residue"), allowances, strict=True)
-    )
-    fields |= {"scratch": gpu.empty(lines, min(rows, count)), "scratch_lines": lines}
-    fields |= {"covariances": covariances, "order": order, "first": first}
+    lines, work = order + triangle(order), factoring_work(order)
+    rows = Budget(memory_limit).rows(floats(lines), _MOST_CHECK_BYTES)
+    fields: dict[str, Any] = {"covariances": covariances, "order": order, "first": first}
+    fields |= {"scratch": gpu.empty(lines, min(rows, count)), "scratch_lines": lines, **allowances}
     for block in blocks(count, rows):
-        gpu.launch_over(
-            block, COVARIANCES, "psi_check_covariances", factoring_work(order), **fields
-        )
+        gpu.launch_over(block, COVARIANCES, "psi_check_covariances", work, **fields)
 
 
 def whiten(gpu: Gpu, covariances: DeviceArray, lengths: DeviceArray) -> list[DeviceArray]:
@@ -39,16 +35,7 @@ def whiten(gpu: Gpu, covariances: DeviceArray, lengths: DeviceArray) -> list[Dev
     results = {name: gpu.empty(count, order, order) for name in ("gain", "precision")}
     results |= {name: gpu.empty(count, order) for name in ("width", "height")}
     lines = 5 * order + 4 * triangle(order)
-    gpu.launch_over(
-        slice(count),
-        COVARIANCES,
-        "psi_gain",
-        factoring_work(order),
-        covariances=covariances,
-        lengths=lengths,
-        order=order,
-        scratch=gpu.empty(lines, count),
-        scratch_lines=lines,
-        **results,
-    )
+    fields: dict[str, Any] = {"covariances": covariances, "order": order, "lengths": lengths}
+    fields |= {"scratch": gpu.empty(lines, count), "scratch_lines": lines, **results}
+    gpu.launch_over(slice(count), COVARIANCES, "psi_gain", factoring_work(order), **fields)
     return list(results.values())

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,12 @@ from psistats.backends.cuda.programs import ARRAYS, KEPT_AXES, OPERANDS, SUMMED_
 from psistats.errors import BackendError
 from psistats.system import tracing
 from psistats.system.machine import format_bytes
+from psistats.system.memory import DEVICE_OVERHEAD, FLOAT_BYTES, floats
 
-_THREADS = 128  # a block, in array operations
+_THREADS = 128  # in each block of an array operation
 _BLOCKS_PER_PROCESSOR = 32
 _LEAST_TERMS = 256  # a thread's share of a long sum
 _BRANCHES = 32  # of each node in a tree of sums
-SUM_BYTES = 2**20  # the most working memory that a long sum takes
 PRODUCT, QUOTIENT, WIDTH = range(3)  # what a contraction does with its two operands
 
 # Work is counted in float64 operations. A consumer card's processor does two in a clock cycle, so
@@ -41,12 +41,12 @@ class Gpu:
 
     @property
     def most_work(self) -> int:
-        """In one launch, and in all those that are queued."""
+        """The limit on the work of one launch, and of all queued launches together."""
         return WORK_PER_PROCESSOR * self.driver.processors
 
     @contextlib.contextmanager
     def session(self, arguments: Iterable[Any] = ()) -> Iterator[None]:
-        """Others' work here and on ``arguments`` is complete at the start, and ours at the end."""
+        """Waits at the start for others' work on ``arguments``, and at the end for our own."""
         arrays = [each for each in arguments if isinstance(each, DeviceArray) and each.size]
         try:
             with self.driver.activate():
@@ -101,7 +101,7 @@ class Gpu:
             )
 
     def empty(self, *shape: int) -> DeviceArray:
-        size = 8 * math.prod(shape)
+        size = floats(math.prod(shape))
         try:
             pointer, owner = self.driver.allocate(size) if size else (0, None)
         except MemoryError:
@@ -114,7 +114,7 @@ class Gpu:
     def zeros(self, *shape: int) -> DeviceArray:
         array = self.empty(*shape)
         if array.size:
-            self.driver.clear(array.pointer, 8 * array.size)
+            self.driver.clear(array.pointer, floats(array.size))
         return array
 
     def packed(self, array: Array | DeviceArray) -> DeviceArray:
@@ -160,7 +160,7 @@ class Gpu:
         """``into += numpy.einsum(subscripts, *operands)``, summed in a fixed order.
 
         ``operation`` may stand in for the product of two operands. A long sum with few results is
-        shared between threads, which takes `SUM_BYTES` and a packed target.
+        shared between threads, which takes up to `DEVICE_OVERHEAD` and a packed target.
         """
         inputs, kept = subscripts.split("->")
         labels = inputs.split(",")
@@ -171,11 +171,9 @@ class Gpu:
             return
         summed = [axis for axis, size in sizes.items() if axis not in kept and size > 1]
         summed.sort(key=sizes.__getitem__, reverse=True)
-        longest, terms = (
-            sizes[summed[0]] if summed else 1,
-            math.prod(map(sizes.__getitem__, summed)),
-        )
-        slices = max(1, min(longest // _LEAST_TERMS, SUM_BYTES // (8 * into.size)))
+        longest = sizes[summed[0]] if summed else 1
+        terms = math.prod(sizes[axis] for axis in summed)
+        slices = max(1, min(longest // _LEAST_TERMS, DEVICE_OVERHEAD // floats(into.size)))
         work = _ENTRY_WORK * -(-terms // slices)  # of a thread
         if summed and work * _THREADS > WORK_PER_PROCESSOR:  # even one block would take too long
             for half in slice(longest // 2), slice(longest // 2, None):
@@ -189,8 +187,9 @@ class Gpu:
         strides = np.zeros((OPERANDS, len(order)), np.int64)
         for line, axes, operand in zip(strides, labels, operands, strict=False):
             steps = dict(zip(axes, operand.strides, strict=True))
-            line[:] = [steps.get(axis, 0) // 8 for axis in order]
+            line[:] = [steps.get(axis, 0) // FLOAT_BYTES for axis in order]
         target = into if slices == 1 else self.zeros(slices, into.size)
+        target_strides = [step // FLOAT_BYTES for step in into.strides]
         self.launch_over(
             slice(target.size),
             ARRAYS,
@@ -199,7 +198,7 @@ class Gpu:
             target=target,
             operands=[each.pointer for each in operands] + [0] * (OPERANDS - len(operands)),
             strides=strides,
-            target_strides=[0] * (KEPT_AXES - into.ndim) + [step // 8 for step in into.strides],
+            target_strides=[0] * (KEPT_AXES - into.ndim) + target_strides,
             sizes=[sizes.get(axis, 1) for axis in order],
             slices=slices,
             operation=operation,
@@ -222,24 +221,8 @@ class Gpu:
         span, order = slice(matrices.size), matrices.shape[1]
         self.launch_over(span, ARRAYS, "psi_symmetrize", matrices=matrices, order=order)
 
-    def first_faults(self, searches: Sequence[Callable[[DeviceArray], None]]) -> list[int | None]:
-        """What each search finds, in one transfer. A search is given an index to lower."""
-        none = np.iinfo(np.int64).max
-        firsts = self.packed(np.full(len(searches), none).view(np.float64))
-        for number, search in enumerate(searches):
-            search(firsts[number])
-        found = self.download(firsts).view(np.int64).tolist()
-        return [None if index == none else index for index in found]
-
-    def find_outside(self, array: DeviceArray, low: float, high: float, first: DeviceArray) -> None:
-        """A search for the entries of a packed array that are not within the bounds."""
-        span = slice(array.size)
-        self.launch_over(
-            span, ARRAYS, "psi_check_range", values=array, low=low, high=high, first=first
-        )
-
 
 def _count_transfer(entries: int) -> None:
     if trace := tracing.current.get():
         trace.transfers += 1
-        trace.transfer_bytes += 8 * entries
+        trace.transfer_bytes += floats(entries)

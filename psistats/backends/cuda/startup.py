@@ -4,10 +4,12 @@ import importlib
 import os
 import threading
 
-from psistats.backends.base import Backend, BusyGpuError, NoGpuError, Settings
+from psistats.backends.base import BusyGpuError, NoGpuError, Settings
+from psistats.backends.cuda.device import CudaDevice
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.self_check import first_fault
+from psistats.backends.device import GpuBackend
 from psistats.errors import BackendError
 from psistats.rows import Form
 
@@ -15,11 +17,11 @@ from psistats.rows import Form
 _AT_START, _LATER = (Form.GAUSSIAN, Form.SPIKE_AND_SLAB), (Form.FULL_GAUSSIAN,)
 
 
-class StartsGpus(Backend):
-    """A subclass names the library."""
+class StartsGpus(GpuBackend):
+    """The start-up half of a CUDA backend. A subclass names the library."""
 
-    adapter: str  # module:class, of a Driver
-    needs: str  # to compile
+    adapter: str  # its `Driver`, as module:class
+    needs: str  # what it needs to compile, for a message
 
     def __init__(self) -> None:
         self._driver_type = self._import_driver()
@@ -103,6 +105,9 @@ class StartsGpus(Backend):
             raise kind(
                 f"backend {self.name!r} could not start GPU {device}: {cause}. It needs {needs}"
             ) from error
+
+    def device(self, number: int | None, form: Form = Form.GAUSSIAN) -> CudaDevice:
+        return CudaDevice(self.gpu(number, form))
 
     def verify(self, device: int | None = None) -> None:
         self.gpu(device)

@@ -16,6 +16,7 @@ from psistats.program.arguments import (
     Arguments,
     Gradients,
     Outputs,
+    Results,
     Statistics,
 )
 from psistats.program.loop import Consumer, Saved
@@ -107,8 +108,8 @@ class RowSums:
         weights: Any = self._arguments.psi2_weights
         upstream, values = self._upstream(dsums), np.empty(len(drows.mean))
 
-        def take(block: slice, results: list[Any]) -> None:
-            gradients, statistics = Gradients.split(results)
+        def take(block: slice, results: Results) -> None:
+            gradients, statistics = results.gradients, results.statistics
             self._take_rows(block, gradients, drows)
             # The sums are linear in their weights, so a row's part is its weights × their gradient.
             values[block] = upstream.psi0[block] * statistics.psi0
@@ -129,7 +130,7 @@ class RowSums:
 
     def _forward(self, arguments: Arguments, memory: Memory) -> Sums:
         sums = self._zeros()
-        consumer = Consumer(lambda block, found: self._add(block, Statistics(*found), sums), memory)
+        consumer = Consumer(lambda block, found: self._add(block, found.statistics, sums), memory)
         _, self._saved = self._program.forward(arguments, keep=True, consumer=consumer)
         return sums
 
@@ -146,8 +147,8 @@ class RowSums:
         shared = Gradients(theta=np.zeros(arguments.theta.shape), Z=np.zeros(arguments.Z.shape))
         self.blocks = []
 
-        def take(block: slice, results: list[Any]) -> None:
-            gradients, statistics = Gradients.split(results)
+        def take(block: slice, results: Results) -> None:
+            gradients, statistics = results.gradients, results.statistics
             for total, part in (shared.theta, gradients.theta), (shared.Z, gradients.Z):
                 total += 0.0 if part is None else part
             self._take_rows(block, gradients, drows)

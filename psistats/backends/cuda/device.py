@@ -1,7 +1,9 @@
-"""The functions of `psistats.backends.array_functions`, for arrays on a GPU."""
+"""A GPU as a program sees it: the `Device` interface, and all of `array_functions`."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,16 @@ from psistats.arrays.device import DeviceArray
 from psistats.backends import array_functions as on_host
 from psistats.backends.cuda import covariances
 from psistats.backends.cuda.gpu import PRODUCT, QUOTIENT, WIDTH, Gpu
+from psistats.backends.cuda.programs import ARRAYS
 
 _AXES = "abcd"
+_NO_INDEX = np.iinfo(np.int64).max  # A search starts from this, and lowers it to each fault's.
 
 
 def _on_device(method: Callable[..., Any]) -> Callable[..., Any]:
     """Work on host arrays alone, such as theta, stays on the host."""
 
-    def dispatch(self: "DeviceFunctions", *arguments: Any) -> Any:
+    def dispatch(self: "CudaDevice", *arguments: Any) -> Any:
         if not any(isinstance(each, DeviceArray) for each in arguments):
             return getattr(on_host, method.__name__)(*arguments)
         return method(self, *arguments)
@@ -26,13 +30,41 @@ def _on_device(method: Callable[..., Any]) -> Callable[..., Any]:
     return dispatch
 
 
-class DeviceFunctions:
-    """Every method must be called inside a session of the GPU."""
-
+@dataclass(frozen=True)
+class CudaDevice:
+    gpu: Gpu
     transpose = staticmethod(on_host.transpose)
 
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.packed = gpu, gpu.packed
+    @property
+    def float64_rate(self) -> float:
+        return self.gpu.driver.float64_rate
+
+    def session(self, arrays: Iterable[Any] = ()) -> AbstractContextManager[None]:
+        return self.gpu.session(arrays)
+
+    def first_outside(self, ranges: Sequence[tuple[DeviceArray, float, float]]) -> list[int | None]:
+        firsts = self._no_indices(len(ranges))
+        for number, (array, low, high) in enumerate(ranges):
+            fields = {"values": array, "low": low, "high": high, "first": firsts[number]}
+            self.gpu.launch_over(slice(array.size), ARRAYS, "psi_check_range", **fields)
+        return self._read_indices(firsts)
+
+    def first_suspect(
+        self, matrices: DeviceArray, allowances: dict[str, float], memory_limit: int | None
+    ) -> int | None:
+        first = self._no_indices(1)
+        covariances.find_faulty(self.gpu, matrices, allowances, memory_limit, first)
+        return self._read_indices(first)[0]
+
+    def _no_indices(self, count: int) -> DeviceArray:
+        return self.packed(np.full(count, _NO_INDEX).view(np.float64))
+
+    def _read_indices(self, indices: DeviceArray) -> list[int | None]:
+        found = self.gpu.download(indices).view(np.int64).tolist()
+        return [None if index == _NO_INDEX else index for index in found]
+
+    def packed(self, array: Any) -> DeviceArray:
+        return self.gpu.packed(array)
 
     def zeros(self, shape: tuple[int, ...]) -> DeviceArray:
         return self.gpu.zeros(*shape)
