@@ -11,8 +11,8 @@ from psistats.system.locks import LOCK
 from psistats.system.machine import total_memory
 
 DEFAULT_BYTES = 64 * 2**20
-_ENTRY_OVERHEAD = 1024  # bytes of Python objects, which would otherwise let tiny entries pile up
-_LARGEST_SHARE = 1 / 8  # of the machine's memory, for one entry
+_ENTRY_OVERHEAD = 1024  # Counting the bytes of Python's objects keeps tiny entries from piling up.
+_LARGEST_SHARE = 1 / 8  # One entry may take this much of the machine's memory.
 
 
 class CacheInfo(NamedTuple):
@@ -23,8 +23,14 @@ class CacheInfo(NamedTuple):
     max_bytes: int
 
 
+class _Entry(NamedTuple):
+    result: Any
+    saved: Any
+    bytes: int
+
+
 def make_key(parts: Iterable[Any]) -> Hashable:
-    """128 bits for the bytes of all C-ordered arrays, beside their shapes and the other values."""
+    """A 128-bit hash of the arrays, which must be C-ordered, with their shapes and other parts."""
     state, outline = xxhash.xxh3_128(), []
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -44,7 +50,7 @@ class Cache:
 
     def clear(self) -> None:
         with LOCK:
-            self._entries: OrderedDict[Hashable, tuple[Any, Any, int]] = OrderedDict()
+            self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
             self._latest: dict[str, Hashable] = {}
             self._hits = self._misses = self._bytes = 0
 
@@ -63,13 +69,13 @@ class Cache:
             self._hits += 1
             self._latest[kind] = key
             self._entries.move_to_end(key)
-            result = self._entries[key][0]
+            result = self._entries[key].result
         return _copy(result)
 
     def saved(self, key: Hashable) -> Any:
-        """What was stored beside a result, or None. It is no hit, and only the program sees it."""
+        """What was stored beside a result, or None. This is not counted as a hit, nor copied."""
         with LOCK:
-            return self._entries.get(key, (None, None))[1]
+            return self._entries[key].saved if key in self._entries else None
 
     def put(self, kind: str, key: Hashable, result: Any, saved: Any = None) -> None:
         """Store a copy of a named tuple of arrays, unless the machine has no room for copies."""
@@ -82,16 +88,16 @@ class Cache:
         kept = _copy(result)
         with LOCK:
             if key not in self._entries:
-                self._entries[key] = kept, saved, size
+                self._entries[key] = _Entry(kept, saved, size)
                 self._bytes += size
             self._evict(self._max_bytes)
 
-    def _evict(self, room: int) -> None:
-        while self._bytes > room:
+    def _evict(self, most_bytes: int) -> None:
+        while self._bytes > most_bytes:
             oldest = next((old for old in self._entries if old not in self._latest.values()), None)
             if oldest is None:
                 break
-            self._bytes -= self._entries.pop(oldest)[2]
+            self._bytes -= self._entries.pop(oldest).bytes
 
 
 def _copy(result: Any) -> Any:

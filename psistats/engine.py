@@ -1,4 +1,4 @@
-"""What stands behind a `PSICOMP`. The models, prediction and the frameworks compute through it."""
+"""The internal interface of a `PSICOMP`, which the models, prediction and the frameworks use."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class Engine:
         return Engine(self.options._replace(**changes), self._warnings_given)
 
     def program(self, arguments: Arguments, outputs: Outputs, warns: bool = True) -> Program:
-        """The compiled program for such calls, with any approximation fitted to these arguments."""
+        """The program for such calls, with any approximation fitted to these arguments."""
         options = self.options
         program = compile_program(Structure.of(arguments, outputs), options)
         warning = program.formulas.warning

@@ -46,7 +46,7 @@ class MemoryLimitError(MemoryError):
 
 
 def type_name(value: object) -> str:
-    """Its type for a message, with the package, since many libraries have an ``RBF`` too."""
+    """Names the value's type with its package, since many libraries have an ``RBF`` too."""
     kind = type(value)
     package = str(kind.__module__).partition(".")[0]
     return kind.__name__ if package == "builtins" else f"{kind.__name__} (from {package})"

@@ -1,4 +1,4 @@
-"""Where the modules that know another library register their readers, so that no other need."""
+"""A registry of readers for other libraries' objects, so that the core imports none of them."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +8,7 @@ _readers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
 
 
 def register(kind: str, reader: Callable[..., Any]) -> None:
-    """For a "kernel", "inputs" or a "posterior". A reader gives None for what is not its own."""
+    """``kind`` is "kernel", "inputs" or "posterior". A reader gives None for what it can't read."""
     _readers[kind].append(reader)
 
 

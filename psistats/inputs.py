@@ -1,6 +1,7 @@
 """The distributions of uncertain inputs."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,16 +21,17 @@ from psistats.arrays import (
 from psistats.arrays.device import DeviceArray, devices_of
 from psistats.errors import type_name
 from psistats.rows import Rows, blocks
+from psistats.system.memory import OVERHEAD, floats
 
-# What each array of independent inputs must be, in the order of Rows.
+# The condition on each array of independent inputs.
 CONDITIONS = {
     "mean": "finite",
     "variance": "finite and non-negative",
     "binary_prob": "between 0 and 1",
 }
 
-# A covariance is forgiven rounding relative to each dimension's own variance. A variance that
-# cancelled to 0, as in a filter, has no scale of its own, and gets a share of the largest.
+# A covariance may be off by this rounding error, relative to each dimension's own variance. A
+# variance that cancelled to 0, as in a filter, may be off by a residue, relative to the largest.
 _ROUNDING, _SINGLE_ROUNDING = 1e-10, 1e-5
 _RESIDUE = {_ROUNDING: 1e-13, _SINGLE_ROUNDING: 1e-6}
 # In inputs made from tensors, two correlations that should be equal may differ by this much,
@@ -50,6 +52,13 @@ class Inputs(tensors.Holder):
         """The arrays as they are now, checked."""
         raise NotImplementedError
 
+    def _to_keep(self, *given: Any) -> Iterable[Any]:
+        """Traced tensors and device arrays are kept as given, and the rest as checked arrays."""
+        if tensors.must_hold(self, *given):
+            return given
+        rows = _independent(*given)
+        return given if devices_of(rows) else [array for array in rows if array is not None]
+
     def __repr__(self) -> str:
         count, columns = np.shape(self.mean)
         return f"{type(self).__name__}(N={count}, Q={columns})"
@@ -63,7 +72,7 @@ class Gaussian(Inputs):
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike) -> None:
-        self.mean, self.variance = _to_keep(self, mean, variance)
+        self.mean, self.variance = self._to_keep(mean, variance)
         self._names = _names(mean, variance=variance)
 
     def _rows(self) -> Rows:
@@ -78,7 +87,7 @@ class SpikeAndSlab(Inputs):
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike, binary_prob: ArrayLike) -> None:
-        self.mean, self.variance, self.binary_prob = _to_keep(self, mean, variance, binary_prob)
+        self.mean, self.variance, self.binary_prob = self._to_keep(mean, variance, binary_prob)
         self._names = _names(mean, variance=variance, binary_prob=binary_prob)
 
     def _rows(self) -> Rows:
@@ -121,7 +130,7 @@ class FullGaussian(Inputs):
         return self._read(self.mean, self.covariance)[0]
 
     def _read(self, mean: ArrayLike, covariance: ArrayLike) -> tuple[Rows, float]:
-        """The checked rows, and the rounding that they were forgiven."""
+        """Returns the checked rows, and the rounding error that the check allowed."""
         means, rounding = _mean(mean), self._rounding
         count, columns = means.shape
         shape = (count, columns, columns)
@@ -133,13 +142,13 @@ class FullGaussian(Inputs):
             if self._is_from_tensors:
                 array = np.ascontiguousarray(symmetric_where_close(array))
             stack = array.reshape(-1, columns, columns)
-            for block in blocks(len(stack), 1 + 2**14 // columns**2):
+            for block in blocks(len(stack), 1 + 2 * OVERHEAD // floats(columns**2)):
                 first_row = block.start if array.ndim == 3 else None
                 require_covariances(stack[block], rounding, first_row)
         return Rows(means, array if array.ndim == 3 else _repeated(array, shape, means)), rounding
 
     def _contents(self) -> Any:
-        """Of a few clean rows, for which checking again would be much of a call's time."""
+        """A snapshot of a few rows, or None. While it is unchanged, a call skips the check."""
         mean, covariance = self.mean, self.covariance
         if is_clean(mean) and is_clean(covariance) and covariance.size <= 4096:
             return mean.shape, covariance.shape, mean.tobytes(), covariance.tobytes()
@@ -147,7 +156,7 @@ class FullGaussian(Inputs):
 
 
 class SingleFullGaussian(FullGaussian):
-    """One whose covariance was float32 before it was widened, and is forgiven as much."""
+    """Inputs whose covariance was once float32, and so is allowed that type's rounding error."""
 
     _rounding = _SINGLE_ROUNDING
 
@@ -176,7 +185,7 @@ def read_inputs(q: Any, device_ok: bool = False) -> Rows:
 
 
 def as_inputs(rows: Rows) -> Gaussian | SpikeAndSlab:
-    """Independent rows in their public form, on the same arrays."""
+    """Wraps rows with independent dimensions in their public class, without copying them."""
     if rows.probability is None:
         return Gaussian(rows.mean, rows.variance)
     return SpikeAndSlab(rows.mean, rows.variance, rows.probability)
@@ -188,7 +197,7 @@ def names_of_inputs(q: Any) -> labels.Names:
 
 
 def _names(mean: ArrayLike, **others: ArrayLike) -> labels.Names:
-    """Those of the mean's columns, if it is a frame."""
+    """The mean's column names, if it is a frame. Other frames must have them in the same order."""
     is_plain = type(mean) is np.ndarray or tensors.tensors_in(mean)
     names = None if is_plain else labels.names_of(mean)
     for name, value in others.items() if names else ():
@@ -206,14 +215,6 @@ def _independent(mean: ArrayLike, variance: ArrayLike, *binary_prob: ArrayLike) 
     means = _mean(mean)
     probability = _per_entry("binary_prob", binary_prob[0], means) if binary_prob else None
     return Rows(means, _per_entry("variance", variance, means), probability)
-
-
-def _to_keep(q: Inputs, *given: Any) -> tuple[Any, ...]:
-    """A device array stays its library's own, so that it can still be edited in place."""
-    if tensors.must_hold(q, *given):
-        return given
-    rows = _independent(*given)
-    return given if devices_of(rows) else rows[: len(given)]
 
 
 def _per_entry(name: str, value: ArrayLike, mean: Array) -> Any:
@@ -241,12 +242,12 @@ def symmetric_where_close(covariance: Any, xp: Any = np) -> Any:
         return covariance
     with np.errstate(all="ignore"):
         deviations = abs(covariance.diagonal(0, -2, -1)) ** 0.5
-        room = _ASYMMETRY * deviations[..., None] * deviations[..., None, :]
+        allowed = _ASYMMETRY * deviations[..., None] * deviations[..., None, :]
         middle = (covariance + mirrored) / 2
         # Single precision values stay so in a wider type, so that widening them changes nothing.
         is_single = (xp.asarray(covariance, dtype=xp.float32) == covariance).all((-2, -1))
         middle = xp.where(is_single[..., None, None], xp.asarray(middle, dtype=xp.float32), middle)
-        return xp.where(abs(covariance - mirrored) <= room, middle, covariance)
+        return xp.where(abs(covariance - mirrored) <= allowed, middle, covariance)
 
 
 def allowances(dtype: np.dtype[Any]) -> dict[str, float]:
@@ -260,10 +261,11 @@ def allowances(dtype: np.dtype[Any]) -> dict[str, float]:
 
 
 def require_covariances(stack: Array, rounding: float, first_row: int | None) -> None:
-    """Raise a ValueError for a faulty one. With no ``first_row``, one matrix serves every row."""
+    """Refuses a matrix that is no covariance. With no ``first_row``, one serves every row."""
     if fault := _first_fault(stack, rounding):
-        row = "every row" if first_row is None else f"row {first_row + fault[0]}"
-        raise ValueError(f"the covariance of {row} is {fault[1]}")
+        index, reason = fault
+        row = "every row" if first_row is None else f"row {first_row + index}"
+        raise ValueError(f"the covariance of {row} is {reason}")
 
 
 @functools.lru_cache(maxsize=4)
@@ -272,7 +274,7 @@ def _widening(columns: int, rounding: float) -> Array:
 
 
 def _first_fault(stack: Array, rounding: float) -> tuple[int, str] | None:
-    """``kernels/cuda/covariances.cu`` has the same rule."""
+    """The first bad matrix and what is wrong. ``kernels/cuda/covariances.cu`` has the same rule."""
     try:  # the usual case needs only part of the rule
         deviations = np.sqrt(np.abs(stack.diagonal(0, 1, 2)))
         if not np.count_nonzero(
@@ -288,10 +290,10 @@ def _first_fault(stack: Array, rounding: float) -> tuple[int, str] | None:
     own = np.where(single, _SINGLE_ROUNDING, rounding)[:, None]
     slack = np.sqrt(own * variances + _RESIDUE[rounding] * largest + 5e-324)
     scaled = stack / slack[:, :, None] / slack[:, None]
-    lopsided = scaled - scaled.swapaxes(1, 2) > 1
-    if lopsided.any():
-        row = int(lopsided.any(axis=(1, 2)).argmax())
-        asymmetry = (stack[row] - stack[row].T)[lopsided[row]].max()
+    asymmetric = scaled - scaled.swapaxes(1, 2) > 1
+    if asymmetric.any():
+        row = int(asymmetric.any(axis=(1, 2)).argmax())
+        asymmetry = (stack[row] - stack[row].T)[asymmetric[row]].max()
         return row, f"not symmetric: it is {asymmetry:.3g} off its transpose"
     try:
         np.linalg.cholesky(scaled + np.eye(stack.shape[1]))  # far cheaper than eigenvalues

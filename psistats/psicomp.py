@@ -1,7 +1,7 @@
 """The interface: check the arguments, consult the cache, and run the program."""
 
 import copy
-import functools
+import operator
 from collections.abc import Hashable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -44,7 +44,10 @@ from psistats.system import tracing
 
 _PICKLE_FORMAT = 2
 _REFERENCE_TOLERANCE = 1e-10  # of the mixture that `quadrature_error` would like to compare with
-_LEAST_REFINEMENT = 3  # how many times finer it must be for the difference to show the error
+_LEAST_REFINEMENT = 3  # That must be this many times finer, or the difference would not show.
+
+# In a cache key the spec and theta stand for the kernel.
+_without_kernel = operator.attrgetter(*(name for name in Arguments._fields if name != "kernel"))
 
 # What a call computes without `wanted`. GPy cannot pass that, so its bridge sets this instead.
 usual_gradients = ContextVar("psistats_usual_gradients", default=USUAL_GRADIENTS)
@@ -146,8 +149,8 @@ class PSICOMP:
             found, saved = self._engine.program(arguments, outputs).forward(arguments, bool(key))
             if key and self._cache:
                 self._cache.put("forward", key, found, saved)
-        psi0, psi1, psi2 = found
-        return PsiStatistics(layout.psi0(psi0), psi1[:, 0], psi2 if return_psi2_n else psi2[0])
+        psi2 = found.psi2 if return_psi2_n else found.psi2[0]
+        return PsiStatistics(layout.psi0(found.psi0), found.psi1[:, 0], psi2)
 
     def psiDerivativecomputations(
         self,
@@ -171,8 +174,8 @@ class PSICOMP:
         compute, and the others are then None.
         """
         if tracing.listeners and not tracing.current.get():
-            call = functools.partial(PSICOMP.psiDerivativecomputations, self, wanted=wanted)
-            return tracing.traced(call, kern, dL_dpsi0, dL_dpsi1, dL_dpsi2, Z, q, weights)
+            given = kern, dL_dpsi0, dL_dpsi1, dL_dpsi2, Z, q, weights
+            return tracing.traced(PSICOMP.psiDerivativecomputations, self, *given, wanted=wanted)
         arguments, layout = read_arguments(kern, Z, q, weights)
         upstream, outputs = read_upstream(arguments, dL_dpsi0, dL_dpsi1, dL_dpsi2)
         is_slab, sources = arguments.probability is not None, usual_gradients.get()
@@ -184,9 +187,8 @@ class PSICOMP:
         found = key and self._look_up("backward", key)
         if not found:
             saved = self._cache.saved(forward_key) if self._cache else None
-            found = self._engine.program(arguments, outputs).backward(
-                arguments, upstream, sources, saved
-            )
+            program = self._engine.program(arguments, outputs)
+            found = program.backward(arguments, upstream, sources, saved)
             if key and self._cache:
                 self._cache.put("backward", key, found)
         gradients = layout.gradients(found, kern, q, upstream.psi0, is_slab)
@@ -215,7 +217,7 @@ class PSICOMP:
             options = self._engine.options._replace(rule=rule, direct=False)
             return compile_program(Structure.of(given, SUMMED), options)
 
-        def statistics(given: Arguments, rule: RuleSize) -> Any:
+        def statistics(given: Arguments, rule: RuleSize) -> Statistics:
             return program(given, rule).forward(given)[0]
 
         used = self._engine.program(arguments, SUMMED, warns=False)
@@ -228,18 +230,15 @@ class PSICOMP:
                 finest = program(arguments, RuleSize(tolerance=tolerance))
                 other = finest.formulas.mixture
                 if other and _LEAST_REFINEMENT * other.error <= mixture.error:
-                    return QuadratureError(
-                        *map(relative_error, found, finest.forward(arguments)[0])
-                    )
+                    reference = finest.forward(arguments)[0]
+                    return QuadratureError(*map(relative_error, found, reference))
             return _bounds(found, mixture.error)
         finer = RuleSize(8 * nodes, seed=1, is_forced=True)
         reference = statistics(arguments, finer)
         if narrow := peaks(kernel, arguments.Z, arguments.rows):
             given = Arguments.of(Sum(*narrow), arguments.Z, arguments.rows)
-            triples = zip(
-                reference, statistics(given, RuleSize()), statistics(given, finer), strict=True
-            )
-            reference = [value + (exact - seen) for value, exact, seen in triples]
+            exact, seen = statistics(given, RuleSize()), statistics(given, finer)
+            reference = Statistics._make(map(np.add, reference, map(np.subtract, exact, seen)))
         return QuadratureError(*map(relative_error, found, reference))
 
     def cache_info(self) -> CacheInfo:
@@ -256,13 +255,10 @@ class PSICOMP:
         if tracing.listeners and (trace := tracing.current.get()):
             trace.lap("check")
         # A device array could be hashed only by copying it, and may be changed without notice.
-        if (
-            self._cache is None
-            or self._engine.options.direct
-            or devices_of((*arguments, *upstream))
-        ):
+        is_off = self._cache is None or self._engine.options.direct
+        if is_off or devices_of(arguments + upstream):
             return None
-        return make_key((outputs, *arguments[1:]))
+        return make_key((outputs, *_without_kernel(arguments)))
 
     def _look_up(self, stage: str, key: Hashable) -> Any:
         found = self._cache and self._cache.get(stage, key)
@@ -286,19 +282,12 @@ class PSICOMP:
     def __getstate__(self) -> dict[str, Any]:
         # Plain values only, so that internal classes can change without breaking old pickles.
         options = self._engine.options
-        settings, rule = options.settings, options.rule
+        settings, rule = options.settings._asdict(), options.rule._asdict()
         return {
             "format": _PICKLE_FORMAT,
             "backend": options.backend,
-            "settings": {
-                key: value for key, value in settings._asdict().items() if value is not None
-            },
-            "rule": {
-                "nodes": rule.nodes,
-                "degree": rule.degree,
-                "seed": rule.seed,
-                "tolerance": rule.tolerance,
-            },
+            "settings": {key: value for key, value in settings.items() if value is not None},
+            "rule": {key: rule[key] for key in ("nodes", "degree", "seed", "tolerance")},
             "cache": self._cache is not None,
             "direct": options.direct,
             "gpu_only": options.gpu_only,
@@ -314,10 +303,8 @@ class PSICOMP:
         options = Options(state["backend"], settings, rule, state["direct"], state["gpu_only"])
         if obstacle := _obstacle(options):
             loss = " without GPU_direct" if options.direct else ""
-            warn(
-                f"a pickled PSICOMP will use backend 'auto'{loss}, because {obstacle}",
-                FallbackWarning,
-            )
+            message = f"a pickled PSICOMP will use backend 'auto'{loss}, because {obstacle}"
+            warn(message, FallbackWarning)
             options = Options("auto", settings, rule)
         self._start(Engine(options), state["cache"])
 
@@ -367,9 +354,8 @@ def psiDerivativecomputations(
 
 def psi1(kern: Any, Z: ArrayLike, q: Any, backend: str = "auto") -> Array:
     """psi1 (N, M) alone, for inducing points ``Z`` (M, Q). It costs nothing of psi2's M²."""
-    arguments = read_arguments(kern, Z, q)[0]
-    program = PSICOMP(backend, cache=False)._engine.program(arguments, Outputs(False, ROWS, None))
-    return program.forward(arguments)[0].psi1[:, 0]
+    arguments, _ = read_arguments(kern, Z, q)
+    return _once(backend, arguments, Outputs(psi0=False, psi1=ROWS, psi2=None)).psi1[:, 0]
 
 
 def cross_psi2(
@@ -392,17 +378,20 @@ def cross_psi2(
     count, columns = rows.mean.shape
     kernel_a, _, points_a = read_side("Z_a", kern_a, Z_a, q, columns, are_cut=False)
     kernel_b, _, points_b = read_side("Z_b", kern_b, Z_b, q, columns, are_cut=False)
-    by_row = None, None if weights is None else read_weights(weights, count)
-    arguments = Arguments.of(Pair(kernel_a, kernel_b), points_a, rows, *by_row, other_Z=points_b)
-    outputs = Outputs(False, None, ROWS if per_row else SUMS)
-    psi2 = (
-        PSICOMP(backend, cache=False)._engine.program(arguments, outputs).forward(arguments)[0].psi2
-    )
+    by_row = None if weights is None else read_weights(weights, count)
+    pair = Pair(kernel_a, kernel_b)
+    arguments = Arguments.of(pair, points_a, rows, psi2_weights=by_row, other_Z=points_b)
+    psi2 = _once(backend, arguments, Outputs(False, psi1=None, psi2=ROWS if per_row else SUMS)).psi2
     return psi2 if per_row else psi2[0]
 
 
+def _once(backend: str, arguments: Arguments, outputs: Outputs) -> Statistics:
+    program = engine_of(PSICOMP(backend, cache=False)).program(arguments, outputs)
+    return program.forward(arguments)[0]
+
+
 def _bounds(found: Statistics, error: float) -> QuadratureError:
-    """For the statistics of a mixture that is within ``error`` times the kernel's variance."""
+    """Bounds the errors, given that the mixture is within ``error`` times the kernel's variance."""
     largest = error * found.psi0.max()
     bounds = largest, largest, 2 * error * found.psi0 @ found.psi0
     moved = (value + bound for value, bound in zip(found, bounds, strict=True))

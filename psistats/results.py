@@ -37,10 +37,8 @@ class Layout:
     """How a kernel's results are handed back. Another library's kernels may need a subclass."""
 
     def __init__(self, family: type[Kernel]) -> None:
-        self.family, self.tuples = (
-            family,
-            _TUPLES.get(family, (KernelGradients, KernelSlabGradients)),
-        )
+        self.family = family
+        self.tuples = _TUPLES.get(family, (KernelGradients, KernelSlabGradients))
 
     def sources(self, wanted: Any, is_slab: bool) -> frozenset[str]:
         """The arguments of a program whose gradients the ``wanted`` fields need."""
@@ -60,17 +58,16 @@ class Layout:
         return psi0
 
     def gradients(self, found: Any, kern: Any, q: Any, dpsi0: Array, is_slab: bool) -> Any:
-        """The named tuple, from a program's `Gradients`."""
-        theta, dZ, _, dmean, dvariance, dprobability, _, _ = found
+        """Arranges a program's `Gradients` as the named tuple that the user gets."""
+        theta = found.theta
         parts = [theta, theta] if self.family is RBF else [theta]
         if theta is not None and self.family in _TUPLES:
             parts = self.split(theta, kern)
-        if is_slab:
-            return self.tuples[1](*parts, dZ, dmean, dvariance, dprobability)
-        return self.tuples[0](*parts, dZ, dmean, dvariance)
+        parts += found.Z, found.mean, found.variance
+        return self.tuples[is_slab]._make([*parts, found.probability] if is_slab else parts)
 
     def split(self, theta: Array, kern: Any) -> list[Any]:
-        """By parameter. A gradient is a scalar where its parameter is."""
+        """Splits the gradient by parameter. Each part is a scalar if its parameter is."""
         if self.family is RBF:
             is_vector = len(theta) > 2 or np.ndim(kern.lengthscale)
             return [theta[0], theta[1:] if is_vector else theta[1]]

@@ -16,18 +16,17 @@ class Form(enum.IntEnum):
     FULL_GAUSSIAN = 2
 
 
-_GAUSSIAN, _SPIKE_AND_SLAB, _FULL_GAUSSIAN = Form  # quicker to find here than in the class
+_GAUSSIAN, _SPIKE_AND_SLAB, _FULL_GAUSSIAN = Form  # An enum's attributes are slow to look up.
 
 
 def form_of(variance: Array, probability: Array | None) -> Form:
-    """Of rows that have these arrays."""
     if probability is not None:
         return _SPIKE_AND_SLAB
     return _FULL_GAUSSIAN if variance.ndim == 3 else _GAUSSIAN
 
 
 class Rows(NamedTuple):
-    """One distribution a row, or the gradients with respect to them."""
+    """The distribution of each of N inputs, or the gradients with respect to them."""
 
     mean: Array  # (N, Q)
     variance: Array  # (N, Q), or (N, Q, Q) for a full Gaussian
@@ -58,12 +57,12 @@ class Rows(NamedTuple):
 
 
 def mean_of(rows: Rows) -> Array:
-    """(N, Q): each row's expected value, with the spike counted in."""
+    """(N, Q): each row's expected value, which is γ μ for spike-and-slab inputs."""
     return rows.mean if rows.probability is None else rows.mean * rows.probability
 
 
 def covariance_of(rows: Rows) -> Array:
-    """Each row's covariance (N, Q, Q) or its diagonal (N, Q), with the spike counted in."""
+    """Each row's covariance (N, Q, Q) or its diagonal (N, Q), with a spike γ (S + (1 - γ) μ²)."""
     mean, variance, on = rows.mean, rows.variance, rows.probability
     return variance if on is None else on * (variance + (1 - on) * mean * mean)
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from psistats.arrays import tensors
 from psistats.arrays.device import DeviceArray
 from psistats.arrays.frames import data_columns
+from psistats.arrays.tensors import MOST_AXES
 from psistats.errors import type_name
 
 Array = NDArray[np.float64]
@@ -26,9 +27,8 @@ FLOAT64 = np.dtype(np.float64)
 _KINDS = {"c": "complex numbers", "M": "dates", "m": "durations", **dict.fromkeys("UST", "text")}
 _REAL = numbers.Real | np.bool_ | decimal.Decimal
 _SCALARS = (numbers.Number, np.generic, str, bytes, type(None))
-_MOST_AXES = 4
 _FILL = "expected real numbers. Fill or drop the gaps"
-# By an attribute that gives the kind of object away.
+# Advice for a refused object, keyed by an attribute that shows what kind of object it is.
 _REMEDIES = {
     "obsm": ". Pass its .X, or one of its layers",
     "to_memory": ". It is still on disk: pass its .to_memory()",
@@ -86,7 +86,7 @@ def _arrays_in(name: str, value: Any) -> Iterator[Any]:
     NumPy would index those without end, as it does an AnnData, whose every row is an AnnData.
     """
     level = [value]
-    for _ in range(_MOST_AXES + 1):
+    for _ in range(MOST_AXES + 1):
         kinds = set(map(type, level))
         arrays = {kind for kind in kinds if _is_array(kind)}
         yield from (item for item in level if type(item) in arrays) if arrays else ()
@@ -110,7 +110,7 @@ def _has_mask(array: Any) -> bool:
 def _require_numbers_inside(name: str, container: Any) -> None:
     item = container
     with contextlib.suppress(TypeError, LookupError):
-        for _ in range(_MOST_AXES + 1):
+        for _ in range(MOST_AXES + 1):
             if isinstance(item, Mapping) or any(hasattr(item, mark) for mark in _REMEDIES):
                 break
             if isinstance(item, _SCALARS) or _is_array(type(item)) or len(item) == 0:
@@ -118,7 +118,7 @@ def _require_numbers_inside(name: str, container: Any) -> None:
             item = item[0]
     remedy = next((text for mark, text in _REMEDIES.items() if hasattr(item, mark)), "")
     if isinstance(item, list | tuple):
-        raise ValueError(f"{name} is nested more than {_MOST_AXES} deep; expected an array")
+        raise ValueError(f"{name} is nested more than {MOST_AXES} deep; expected an array")
     verb = "is of type" if type(item) is type(container) else "holds"
     raise TypeError(f"{name} {verb} {type_name(item)}; expected an array of numbers{remedy}")
 
@@ -154,7 +154,7 @@ def as_count(name: str, value: Any) -> int:
     whole = isinstance(value, numbers.Real) and float(value).is_integer()
     if not whole or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name} is {value!r}; expected a positive integer")
-    return min(int(value), 2**62)  # which native code can hold, and no machine can reach
+    return min(int(value), 2**62)  # Native code can hold this, and no machine reaches it.
 
 
 _LARGEST = float(np.finfo(np.float64).max)

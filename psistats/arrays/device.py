@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from psistats.system.memory import FLOAT_BYTES
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DeviceArray:
@@ -127,6 +129,6 @@ def devices_of(arrays: Iterable[Any]) -> tuple[int | None, ...]:
     return tuple([array.device for array in arrays if type(array) is DeviceArray])
 
 
-def c_strides(shape: tuple[int, ...], itemsize: int = 8) -> tuple[int, ...]:
+def c_strides(shape: tuple[int, ...], itemsize: int = FLOAT_BYTES) -> tuple[int, ...]:
     """The strides of a C-ordered array, in bytes."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -71,7 +71,7 @@ def require_columns_in_step(name: str, given: Names, other: str, expected: Names
 
 
 def unless_series(value: Any) -> Any:
-    """For an argument whose series has a value for each column, and so no labels of rows."""
+    """Drops a series, for an argument in which its labels would name columns and not rows."""
     return None if is_series(value) else value
 
 

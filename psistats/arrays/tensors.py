@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-_MOST_AXES = 4
+MOST_AXES = 4  # Lists are searched this deep.
 _PLAIN = (float, int, np.ndarray)
 
 
@@ -15,7 +15,7 @@ class Holder:
     _dtypes: tuple[str, ...] = ()  # of the floating tensors that it turned into NumPy arrays
 
 
-def tensors_in(value: Any, depth: int = _MOST_AXES) -> list[Any]:
+def tensors_in(value: Any, depth: int = MOST_AXES) -> list[Any]:
     """``value`` if it is an array of either framework, or those that it nests in lists."""
     if type(value) in _PLAIN:
         return []
@@ -23,10 +23,8 @@ def tensors_in(value: Any, depth: int = _MOST_AXES) -> list[Any]:
     if isinstance(value, (list, tuple)):
         items = value if depth and (torch or jax) else ()
         return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
-    is_tensor = (torch and isinstance(value, torch.Tensor)) or (
-        jax and isinstance(value, jax.Array)
-    )
-    return [value] if is_tensor else []
+    is_torch = torch and isinstance(value, torch.Tensor)
+    return [value] if is_torch or (jax and isinstance(value, jax.Array)) else []
 
 
 def must_hold(holder: Holder, *values: Any) -> bool:
@@ -56,7 +54,7 @@ def has_float32(value: Any) -> bool:
 
 
 def refuse_traced(name: str, value: Any) -> None:
-    """For where plain numbers are needed."""
+    """Raises a TypeError if turning ``value`` into plain numbers would lose a gradient."""
     for tensor in filter(_is_traced, tensors_in(value)):
         library, remedy = ("torch", "detach it") if _is_torch(tensor) else ("jax", "pass its value")
         raise TypeError(
@@ -66,7 +64,7 @@ def refuse_traced(name: str, value: Any) -> None:
 
 
 def as_lists(value: Any) -> Any:
-    """To be shown or saved. A tensor that is being traced stays as it is."""
+    """Converts to nested lists, to be shown or saved. A tensor that is traced stays as it is."""
     return value if any(map(_is_traced, tensors_in(value))) else np.asarray(value).tolist()
 
 
@@ -90,7 +88,7 @@ def _is_traced(tensor: Any) -> bool:
 
 
 def _is_parameter(tensor: Any) -> bool:
-    """One that is frozen now may be trained later."""
+    """A parameter counts even while it is frozen, since it may be trained later."""
     return _is_torch(tensor) and isinstance(tensor, sys.modules["torch"].nn.Parameter)
 
 

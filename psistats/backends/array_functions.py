@@ -12,15 +12,10 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.backends.reference import Whitening
 
-_FEW_PRODUCTS = 2**16  # of two operands' sizes, below which finding a BLAS call is not repaid
+_FEW_PRODUCTS = 2**16  # Up to this product of two operands' sizes, BLAS does not pay.
 
-add, multiply, divide, zeros, packed = (
-    np.add,
-    np.multiply,
-    np.divide,
-    np.zeros,
-    np.ascontiguousarray,
-)
+add, multiply, divide = np.add, np.multiply, np.divide
+zeros, packed = np.zeros, np.ascontiguousarray
 
 
 def einsum(subscripts: str, left: Array, right: Array) -> Array:
@@ -57,10 +52,10 @@ def width(variance: Array, length: Array) -> Array:
 
 
 def whiten(covariance: Array, lengths: Array) -> list[Array]:
-    """covariance (covariance + length²)⁻¹, then the precision, width and height of `Whitening`."""
+    """Returns the gain S (S + diag(lengths²))⁻¹, and `Whitening`'s precision, width and height."""
     # To a column that an RBF ignores, this length is as good as infinite.
-    endless = 1e20 * np.sqrt(np.abs(np.einsum("nqq->nq", covariance))) + 1
-    white = Whitening(covariance, np.where(np.isinf(lengths), endless, abs(lengths).clip(5e-324)))
+    huge = 1e20 * np.sqrt(np.abs(np.einsum("nqq->nq", covariance))) + 1
+    white = Whitening(covariance, np.where(np.isinf(lengths), huge, abs(lengths).clip(5e-324)))
     gain = white.gain * white.width[:, :, None] / white.width[:, None]
     return [gain, white.precision, white.width, white.height]
 

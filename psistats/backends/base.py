@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.backends.batch import Batch, Expectation
+from psistats.backends.batch import Arrays, Batch, Expectation, Targets
 from psistats.errors import BackendError
 from psistats.rows import Form, Rows
-
-DEFAULT_MEMORY_LIMIT = 256 * 2**20
+from psistats.system.memory import floats
 
 Order = tuple[tuple[int, ...], ...]  # of a contraction, as numpy.einsum_path gives it
+Terms = tuple[int, int]  # the number of a term in the left sum, and of one in the right
 
 
 class Problem(NamedTuple):
@@ -43,7 +43,7 @@ class Problem(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of the result, and of the upstream gradient."""
+        """The shape of the result, and of the upstream gradient."""
         points = self.Z.shape[0]
         slices = self.rows.mean.shape[0] if self.per_row else self.weight_columns
         left_points = points if self.left_Z is None else len(self.left_Z)
@@ -84,13 +84,13 @@ class Footprint(NamedTuple):
     least_device_bytes: int = 0
 
     def plus(self, size: int, on_device: bool) -> "Footprint":
-        """With that many bytes more, both as planned and at the least."""
-        names = [name for name in self._fields if ("device" if on_device else "host") in name]
-        return self._replace(**{name: getattr(self, name) + size for name in names})
+        """Adds ``size`` bytes, both to what is planned and to the least."""
+        side = "device_bytes" if on_device else "host_bytes"
+        return self._replace(**{key: getattr(self, key) + size for key in (side, f"least_{side}")})
 
     @classmethod
     def largest(cls, footprints: Iterable["Footprint"]) -> "Footprint":
-        """Field by field, for passes that run one after another."""
+        """The maximum of each field, which is what passes need that run one after another."""
         return cls(*map(max, zip(cls(0, 1, 0, 0), cls(0, 1, 0, 0), *footprints, strict=True)))
 
 
@@ -135,16 +135,14 @@ class Backend(abc.ABC):
     def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
         """The memory that a pass would use, found without computing or raising for the limit."""
 
-    def forward_many(
-        self, batch: Batch, arrays: Sequence[Array], settings: Settings
-    ) -> list[Array]:
+    def forward_many(self, batch: Batch, arrays: Arrays, settings: Settings) -> list[Array]:
         """A new array for each of the expectations that ``batch.fill(arrays)`` gives."""
         rows, expectations = batch.fill(arrays)
         totals = []
-        settings = self._less_copies(rows, expectations, settings)[0]
+        settings, _ = self._reserve_copies(rows, expectations, settings)
         for expectation in expectations:
             total: Any = None
-            for _, _, problem in self._problems(rows, expectation):
+            for _, problem in self._problems(rows, expectation):
                 value = self.forward(problem, settings)
                 if problem.shape != expectation.shape(len(rows.mean)):
                     value = np.ascontiguousarray(value[_corner(expectation)])
@@ -155,12 +153,7 @@ class Backend(abc.ABC):
         return totals
 
     def backward_many(
-        self,
-        batch: Batch,
-        arrays: Sequence[Array],
-        upstreams: Sequence[Array],
-        into: Sequence[Array | None],
-        settings: Settings,
+        self, batch: Batch, arrays: Arrays, upstreams: Arrays, into: Targets, settings: Settings
     ) -> None:
         """Add the gradients of the sum of ``sum(upstream * value)`` to ``into``.
 
@@ -168,13 +161,13 @@ class Backend(abc.ABC):
         for lengths is for their logarithms.
         """
         (rows, expectations), (drows, all_targets) = batch.fill(arrays), batch.fill(into)
-        settings = self._less_copies(rows, expectations, settings)[0]
+        settings, _ = self._reserve_copies(rows, expectations, settings)
         drows = Rows._make(
             np.zeros(array.shape) if target is None and array is not None else target
             for array, target in zip(rows, drows, strict=True)
         )
         for expectation, given, targets in zip(expectations, upstreams, all_targets, strict=True):
-            for *terms, problem in self._problems(rows, expectation):
+            for terms, problem in self._problems(rows, expectation):
                 upstream, dZ = given, np.zeros(problem.Z.shape)
                 dleft_Z = None if problem.left_Z is None else np.zeros(problem.left_Z.shape)
                 if problem.shape != given.shape:
@@ -188,49 +181,45 @@ class Backend(abc.ABC):
                 _add_points(expectation, sensitivities, targets)
 
     def single_pass_many(
-        self,
-        batch: Batch,
-        arrays: Sequence[Array],
-        upstreams: Sequence[Array],
-        into: Sequence[Array | None],
-        settings: Settings,
+        self, batch: Batch, arrays: Arrays, upstreams: Arrays, into: Targets, settings: Settings
     ) -> list[Array]:
         """`backward_many`, which also returns what `forward_many` would."""
         self.backward_many(batch, arrays, upstreams, into, settings)
         return self.forward_many(batch, arrays, settings)
 
-    def methods(self, batch: Batch, arrays: Sequence[Array], settings: Settings) -> list[str]:
+    def methods(self, batch: Batch, arrays: Arrays, settings: Settings) -> list[str]:
         """For `plan`: how it would compute the batch, if it has more than one way."""
         return []
 
     def footprint_many(
-        self, batch: Batch, arrays: Sequence[Array], backward: bool, settings: Settings
+        self, batch: Batch, arrays: Arrays, backward: bool, settings: Settings
     ) -> Footprint:
         """The memory that a pass would use. Of the weights it may read only the shapes."""
         rows, expectations = batch.fill(arrays)
-        settings, copies = self._less_copies(rows, expectations, settings)
+        settings, copies = self._reserve_copies(rows, expectations, settings)
         largest = Footprint.largest(
             self.footprint(problem, backward, settings)
             for expectation in expectations
-            for _, _, problem in self._problems(rows, expectation)
+            for _, problem in self._problems(rows, expectation)
         )
         return largest.plus(copies, on_device=False)
 
-    def _less_copies(
+    def _reserve_copies(
         self, rows: Rows, expectations: Sequence[Expectation], settings: Settings
     ) -> tuple[Settings, int]:
-        """The settings for each problem, and the bytes that joining their results takes."""
+        """Takes the bytes for adding up the problems' results off the limit, and returns them."""
         copies = 0
         for expectation in expectations:
-            (_, _, first), *others = itertools.islice(self._problems(rows, expectation), 2)
+            (_, first), *others = itertools.islice(self._problems(rows, expectation), 2)
             if others or first.Z is not expectation.right.Z:
-                copies = max(copies, 3 * 8 * math.prod(first.shape))
+                copies = max(copies, 3 * floats(math.prod(first.shape)))
         limit = settings.memory_limit and max(1, settings.memory_limit - copies)
         return settings._replace(memory_limit=limit), copies
 
-    def _problems(self, rows: Rows, expectation: Expectation) -> Iterator[tuple[int, int, Problem]]:
-        """Each pair of terms, with their numbers. Of a symmetric sum only one order is taken."""
-        left, right, weights, per_row = expectation
+    def _problems(self, rows: Rows, expectation: Expectation) -> Iterator[tuple[Terms, Problem]]:
+        """One problem for each pair of terms. A symmetric sum gives each pair in only one order."""
+        left, right = expectation.left, expectation.right
+        weights, per_row = expectation.weights, expectation.per_row
         Z, left_Z = right.Z, None if not left or left.Z is right.Z else left.Z
         if left_Z is not None and not self.takes_left_Z:
             Z, left_Z = np.concatenate([left_Z, Z]), None
@@ -239,13 +228,10 @@ class Backend(abc.ABC):
         for t, u in itertools.product(range(len(left_lengths)), range(len(lengths))):
             if left is not right or t <= u:
                 scale = float(right.scales[u] * (left.scales[t] if left else 1))
-                yield (
-                    t,
-                    u,
-                    Problem(left_lengths[t], lengths[u], scale, Z, rows, weights, per_row, left_Z),
-                )
+                sides = left_lengths[t], lengths[u]
+                yield (t, u), Problem(*sides, scale, Z, rows, weights, per_row, left_Z)
 
-    def verify(self, device: int | None = None) -> None:  # noqa: B027, for most have none
+    def verify(self, device: int | None = None) -> None:  # noqa: B027, as it is optional
         """Do any starting up that the constructor put off. Raises `BackendError` if it fails."""
 
     def describe(self) -> str:
@@ -263,15 +249,15 @@ def _is_mirrored(expectation: Expectation, problem: Problem) -> bool:
 
 
 def _corner(expectation: Expectation) -> tuple[slice, ...]:
-    """Where the result lies in that for stacked points."""
+    """The part of the result for stacked points that pairs the left points with the right."""
     _, left_points, points = expectation.shape(0)
     return np.s_[:, :left_points, -points:]
 
 
-def add_parameters(given: Expectation, terms: list[int], found: Array, into: Expectation) -> None:
+def add_parameters(given: Expectation, terms: Terms, found: Array, into: Expectation) -> None:
     """Add what `Backend.backward` returns for a pair of terms to the two sums' gradients."""
     scales = given.left.scales[terms[0]] if given.left else 1.0, given.right.scales[terms[1]]
-    for side, dsum in enumerate(into[:2]):
+    for side, dsum in enumerate((into.left, into.right)):
         if dsum and dsum.scales is not None:
             dsum.scales[terms[side]] += found[-1] * scales[1 - side]
         if dsum and dsum.lengths is not None:
@@ -283,6 +269,6 @@ def _add_points(given: Expectation, found: Sensitivities, into: Expectation) -> 
     dleft_Z = found.left_Z
     if given.left and len(found.Z) > len(given.right.Z):
         dleft_Z = found.Z[: len(given.left.Z)]
-    for dsum, dZ in zip(into[:2], (dleft_Z, found.Z[-len(given.right.Z) :]), strict=True):
+    for dsum, dZ in (into.left, dleft_Z), (into.right, found.Z[-len(given.right.Z) :]):
         if dsum and dsum.Z is not None and dZ is not None:
             dsum.Z[...] += dZ

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from psistats.arrays import Array
 from psistats.rows import Rows
+
+Arrays = Sequence[Array]
+Targets = Sequence[Array | None]  # Gradients are added to these. None marks one that is not wanted.
 
 
 class RbfSum(NamedTuple):
@@ -36,17 +40,17 @@ class Batch:
 
     def __init__(self, rows: Rows, expectations: Sequence[Expectation]) -> None:
         self.rows, self.expectations = rows, expectations
-        self.prepared: Any = None  # for a backend to keep what it worked out; others may replace it
+        self.prepared: Any = None  # A backend may cache its work here. Another may overwrite it.
 
     def fill(self, arrays: Sequence[Any]) -> tuple[Rows, list[Expectation]]:
-        """With the arrays in their places. Equal sums become one object."""
+        """The rows and expectations with the arrays put in. Equal sums become one object."""
 
         def at(position: Any) -> Any:
             return None if position is None else arrays[position]
 
-        sides = (side for each in self.expectations for side in each[:2])
-        sums = {side: side and RbfSum._make(map(at, side)) for side in sides}
+        sides = (side for each in self.expectations for side in (each.left, each.right))
+        sums: dict[Any, Any] = {side: side and RbfSum._make(map(at, side)) for side in sides}
         return Rows._make(map(at, self.rows)), [
-            Expectation(sums[left], sums[right], at(weights), per_row)  # type: ignore[arg-type]
-            for left, right, weights, per_row in self.expectations
+            Expectation(sums[each.left], sums[each.right], at(each.weights), each.per_row)
+            for each in self.expectations
         ]

@@ -2,21 +2,14 @@
 
 import itertools
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from psistats.arrays import Array
 from psistats.backends import native
-from psistats.backends.base import (
-    Backend,
-    Footprint,
-    Problem,
-    Sensitivities,
-    Settings,
-)
-from psistats.backends.batch import Batch, Expectation, RbfSum
+from psistats.backends.base import Backend, Footprint, Problem, Sensitivities, Settings
+from psistats.backends.batch import Arrays, Batch, Expectation, RbfSum, Targets
 from psistats.backends.packing import Packing
 from psistats.errors import BackendError, MemoryLimitError
 from psistats.rows import Rows
@@ -50,34 +43,22 @@ class CpuBackend(Backend):
             "block_rows": [32, 64, 128, 256],
         }
 
-    def forward_many(
-        self, batch: Batch, arrays: Sequence[Array], settings: Settings
-    ) -> list[Array]:
+    def forward_many(self, batch: Batch, arrays: Arrays, settings: Settings) -> list[Array]:
         packing = _packing(batch, arrays, False)
         values = list(map(np.empty, packing.shapes))
         self._call(packing, [*arrays, *values], settings)
         return values
 
     def backward_many(
-        self,
-        batch: Batch,
-        arrays: Sequence[Array],
-        upstreams: Sequence[Array],
-        into: Sequence[Array | None],
-        settings: Settings,
+        self, batch: Batch, arrays: Arrays, upstreams: Arrays, into: Targets, settings: Settings
     ) -> None:
         given = map(np.ascontiguousarray, upstreams)
         self._call(_packing(batch, arrays, True), [*arrays, *given, *into], settings)
 
     def single_pass_many(
-        self,
-        batch: Batch,
-        arrays: Sequence[Array],
-        upstreams: Sequence[Array],
-        into: Sequence[Array | None],
-        settings: Settings,
+        self, batch: Batch, arrays: Arrays, upstreams: Arrays, into: Targets, settings: Settings
     ) -> list[Array]:
-        if settings.memory_limit:  # which was shared out for one pass at a time
+        if settings.memory_limit:  # The blocks were sized for one pass at a time.
             return super().single_pass_many(batch, arrays, upstreams, into, settings)
         packing = _packing(batch, arrays, True, True)
         given, values = map(np.ascontiguousarray, upstreams), list(map(np.empty, packing.shapes))
@@ -85,15 +66,16 @@ class CpuBackend(Backend):
         return values
 
     def footprint_many(
-        self, batch: Batch, arrays: Sequence[Array], backward: bool, settings: Settings
+        self, batch: Batch, arrays: Arrays, backward: bool, settings: Settings
     ) -> Footprint:
-        return self._plan(*_without_results(batch, arrays, backward), settings)[0]
+        plan = self._plan(*_without_results(batch, arrays, backward), settings)
+        return Footprint(plan.block_rows, plan.threads, plan.bytes, plan.least_bytes)
 
-    def methods(self, batch: Batch, arrays: Sequence[Array], settings: Settings) -> list[str]:
-        # psi1 always takes the pair loop, which says nothing where there is a psi2.
+    def methods(self, batch: Batch, arrays: Arrays, settings: Settings) -> list[str]:
+        # psi1 always takes the pair loop, so it is left out if there is a psi2.
         pairs = [each for each in batch.expectations if each.left] or batch.expectations
-        bits = self._plan(*_without_results(Batch(batch.rows, pairs), arrays, True), settings)[1]
-        return [name for name, bit in native.METHODS.items() if bits & bit]
+        plan = self._plan(*_without_results(Batch(batch.rows, pairs), arrays, True), settings)
+        return [name for name, bit in native.METHODS.items() if plan.methods & bit]
 
     def forward(self, problem: Problem, settings: Settings) -> Array:
         return self.forward_many(*_as_batch(problem), settings)[0]
@@ -110,13 +92,10 @@ class CpuBackend(Backend):
     def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
         return self.footprint_many(*_as_batch(problem), backward, settings)
 
-    def _plan(
-        self, packing: Packing, arrays: list[Any], settings: Settings
-    ) -> tuple[Footprint, int]:
-        plan, values = native.PLAN(), packing.values(arrays, settings)
+    def _plan(self, packing: Packing, arrays: list[Any], settings: Settings) -> native.Plan:
+        plan, values = native.Plan(), packing.values(arrays, settings)
         self.library.psi_plan(packing.layout, values, packing.backward, plan)
-        block_rows, threads, _, planned, least, methods = plan
-        return Footprint(block_rows, threads, planned, least), methods
+        return plan
 
     def _call(self, packing: Packing, arrays: list[Any], settings: Settings) -> None:
         function = self.library.psi_backward if packing.backward else self.library.psi_forward
@@ -126,20 +105,20 @@ class CpuBackend(Backend):
         )
         if status == native.OK and not tracing.listeners:
             return
-        footprint = self._plan(packing, arrays, settings)[0]
+        plan = self._plan(packing, arrays, settings)
         if status == native.OVER_LIMIT:
-            raise MemoryLimitError(settings.memory_limit or 0, footprint.least_host_bytes)
+            raise MemoryLimitError(settings.memory_limit or 0, plan.least_bytes)
         if status == native.NO_MEMORY:
             raise MemoryError(
-                f"backend 'cpu' could not allocate {format_bytes(footprint.host_bytes)} of "
+                f"backend 'cpu' could not allocate {format_bytes(plan.bytes)} of "
                 "working memory; lower memory_limit or threads"
             )
         if trace := tracing.current.get():
-            trace.native_bytes = max(trace.native_bytes, footprint.host_bytes)
+            trace.native_bytes = max(trace.native_bytes, plan.bytes)
 
 
 def _packing(batch: Batch, arrays: Any, backward: bool, is_single: bool = False) -> Packing:
-    """The latest stays with the batch."""
+    """The batch caches its latest packing, since the next call usually has as many rows."""
     kept, key = batch.prepared, (len(arrays[batch.rows.mean]), backward, is_single)
     if type(kept) is not Packing or kept.key != key:
         batch.prepared = kept = Packing(batch, arrays, backward, is_single)
@@ -147,8 +126,8 @@ def _packing(batch: Batch, arrays: Any, backward: bool, is_single: bool = False)
 
 
 def _without_results(batch: Batch, arrays: Any, backward: bool) -> tuple[Packing, list[Any]]:
-    """For a plan, whose weights may be mere shapes."""
-    sides = (side for each in batch.expectations for side in each[:2] if side)
+    """The arguments of `_plan`, without the weights and results, which a plan does not read."""
+    sides = (side for each in batch.expectations for side in (each.left, each.right) if side)
     needed = {*batch.rows, *itertools.chain(*sides)}
     read = [array if place in needed else None for place, array in enumerate(arrays)]
     unread = [None] * (len(batch.expectations) + len(arrays) * backward)
@@ -156,16 +135,12 @@ def _without_results(batch: Batch, arrays: Any, backward: bool) -> tuple[Packing
 
 
 def _as_batch(problem: Problem) -> tuple[Batch, list[Array]]:
-    left, right, scale, Z, rows, weights, per_row, _ = problem
-    arrays = [
-        np.ones(1),
-        np.array([scale]),
-        (right if left is None else left)[None],
-        right[None],
-        Z,
-    ]
-    arrays += [np.ones((len(rows.mean), 1)) if weights is None else weights]
-    arrays += [array for array in rows if array is not None]
-    left_sum = None if left is None else RbfSum(0, 3 if left is right else 2, 4)
-    places: Any = range(6, len(arrays))
-    return Batch(Rows(*places), [Expectation(left_sum, RbfSum(1, 3, 4), 5, per_row)]), arrays
+    """The order of the arrays is that of the targets in `CpuBackend.backward`."""
+    left, right, rows = problem.left, problem.right, problem.rows
+    lengths = (right if left is None else left)[None], right[None]
+    weights = np.ones((len(rows.mean), 1)) if problem.weights is None else problem.weights
+    arrays = [np.ones(1), np.array([problem.scale]), *lengths, problem.Z, weights]
+    left_sum = None if left is None else RbfSum(scales=0, lengths=3 if left is right else 2, Z=4)
+    expectation = Expectation(left_sum, RbfSum(scales=1, lengths=3, Z=4), 5, problem.per_row)
+    places: Any = range(len(arrays), len(arrays) + len(rows.arrays()))
+    return Batch(Rows(*places), [expectation]), [*arrays, *rows.arrays().values()]

@@ -13,11 +13,12 @@ from psistats.backends import native
 from psistats.backends.base import Settings
 from psistats.rows import Rows
 from psistats.system.machine import default_threads
+from psistats.system.memory import floats
 
 _POSTERIOR = struct.Struct("4q2d10q")
 _FORWARD, _BACKWARD = struct.Struct("15q"), struct.Struct("13q")
 _outputs, _bytes = operator.attrgetter("outputs"), operator.attrgetter("nbytes")
-_WORK_FOR_A_THREAD = 1e6  # multiply-adds that repay starting one
+_WORK_FOR_A_THREAD = 1e6  # Starting a thread pays for this many multiply-adds.
 
 
 class RbfPosterior:
@@ -38,9 +39,8 @@ class RbfPosterior:
         self._arrays = *kernel, Z, weights, *matrices, sizes, pattern
         entries = [terms, terms * columns, columns, Z.size, points * self.outputs, points**2]
         entries += count * points**2, count * points**2, points, self.outputs
-        where = native.addresses(self._arrays, [8 * each for each in entries])
-        packed = _POSTERIOR.pack(points, self.outputs, terms, count, *constants, *where)
-        self.record = packed
+        where = native.addresses(self._arrays, list(map(floats, entries)))
+        self.record = _POSTERIOR.pack(points, self.outputs, terms, count, *constants, *where)
         self.work = points**2 * (columns + 1) * (count + 1)  # for each row, beside the pairs
 
 
@@ -70,9 +70,10 @@ def moments_vjp(
         for each, shape in zip(upstream, shapes, strict=True)
     ]
     by_gp = count, len(posteriors), columns
-    results = np.empty(by_gp), np.zeros((*by_gp, columns))
-    _call("psi_moments_vjp", _BACKWARD, posteriors, rows, settings, [], [*given, *results])
-    return results[0].sum(axis=1), results[1].sum(axis=1)
+    dmean, dcovariance = np.empty(by_gp), np.zeros((*by_gp, columns))
+    arrays = [*given, dmean, dcovariance]
+    _call("psi_moments_vjp", _BACKWARD, posteriors, rows, settings, [], arrays)
+    return dmean.sum(axis=1), dcovariance.sum(axis=1)
 
 
 def thread_bytes(posteriors: Sequence[RbfPosterior], columns: int) -> int:
@@ -83,7 +84,7 @@ def thread_bytes(posteriors: Sequence[RbfPosterior], columns: int) -> int:
     if len(posteriors) > 1:
         lines += 4 * max(map(_outputs, posteriors)) * (columns + 1)
     squares = (32 + sum(each.terms + 1 for each in posteriors)) * (columns + 8) ** 2
-    return 8 * (points * lines + squares)
+    return floats(points * lines + squares)
 
 
 def _call(
@@ -105,7 +106,7 @@ def _call(
         work *= 2
     if work > 2 * _WORK_FOR_A_THREAD:
         threads = min(int(work / _WORK_FOR_A_THREAD), settings.threads or default_threads())
-        if limit := settings.memory_limit:  # half of which is the caller's
+        if limit := settings.memory_limit:  # Half of it is left to the caller.
             threads = max(1, min(threads, limit // 2 // thread_bytes(posteriors, columns)))
     read = [rows.mean, rows.variance, *arrays]
     mean, variance, *others = native.addresses(read, list(map(_bytes, read)))

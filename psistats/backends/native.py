@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from psistats.errors import BackendError
+from psistats.system.memory import FLOAT_BYTES
 
-PLAN = ctypes.c_int64 * 6
 OK, OVER_LIMIT, NO_MEMORY = range(3)
 METHODS = {"pair loop": 1, "matrix products": 2, "grid": 4}
 
@@ -21,13 +21,22 @@ _view_bytes: Any = ctypes.c_char.from_buffer
 _bytes_of = operator.attrgetter("nbytes")
 
 
+class Plan(ctypes.Structure):
+    """``PsiPlan``: how a call would run."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in ("block_rows", "threads", "slots", "bytes", "least_bytes", "methods")
+    )
+
+
 @functools.cache
 def load(variant: str) -> ctypes.CDLL:
     """The library for one instruction set."""
     pointer, integer = ctypes.c_char_p, ctypes.c_int64
     signatures: dict[str, list[Any]] = {
         "psi_cpu_features": [],
-        "psi_plan": [pointer, pointer, integer, ctypes.c_void_p],
+        "psi_plan": [pointer, pointer, integer, ctypes.POINTER(Plan)],
         "psi_forward": [pointer, pointer],
         "psi_backward": [pointer, pointer],
         "psi_moments": [pointer, pointer],
@@ -36,7 +45,7 @@ def load(variant: str) -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(_FOLDER / f"libpsi_{variant}.so"))
         for name, arguments in signatures.items():
-            function = getattr(library, name)  # which a library left by an older build lacks
+            function = getattr(library, name)  # A library from an older build may lack it.
             function.argtypes, function.restype = arguments, integer
     except (OSError, AttributeError) as error:
         raise BackendError(
@@ -60,7 +69,7 @@ def supported_variants() -> list[str]:
 def addresses(arrays: Sequence[Any], sizes: list[int]) -> list[int]:
     """Where each array lies, or 0 for None. Every pointer given to native code passes here.
 
-    Each must be C-ordered, and have its size in bytes.
+    Each must be C-ordered, and have as many bytes as its entry in ``sizes``.
     """
     try:  # several times faster, but only for arrays that are writable and not empty
         if all(sizes) and list(map(_bytes_of, arrays)) == sizes:
@@ -70,8 +79,8 @@ def addresses(arrays: Sequence[Any], sizes: list[int]) -> list[int]:
     for array, size in zip(arrays, sizes, strict=True):
         if array is not None and not (array.nbytes == size and array.flags.c_contiguous):
             raise ValueError(
-                f"the native code needs a C-ordered float64 array of {size // 8} entries, not "
-                f"{array.dtype} of shape {array.shape} and strides {array.strides}"
+                f"the native code needs a C-ordered float64 array of {size // FLOAT_BYTES} "
+                f"entries, not {array.dtype} of shape {array.shape} and strides {array.strides}"
             )
     return [0 if array is None else array.ctypes.data for array in arrays]
 

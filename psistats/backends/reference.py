@@ -10,23 +10,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.backends.base import (
-    DEFAULT_MEMORY_LIMIT,
-    Backend,
-    Footprint,
-    Problem,
-    Sensitivities,
-    Settings,
-)
-from psistats.errors import MemoryLimitError
+from psistats.backends.base import Backend, Footprint, Problem, Sensitivities, Settings
 from psistats.rows import Form, blocks
+from psistats.system.memory import BLOCK_BYTES, DEFAULT_MEMORY_LIMIT, Budget, floats
 
 _FAR = 1e8  # a scaled distance that gives 0 already; capped so that 0 * distance is finite
 _HUGE = 1e300  # stands in for an infinite mean or variance
 _NEARLY_SINGULAR = 1e-3  # an eigenvalue at unit diagonal
 _LEAST_HEIGHT = 1e-100  # keeps squared inverses finite, and changes only values below itself
 _TILE_ARRAYS = 16  # of shape (rows, left points, M, Q), alive at once
-_TILE_BYTES = 16 * 2**20  # larger tiles only miss the cache more
 
 
 class NumpyBackend(Backend):
@@ -81,22 +73,20 @@ def _tile_bytes(problem: Problem, rows: int, points: int) -> int:
     count, columns = problem.Z.shape
     by_pair = _TILE_ARRAYS * columns * rows + 2 * problem.weight_columns
     by_row = 16 * problem.rows.variance[0].size + 2 * problem.weight_columns
-    return 8 * (points * count * by_pair + rows * by_row + 4 * count * columns)
+    return floats(points * count * by_pair + rows * by_row + 4 * count * columns)
 
 
 def _tile_shape(problem: Problem, settings: Settings) -> tuple[int, int]:
-    """As many left points as fit, then as many rows."""
+    """A tile takes as many left points as fit, and then as many rows."""
     limit = settings.memory_limit or DEFAULT_MEMORY_LIMIT
-    budget = limit if settings.block_rows else min(limit, _TILE_BYTES)
+    budget = limit if settings.block_rows else min(limit, BLOCK_BYTES // 2)
     points = max(1, min(problem.shape[1], budget // _tile_bytes(problem, 1, 1)))
     rows = min(len(problem.rows.mean), budget // _tile_bytes(problem, 1, points))
     return max(1, min(rows, settings.block_rows or rows)), points
 
 
 def _tiles(problem: Problem, settings: Settings) -> Iterator["_Tile"]:
-    least = _tile_bytes(problem, 1, 1)
-    if settings.memory_limit and least > settings.memory_limit:
-        raise MemoryLimitError(settings.memory_limit, least)
+    Budget(settings.memory_limit).require(_tile_bytes(problem, 1, 1))
     rows, points = _tile_shape(problem, settings)
     for row_block in blocks(len(problem.rows.mean), rows):
         for point_block in blocks(problem.shape[1], points):
@@ -104,7 +94,13 @@ def _tiles(problem: Problem, settings: Settings) -> Iterator["_Tile"]:
 
 
 class _Tile:
-    """Some rows and left points, with all right points. Axes: row, left, right, dimension."""
+    """Some rows and left points, with all right points. Axes: row, left, right, dimension.
+
+    In one dimension, with lengthscales a and b and an input N(mean, S), the joint lengthscale is
+    l = (a⁻² + b⁻²)^(-1/2) and the value is ``height * exp(-(residual² + gap²) / 2)``, where
+    width = √(l² + S), height = l / width, gap = (z_a - z_b) / √(a² + b²), and residual is the
+    distance from the precision-weighted centre of z_a and z_b to the mean, over the width.
+    """
 
     def __init__(self, problem: Problem, rows: slice, points: slice) -> None:
         self.problem, self.rows, self.points = problem, rows, points
@@ -136,7 +132,7 @@ class _Tile:
         deviation = np.sqrt(np.minimum(variance, _HUGE))[:, None, None]
         self.width = np.hypot(joint_length, deviation)
         self.height = joint_length / self.width
-        self.blur = (deviation / self.width) ** 2
+        self.variance_share = (deviation / self.width) ** 2
         mean = np.clip(inputs.mean[:, None, None, dims], -_HUGE, _HUGE)
         offset = self.shares[0] * (mean - self.z[0]) + self.shares[1] * (mean - self.z[1])
         self.residual = _scaled(offset, self.width)
@@ -189,7 +185,7 @@ class _Tile:
             rows.variance[:, dims[:, None], dims] += curvature / 2 / width / width.swapaxes(1, 2)
             stretch += np.einsum("nqq->nq", self.gain)[:, None, None]
         else:
-            stretch += self.blur
+            stretch += self.variance_share
             curvature = np.sum(weight * (residual**2 - 1), axis=(1, 2))
             rows.variance[:, dims] += curvature / 2 / width[:, 0] / width[:, 0]
 
@@ -197,8 +193,8 @@ class _Tile:
         for side, sign in enumerate((-1, 1)):
             share, rest = self.shares[side], self.shares[1 - side]
             self._add_to_points(side, share * drift + sign * weight * gap / self.gap_length, into)
-            slope = share * stretch + rest * gap**2 + sign * centre_shift
-            dlog_lengths[side, dims] += np.sum(weight * slope, axis=(0, 1, 2))
+            dlog_value = share * stretch + rest * gap**2 + sign * centre_shift
+            dlog_lengths[side, dims] += np.sum(weight * dlog_value, axis=(0, 1, 2))
 
     def _add_to_points(self, side: int, gradient: Array, into: Sensitivities) -> None:
         if side == 1:
@@ -218,35 +214,32 @@ class Whitening:
     def __init__(self, covariance: Array, lengths: Array) -> None:
         deviation = np.sqrt(np.einsum("nqq->nq", covariance).clip(0, _HUGE))
         self.width = width = np.hypot(lengths, deviation)
-        self.height, blur, eye = lengths / width, (deviation / width) ** 2, np.eye(width.shape[1])
+        self.height, eye = lengths / width, np.eye(width.shape[1])
         unit = np.fmax(-1, np.fmin(covariance / width[:, :, None] / width[:, None], 1))
         np.einsum("nqq->nq", unit)[:] = 1
         try:
-            if not (self.height**2 > _NEARLY_SINGULAR).all():  # which bound the eigenvalues
+            if not (self.height**2 > _NEARLY_SINGULAR).all():  # These bound the eigenvalues.
                 np.linalg.cholesky(unit - _NEARLY_SINGULAR * eye)
             factor = np.linalg.cholesky(unit).swapaxes(1, 2)
         except np.linalg.LinAlgError:  # the sum may have rounded the lengths away
-            lost = np.linalg.eigvalsh(unit)[:, 0] < _NEARLY_SINGULAR
-            unit[lost] = eye
+            singular = np.linalg.eigvalsh(unit)[:, 0] < _NEARLY_SINGULAR
+            unit[singular] = eye
             factor = np.linalg.cholesky(unit).swapaxes(1, 2)
-            root = covariance_root(covariance[lost]) / width[lost, None]
-            factor[lost] = _widen(root, self.height[lost].clip(min=_LEAST_HEIGHT))
+            root = covariance_root(covariance[singular]) / width[singular, None]
+            factor[singular] = _widen(root, self.height[singular].clip(min=_LEAST_HEIGHT))
         self.matrix = _inverse_of_triangle(factor)
         self.precision = self.matrix @ self.matrix.swapaxes(1, 2)
         self.gain = eye - self.height[:, :, None] ** 2 * self.precision
-        # That diagonal cancels at long lengths, where this equal one does not.
-        before, after, own = (
-            factor * (1 - eye),
-            self.matrix * (1 - eye),
-            self.matrix.diagonal(0, 1, 2),
-        )
-        small = (blur - np.einsum("nrq,nrq->nq", before, before)) * own**2
+        # At long lengthscales that diagonal cancels, so it is computed again in another way.
+        before, after = factor * (1 - eye), self.matrix * (1 - eye)
+        variance_share, own = (deviation / width) ** 2, self.matrix.diagonal(0, 1, 2)
+        small = (variance_share - np.einsum("nrq,nrq->nq", before, before)) * own**2
         small -= self.height**2 * np.einsum("nqr,nqr->nq", after, after)
-        np.copyto(np.einsum("nqq->nq", self.gain), small, where=blur < 0.5)
+        np.copyto(np.einsum("nqq->nq", self.gain), small, where=variance_share < 0.5)
 
 
 def _inverse_of_triangle(factor: Array) -> Array:
-    """Of upper triangles (N, Q, Q), all at once: LAPACK would take them one by one."""
+    """Inverts upper triangles (N, Q, Q) all at once, where LAPACK would take them one by one."""
     inverse, factor = np.zeros(factor.shape[::-1]), np.ascontiguousarray(np.moveaxis(factor, 0, 2))
     for q in reversed(range(len(factor))):
         inverse[q, q] = 1
@@ -258,7 +251,7 @@ def _inverse_of_triangle(factor: Array) -> Array:
 def covariance_root(
     covariance: Array, rounding: float = float(np.finfo(np.longdouble).eps)
 ) -> Array:
-    """R with ``Rᵀ R = covariance``, by pivoted Cholesky: true at each dimension's own scale."""
+    """R with ``Rᵀ R = covariance``, by pivoted Cholesky, accurate at each dimension's scale."""
     # What is left of a nearly singular matrix lies in its last digits.
     left = (np.tril(covariance) + np.tril(covariance, -1).swapaxes(1, 2)).astype(np.longdouble)
     root, each, variances = np.zeros(left.shape), np.arange(len(left)), np.einsum("nqq->nq", left)

@@ -13,9 +13,9 @@ from typing import IO
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A draft that takes the place of ``path`` once it is complete and on the disk.
+    """Yields a draft file, which replaces ``path`` once it is complete and on the disk.
 
-    A writer holds a lock on its draft, so an unlocked one was left by a killed process, and goes.
+    A writer locks its draft. Unlocked drafts were left by killed processes, and are removed.
     """
     target = Path(path).resolve()
     mode = _writable_mode(target, f"cannot save to {path}")
@@ -36,7 +36,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                if sys.platform == "win32":  # which cannot rename an open file
+                if sys.platform == "win32":  # Windows cannot rename an open file.
                     file.close()
                 draft.replace(target)
                 return

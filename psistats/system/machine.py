@@ -1,4 +1,4 @@
-"""What the host offers: cores, memory, and a say over BLAS's and OpenMP's threads."""
+"""Finds the host's cores and memory, and limits the threads of BLAS and OpenMP."""
 
 import contextlib
 import functools

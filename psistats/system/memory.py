@@ -5,6 +5,7 @@ from typing import NamedTuple
 from psistats.errors import MemoryLimitError
 
 FLOAT_BYTES = 8
+DEFAULT_MEMORY_LIMIT, DEFAULT_DEVICE_LIMIT = 2**28, 2**29  # for a backend on the host, and a GPU
 OVERHEAD = 2**16  # This much is set aside for Python's own objects and NumPy's buffers.
 DEVICE_OVERHEAD = 2**20  # This much is set aside on a GPU, for the partial results of long sums.
 BLOCK_BYTES = 2**25  # A block of rows takes at most this much: larger ones miss the cache more.

@@ -37,7 +37,7 @@ class Trace:
 
 
 class Listener:
-    """Is told of every call, from any thread, while it is in `listeners`."""
+    """A listener is told of every call, from any thread, while it is in `listeners`."""
 
     def call_began(self) -> None:
         pass
@@ -69,7 +69,7 @@ def traced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def as_stage(stage: str, function: Callable[..., Any], *args: Any) -> Any:
-    """`traced`, for work that runs no program."""
+    """Like `traced`, for work that runs no program. All its time is charged to ``stage``."""
 
     def timed() -> Any:
         result = function(*args)

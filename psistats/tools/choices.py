@@ -48,12 +48,8 @@ class TuningChoices(dict[str, dict[str, Any]]):
                 raise ValueError("it is not a psistats tuning file")
             if as_count("its version", stored.get("version")) > _VERSION:
                 raise ValueError(f"it has the newer version {stored['version']}; upgrade psistats")
-            return cls(
-                {
-                    key: _checked(key, value)
-                    for key, value in _items("choices", stored.get("choices"))
-                }
-            )
+            choices = _items("choices", stored.get("choices"))
+            return cls({signature: _checked(signature, choice) for signature, choice in choices})
         except ValueError as error:
             raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
 

@@ -101,21 +101,21 @@ def checkgrad(kern: Any, Z: ArrayLike, q: Any, backend: str = "auto") -> Gradien
                 break
         return float(np.min(errors))
 
-    for name, field, part, direction in _parameters(arguments):
-        found, wanted = getattr(gradients, field), getattr(expected, field)
-        noise, moves = rng.uniform(-1, 1, (_DIRECTIONS, *found[part].shape)), []
-        for each in noise + np.sign(noise):  # no entry goes untested
-            moves.append(np.zeros(found.shape))
-            moves[-1][part] = direction(each)
-        worst = float(np.max([disagreement(field, move) for move in moves]))
-        checks.append(
-            Check(name, found[part].shape, relative_error(found[part], wanted[part]), worst)
-        )
+    for parameter in _parameters(arguments):
+        field, part = parameter.field, parameter.part
+        found, errors = getattr(gradients, field), []
+        for noise in rng.uniform(-1, 1, (_DIRECTIONS, *found[part].shape)):
+            move = np.zeros(found.shape)
+            move[part] = parameter.direction(noise + np.sign(noise))  # No entry stays near 0.
+            errors.append(disagreement(field, move))
+        error = relative_error(found[part], getattr(expected, field)[part])
+        checks.append(Check(parameter.name, found[part].shape, error, float(np.max(errors))))
     return GradientReport(tested.plan(arguments).backend, checks)
 
 
 def _parameters(arguments: Arguments) -> Iterator[_Parameter]:
-    start, whole, (mean, variance, on) = 0, slice(None), arguments.rows
+    start, whole = 0, slice(None)
+    mean, variance, on = arguments.mean, arguments.variance, arguments.probability
     for leaf in arguments.kernel.leaves():
         for name, value in leaf.parameter_values().items():
             part = slice(start, start := start + np.size(value))

@@ -75,6 +75,16 @@ class Profile(tracing.Listener):
         if not self._running and self._owns_tracing:
             tracemalloc.stop()
 
+    @staticmethod
+    def _forget_other_threads() -> None:
+        """A forked child has only one thread, so the calls of the others will never end."""
+        for profile in (each for each in tracing.listeners if isinstance(each, Profile)):
+            for thread in [each for each in profile._running if each != threading.get_ident()]:
+                profile._stop_watching(thread)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget_other_threads)
+
     def summary(self) -> str:
         """A table with a line for each call site and stage.
 
@@ -87,36 +97,17 @@ class Profile(tracing.Listener):
             tallies = dict(self._tallies)
         sites = [site for site, _ in tallies]
         rows = []
-        for (site, stage), tally in sorted(
-            tallies.items(), key=lambda item: sites.index(item[0][0])
-        ):
+        for site, stage in sorted(tallies, key=lambda key: sites.index(key[0])):
+            tally = tallies[site, stage]
+            row = [os.path.basename(site), stage, ", ".join(sorted(tally.backends))]
+            row += str(tally.calls), format_seconds(tally.seconds), f"{tally.seconds / whole:.1%}"
+            row.append(str(tally.hits) if stage == "cache" else "")
             moved = f"{tally.transfers} ({format_bytes(tally.transfer_bytes)})"
-            computed = [moved, *map(format_bytes, tally.memory)] if tally.backends else [""] * 5
-            rows.append(
-                [
-                    *(os.path.basename(site), stage, ", ".join(sorted(tally.backends))),
-                    *(
-                        str(tally.calls),
-                        format_seconds(tally.seconds),
-                        f"{tally.seconds / whole:.1%}",
-                    ),
-                    *(str(tally.hits) if stage == "cache" else "", *computed),
-                ]
-            )
+            row += [moved, *map(format_bytes, tally.memory)] if tally.backends else [""] * 5
+            rows.append(row)
         inside = sum(tally.seconds for tally in tallies.values())
         footer = f"psi calls took {format_seconds(inside)} of {format_seconds(whole)}"
         return f"{format_table(_HEADER, rows, labels=3)}\n{footer} ({inside / whole:.1%})"
-
-
-def _forget_other_threads() -> None:
-    for listener in tracing.listeners:
-        if isinstance(listener, Profile):
-            for thread in [each for each in listener._running if each != threading.get_ident()]:
-                listener._stop_watching(thread)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def _add_computation(tally: _Tally, trace: Trace, peak: int) -> None:

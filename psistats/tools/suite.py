@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from psistats.gpy.accelerate import install, kernels_of
 from psistats.psicomp import PSICOMP, with_options
 from psistats.system.machine import one_blas_thread
 from psistats.tools.table import format_seconds, format_table
+
+if TYPE_CHECKING:
+    from paramz import Model
 
 SPACES = ("linked", "not_linked")
 
@@ -35,10 +38,10 @@ class SuiteResults:
     timings: list[Timing]
 
     def __repr__(self) -> str:
-        rows = [
-            (space, backend, format_seconds(seconds), f"{objective:.1e}", f"{gradient:.1e}")
-            for space, backend, seconds, objective, gradient in self.timings
-        ]
+        rows = []
+        for each in self.timings:
+            errors = f"{each.objective_error:.1e}", f"{each.gradient_error:.1e}"
+            rows.append((each.space, each.backend, format_seconds(each.seconds), *errors))
         header = ("space", "backend", "time", "objective vs numpy", "gradient vs numpy")
         return format_table(header, rows, labels=2)
 
@@ -46,7 +49,7 @@ class SuiteResults:
 class _Case:
     """One backend in one space, with a model of its own."""
 
-    def __init__(self, model: Any, space: str, backend: str) -> None:
+    def __init__(self, model: "Model", space: str, backend: str) -> None:
         self.space, self.backend, self.model = space, backend, model.copy()
         self.point = np.array(model.optimizer_array if space == "linked" else model.param_array)
         self.psicomps: list[PSICOMP] = []
@@ -72,12 +75,11 @@ class _Case:
             began = time.perf_counter()
             if self.space == "linked":
                 model.optimizer_array = self.point
-                gradient = model._transform_gradients(
-                    np.array(model.objective_function_gradients())
-                )
             else:
                 model[:] = self.point
-                gradient = model.objective_function_gradients()
+            gradient = model.objective_function_gradients()
+            if self.space == "linked":  # paramz has no public way to do this.
+                gradient = model._transform_gradients(np.array(gradient))
             objective = model.objective_function()
             seconds = time.perf_counter() - began
         return seconds, (np.asarray(objective).item(), np.array(gradient))
@@ -86,15 +88,14 @@ class _Case:
 class Suite:
     """A benchmark that is ready to run."""
 
-    def __init__(self, model: Any, backends: Sequence[str]) -> None:
-        self._cases = [_Case(model, space, backend) for space in SPACES for backend in backends]
+    def __init__(self, model: "Model", cases: list[_Case]) -> None:
+        self._cases = cases
         self._references = {space: _Case(model, space, "numpy") for space in SPACES}
 
     def run(self, repeats: int = 3) -> SuiteResults:
         """Time every case ``repeats`` times, taking turns, and keep the best time of each."""
-        rounds = [
-            [case.evaluate() for case in self._cases] for _ in range(as_count("repeats", repeats))
-        ]
+        repeats = as_count("repeats", repeats)
+        rounds = [[case.evaluate() for case in self._cases] for _ in range(repeats)]
         expected = {space: case.evaluate()[1] for space, case in self._references.items()}
         timings = []
         for case, runs in zip(self._cases, zip(*rounds, strict=True), strict=True):
@@ -105,7 +106,7 @@ class Suite:
 
 
 def make_suite(
-    model: Any,
+    model: "Model",
     backends: Sequence[str] | None = None,
     run_once: bool = True,
     save_grads: bool = False,
@@ -126,9 +127,10 @@ def make_suite(
     names = [backends] if isinstance(backends, str) else list(backends)
     for name in names:
         registry.check_name(name)
-    suite = Suite(model, names)
+    cases = [_Case(model, space, name) for space in SPACES for name in names]
+    suite = Suite(model, cases)
     grads: dict[str, dict[str, tuple[float, Array]]] = {space: {} for space in SPACES}
     if run_once or save_grads:
-        for case in suite._cases:
+        for case in cases:
             grads[case.space][case.backend] = case.evaluate()[1]
     return (suite, grads) if save_grads else suite

@@ -9,12 +9,12 @@ import numpy as np
 from psistats import backends
 from psistats.arrays import Array, relative_error
 from psistats.arrays.device import devices_of
-from psistats.backends.base import DEFAULT_MEMORY_LIMIT
 from psistats.errors import BackendError
 from psistats.expectations.graph import with_rows
 from psistats.program.arguments import Arguments, Statistics
 from psistats.program.dispatch import Options
 from psistats.program.program import Program, compile_program
+from psistats.system.memory import DEFAULT_MEMORY_LIMIT, floats
 from psistats.system.tracing import Trace
 from psistats.tools.choices import TuningChoices
 
@@ -23,7 +23,7 @@ Choice = dict[str, Any]
 _LEAST_GAIN = 0.1
 _TOLERANCE = 1e-9
 _CHECKED_PAIRS = 2**20  # rows × M² that the slow reference is asked for
-_HOPELESS = 5  # times slower, on those rows
+_HOPELESS = 5  # NumPy is not timed in full if it is this many times slower on those rows.
 _ROUNDS, _LEAST_SECONDS, _MOST_ROUNDS = 3, 0.1, 50
 
 
@@ -41,9 +41,8 @@ class _Trial:
         self.program, self.arguments, self.passes = program, arguments, passes
         rng, count = np.random.default_rng(0), len(arguments.mean)
         shapes = program.formulas.forward(False).shapes
-        self.upstream = Statistics(
-            *(each and rng.normal(size=with_rows(each, count)) for each in shapes)
-        )
+        upstream = (each and rng.normal(size=with_rows(each, count)) for each in shapes)
+        self.upstream = Statistics._make(upstream)
 
     def run(self, choice: Choice) -> tuple[float, list[Array]]:
         """The time that all the passes would take, and the results of one of each."""
@@ -62,7 +61,7 @@ class _Trial:
         return seconds, [each for each in results if each is not None]
 
     def gain(self, choice: Choice, over: Choice) -> float:
-        """Taking turns, and the best time of each, keep the machine's noise out."""
+        """The fraction of time saved. Taking turns, and each one's best time, lessens the noise."""
         began, times = time.perf_counter(), list[tuple[float, float]]()
         while len(times) < _ROUNDS or (
             time.perf_counter() - began < _LEAST_SECONDS and len(times) < _MOST_ROUNDS
@@ -98,10 +97,8 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
         if leaves_for_numpy and numpy_seconds > _HOPELESS * check.run(best)[0]:
             return best
         try:
-            if not (
-                _agree(check.run(choice)[1], expected)
-                and _agree(trial.run(choice)[1], default_results)
-            ):
+            agrees = _agree(check.run(choice)[1], expected)
+            if not (agrees and _agree(trial.run(choice)[1], default_results)):
                 dropped.append(f"{choice} disagrees with the reference")
             elif trial.gain(choice, over=best) >= _LEAST_GAIN:
                 return choice
@@ -111,12 +108,9 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
 
     if options.backend == "auto":
         for name in backends.available_backends():
-            is_allowed = name in backends.GPU_NAMES or not options.gpu_only
-            if (
-                is_allowed
-                and name != default["backend"]
-                and structure.form in backends.load(name).forms
-            ):
+            if name == default["backend"] or (options.gpu_only and name not in backends.GPU_NAMES):
+                continue
+            if structure.form in backends.load(name).forms:
                 best = consider({"backend": name})
     for setting, values in backends.load(best["backend"]).alternatives().items():
         if getattr(options.settings, setting) is None:
@@ -127,11 +121,9 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
 
     # The winner is timed afresh, as it may have won by chance.
     gain = 0.0 if best is default else trial.gain(best, over=default)
-    return (
-        Outcome(best, gain, tried, dropped)
-        if gain >= _LEAST_GAIN
-        else Outcome({}, 0.0, tried, dropped)
-    )
+    if gain < _LEAST_GAIN:
+        best, gain = {}, 0.0
+    return Outcome(best, gain, tried, dropped)
 
 
 def _agree(results: list[Array], expected: list[Array]) -> bool:
@@ -163,6 +155,6 @@ def _other_orders(example: Trace) -> Iterator[tuple[str, list[list[int]]]]:
                 subscripts, *shapes, shapes=True, optimize=method
             )
             order = [sorted(step) for step in path]
-            if order not in seen and 8 * costs.largest_intermediate <= limit // 2:
+            if order not in seen and floats(costs.largest_intermediate) <= limit // 2:
                 seen.append(order)
                 yield subscripts, order

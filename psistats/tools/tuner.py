@@ -66,11 +66,8 @@ class Tuning:
                 chosen = ", ".join(f"{name}={value}" for name, value in outcome.choice.items())
                 verdict = chosen or f"unchanged: best of {outcome.tried}"
                 notes += [f"dropped for {signature}: {reason}" for reason in outcome.dropped]
-            share, saving = (
-                f"{workload.seconds / self.seconds:.0%}",
-                format_seconds(workload.saving),
-            )
-            rows.append((" ".join(workload.sites), signature, verdict, share, saving))
+            sites, share = " ".join(workload.sites), f"{workload.seconds / self.seconds:.0%}"
+            rows.append((sites, signature, verdict, share, format_seconds(workload.saving)))
         total = (
             f"predicted saving: {format_seconds(self.predicted_saving)} of "
             f"{format_seconds(self.seconds)} ({self.predicted_saving / self.seconds:.0%})"

@@ -9,7 +9,7 @@ import pytest
 from psistats.backends.cuda import programs
 from psistats.backends.cuda.driver import COMPILER_OPTIONS
 from psistats.backends.cuda.layouts import LAYOUTS, primitive
-from psistats.backends.cuda.programs import ARRAYS, COVARIANCES, KERNELS, STRUCTS
+from psistats.backends.cuda.programs import ARRAYS, COVARIANCES, KERNELS
 from psistats.rows import Form
 from tests.cuda.suites import ALL_CHECKS, FORMS
 
@@ -87,7 +87,8 @@ def test_the_signature_table_matches_the_sources(nvcc):
     lines = ["#include <cstddef>", "#include <type_traits>", '#include "sweep.cuh"']
     lines += ['#include "arrays.cu"', '#include "covariances.cu"']
     kinds = {"u": "is_pointer_v", "i": "is_integral_v", "f": "is_floating_point_v"}
-    for name, layout in STRUCTS.items():
+    for name in {"Dimension"}.union(*(jobs.values() for jobs in KERNELS.values())):
+        layout = programs.struct(name)
         lines.append(f"static_assert(sizeof(psi::{name}) == {layout.itemsize});")
         for field, (kind, offset) in layout.fields.items():
             entry = f"std::remove_all_extents_t<decltype(psi::{name}::{field})>"

@@ -1,16 +1,14 @@
 """The ``cupy`` and ``pycuda`` backends."""
 
-from collections.abc import Sequence
-
 from psistats.arrays import Array
 from psistats.backends.base import Footprint, Problem, Sensitivities, Settings, add_parameters
-from psistats.backends.batch import Batch
-from psistats.backends.cuda.passes import Targets
+from psistats.backends.batch import Arrays, Batch, Targets
+from psistats.backends.cuda.passes import Gradients
 from psistats.backends.cuda.schedule import WARPS_PER_PROCESSOR, Schedule, Sums
 from psistats.backends.cuda.startup import StartsGpus
 from psistats.backends.cuda.transfers import Run
-from psistats.errors import MemoryLimitError
 from psistats.system import tracing
+from psistats.system.memory import Budget
 
 
 class CudaBackend(StartsGpus):
@@ -31,40 +29,33 @@ class CudaBackend(StartsGpus):
         if into.rows.form != problem.rows.form or upstream.shape != problem.shape:
             raise ValueError("the gradients' arrays do not match the problem")
         left_Z = into.Z if problem.left_Z is None else into.left_Z
-        targets = Targets(into.rows, into.weights, left_Z, into.Z, True, True)
+        targets = Gradients(into.rows, into.weights, left_Z, into.Z)
         return self._run([[problem]], True, settings).backward([upstream], [targets])[0][0]
 
     def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
         return self._schedule([[problem]], backward, settings).footprint
 
-    def forward_many(
-        self, batch: Batch, arrays: Sequence[Array], settings: Settings
-    ) -> list[Array]:
+    def forward_many(self, batch: Batch, arrays: Arrays, settings: Settings) -> list[Array]:
         return self._run(self._sums(batch, arrays), False, settings).forward()
 
     def backward_many(
-        self,
-        batch: Batch,
-        arrays: Sequence[Array],
-        upstreams: Sequence[Array],
-        into: Sequence[Array | None],
-        settings: Settings,
+        self, batch: Batch, arrays: Arrays, upstreams: Arrays, into: Targets, settings: Settings
     ) -> None:
         (rows, expectations), (drows, gradients) = batch.fill(arrays), batch.fill(into)
         run = self._run(self._sums(batch, arrays), True, settings)
-        found = run.backward(upstreams, [Targets.of(drows, each) for each in gradients])
+        found = run.backward(upstreams, [Gradients.of(drows, each) for each in gradients])
         for given, wanted, by_pair in zip(expectations, gradients, found, strict=True):
-            for (*terms, _), parameters in zip(self._problems(rows, given), by_pair, strict=True):
+            for (terms, _), parameters in zip(self._problems(rows, given), by_pair, strict=True):
                 add_parameters(given, terms, parameters, wanted)
 
     def footprint_many(
-        self, batch: Batch, arrays: Sequence[Array], backward: bool, settings: Settings
+        self, batch: Batch, arrays: Arrays, backward: bool, settings: Settings
     ) -> Footprint:
         return self._schedule(self._sums(batch, arrays), backward, settings).footprint
 
-    def _sums(self, batch: Batch, arrays: Sequence[Array]) -> Sums:
+    def _sums(self, batch: Batch, arrays: Arrays) -> Sums:
         rows, expectations = batch.fill(arrays)
-        return [[problem for *_, problem in self._problems(rows, each)] for each in expectations]
+        return [[problem for _, problem in self._problems(rows, each)] for each in expectations]
 
     def _schedule(self, sums: Sums, backward: bool, settings: Settings) -> Schedule:
         return Schedule(sums, backward, settings, self.gpu(settings.device).driver.processors)
@@ -72,8 +63,7 @@ class CudaBackend(StartsGpus):
     def _run(self, sums: Sums, backward: bool, settings: Settings) -> Run:
         gpu = self.gpu(settings.device, sums[0][0].rows.form)
         schedule = self._schedule(sums, backward, settings)
-        if schedule.footprint.least_device_bytes > schedule.limit:
-            raise MemoryLimitError(schedule.limit, schedule.footprint.least_device_bytes)
+        Budget(schedule.limit).require(schedule.footprint.least_device_bytes)
         if trace := tracing.current.get():
             trace.device_bytes = max(trace.device_bytes, schedule.footprint.device_bytes)
         return Run(gpu, sums, schedule)

@@ -20,7 +20,7 @@ _NO_INDEX = np.iinfo(np.int64).max  # A search starts from this, and lowers it t
 
 
 def _on_device(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Work on host arrays alone, such as theta, stays on the host."""
+    """Runs the host's function of the same name if no argument is on the device, as for theta."""
 
     def dispatch(self: "CudaDevice", *arguments: Any) -> Any:
         if not any(isinstance(each, DeviceArray) for each in arguments):

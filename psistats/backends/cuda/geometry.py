@@ -7,11 +7,10 @@ from numpy.typing import NDArray
 
 from psistats.arrays import Array, Indices
 from psistats.backends.base import Problem
-from psistats.backends.cuda.programs import STRUCTS
+from psistats.backends.cuda.programs import struct
 
 LEFT, RIGHT = 0, 1
 _SMALLEST, _LARGEST = 5e-324, np.finfo(np.float64).max
-_DIMENSION_ENTRIES = STRUCTS["Dimension"].itemsize // 8
 
 
 def _lengths(problem: Problem) -> Array:
@@ -20,20 +19,19 @@ def _lengths(problem: Problem) -> Array:
 
 
 def active_columns(problem: Problem) -> Indices:
-    """Those that at least one of the two kernels reads."""
+    """The columns that at least one of the two kernels reads."""
     return np.flatnonzero(~np.isinf(_lengths(problem)).all(axis=0))
 
 
-def table_size(dims: int) -> int:
-    """The entries of `table`."""
-    return 2 * _DIMENSION_ENTRIES * dims
+def table_bytes(dims: int) -> int:
+    return 2 * dims * struct("Dimension").itemsize
 
 
 def table(problem: Problem) -> Array:
     """The active dimensions as seen from the left side, and then from the right."""
     columns = active_columns(problem)
     lengths = np.maximum(np.abs(_lengths(problem)[:, columns]), _SMALLEST)
-    dimensions: NDArray[Any] = np.empty(lengths.shape, STRUCTS["Dimension"])
+    dimensions: NDArray[Any] = np.empty(lengths.shape, struct("Dimension"))
     with np.errstate(all="ignore"):
         shorter = lengths.min(axis=0)
         root_shares = shorter / lengths / np.hypot(*(shorter / lengths))

@@ -78,7 +78,7 @@ class Gpu:
                 if program not in self._kernels:
                     kernels = self.driver.compile(program.source(), list(signatures))
                     self._kernels[program] = dict(zip(signatures, kernels, strict=True))
-        job = np.zeros(1, programs.STRUCTS[signatures[name]])
+        job = np.zeros(1, programs.struct(signatures[name]))
         for field, value in fields.items():
             if value is not None:
                 job[field] = value.pointer if isinstance(value, DeviceArray) else value

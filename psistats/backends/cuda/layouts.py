@@ -8,7 +8,7 @@ from psistats.rows import Form
 
 
 class Layout(NamedTuple):
-    """Pairs of numbers are for the forward pass, and for what the backward pass adds to it."""
+    """In each pair of counts, the forward pass needs the first, and the backward pass both."""
 
     name: str  # of the class in the CUDA sources
     tile: int  # other points; it is cut where shared memory is short
@@ -27,9 +27,9 @@ _EXPONENTIAL_WORK = 20
 
 def primitive(form: Form, dims: int) -> Program:
     """The program for an input form and a number of active dimensions."""
-    name, tile, *_ = LAYOUTS[form]
-    macros = ("PSI_FORM", name), ("PSI_DIMS", dims), ("PSI_TIER", _tier(form, dims))
-    return Program("primitive.cu", (*macros, ("PSI_TILE", tile)))
+    layout, tier = LAYOUTS[form], _tier(form, dims)
+    macros = {"PSI_FORM": layout.name, "PSI_DIMS": dims, "PSI_TIER": tier, "PSI_TILE": layout.tile}
+    return Program("primitive.cu", tuple(macros.items()))
 
 
 def scratch_lines(form: Form, dims: int, sums: int, backward: bool) -> int:
@@ -50,14 +50,14 @@ def triangle(order: int) -> int:
 
 
 def factoring_work(order: int) -> int:
-    """For one covariance, at the worst, which is that it is singular."""
+    """The work of factoring one covariance in the worst case, which is a singular one."""
     return 16 * order**3 + 200 * order**2
 
 
 def row_work(
     form: Form, dims: int, sums: int, backward: bool, other_points: int
 ) -> tuple[int, int]:
-    """Roughly, that for a row in each split, and that for a row and each own point."""
+    """Estimates a row's work: once in each split, and again for each of a sweep's own points."""
     layout = LAYOUTS[form]
     by_pair = _EXPONENTIAL_WORK + (layout.work[0] + backward * layout.work[1]) * dims
     by_point, once = 4 * dims, 60 * dims

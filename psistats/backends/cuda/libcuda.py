@@ -43,7 +43,7 @@ def _ask(function: str, kind: Any, *arguments: Any) -> int:
 
 
 def count_devices() -> int:
-    """It is 0 with no driver too. A driver that is there and fails raises."""
+    """Returns 0 if there is no driver, but raises if there is one that fails."""
     try:
         status = _library().cuInit(0)
     except OSError:
@@ -80,7 +80,7 @@ def _handle(device: int) -> int:
 
 
 def current_context() -> int:
-    """This thread's, or 0."""
+    """The context that is current on this thread, or 0."""
     return _ask("cuCtxGetCurrent", c_void_p)
 
 
@@ -114,9 +114,8 @@ def context_of(pointer: int) -> int:
 def is_reachable(pointer: int) -> bool:
     """Whether kernels of the current context can read there."""
     try:
-        return (
-            _ask("cuPointerGetAttribute", c_uint64, _DEVICE_POINTER, c_uint64(pointer)) == pointer
-        )
+        there = _ask("cuPointerGetAttribute", c_uint64, _DEVICE_POINTER, c_uint64(pointer))
+        return there == pointer
     except CudaError as error:
         if error.status == _INVALID_VALUE:
             return False

@@ -13,25 +13,25 @@ from psistats.backends.cuda.schedule import Grid
 from psistats.rows import Rows, blocks
 
 
-class Targets(NamedTuple):
+class Gradients(NamedTuple):
     """The arrays that take a result's gradients, with None for each that is not wanted."""
 
     rows: Rows
     weights: Any
     left_Z: Any
     right_Z: Any
-    wants_lengths: bool
-    wants_scale: bool
+    wants_lengths: bool = True
+    wants_scale: bool = True
 
     @classmethod
-    def of(cls, rows: Rows, gradients: Expectation) -> "Targets":
-        left, right, weights, _ = gradients
+    def of(cls, rows: Rows, targets: Expectation) -> "Gradients":
+        left, right = targets.left, targets.right
         lengths = any(side and side.lengths is not None for side in (left, right))
         scale = any(side and side.scales is not None for side in (left, right))
-        return cls(rows, weights, left and left.Z, right.Z, lengths, scale)
+        return cls(rows, targets.weights, left and left.Z, right.Z, lengths, scale)
 
     def sides(self, problem: Problem) -> list[int]:
-        """Those whose sweeps are needed."""
+        """The sides, LEFT or RIGHT, from which a sweep is needed for these gradients."""
         shared = self.rows.mean, self.rows.variance
         needs_both = self.wants_lengths or any(each is not None for each in shared)
         points = enumerate((self.left_Z, self.right_Z))
@@ -44,13 +44,13 @@ class Targets(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """Its methods must be called inside a session."""
+    """The launches for one problem. Its methods must be called inside a session."""
 
     gpu: Gpu
     problem: Problem
-    table: DeviceArray  # of the geometry
+    table: DeviceArray  # from `geometry.table`
     grid: Grid
-    symmetrized: bool  # the result is one to which its transpose will be added
+    symmetrized: bool  # whether the result's transpose will be added to it
 
     def forward(self, values: DeviceArray) -> None:
         """Add to ``values``."""
@@ -63,7 +63,7 @@ class Pass(NamedTuple):
         if not per_row:
             gpu.fold(partials, values)
 
-    def backward(self, upstream: DeviceArray, into: Targets, dparameters: DeviceArray) -> None:
+    def backward(self, upstream: DeviceArray, into: Gradients, dparameters: DeviceArray) -> None:
         """Add to the targets, and to the gradients for the lengths (at unit scale) and scale."""
         problem, sides = self.problem, into.sides(self.problem)
         if not sides:
@@ -74,25 +74,20 @@ class Pass(NamedTuple):
         if into.wants_lengths or into.wants_scale:
             fields["dparameters"] = gpu.zeros(grid.splits * grid.groups * LANES, dparameters.size)
         for side in sides:
-            self._side_vjp(side, upstream, into, fields)
+            dZ = into.left_Z if side == LEFT else into.right_Z
+            dz = None if dZ is None else gpu.zeros(grid.groups, *dZ.shape)  # one for each group
+            for block in self._blocks():
+                given = upstream[block] if problem.per_row else upstream
+                self._block_vjp(side, block, into, upstream=given, dz=dz, **fields)
+            if dz is not None:
+                gpu.fold(dz, dZ)
         if "dparameters" in fields:
             gpu.fold(fields["dparameters"], dparameters)
 
-    def _side_vjp(
-        self, side: int, upstream: DeviceArray, into: Targets, fields: dict[str, Any]
-    ) -> None:
-        dZ = (into.left_Z, into.right_Z)[side]
-        dz = None if dZ is None else self.gpu.zeros(self.grid.groups, *dZ.shape)
-        for block in self._blocks():
-            given = upstream[block] if self.problem.per_row else upstream
-            self._block_vjp(side, block, into, upstream=given, dz=dz, **fields)
-        if dz is not None:
-            self.gpu.fold(dz, dZ)
-
-    def _block_vjp(self, side: int, block: slice, into: Targets, **fields: Any) -> None:
+    def _block_vjp(self, side: int, block: slice, into: Gradients, **fields: Any) -> None:
         gpu, splits = self.gpu, self.grid.splits
-        names = "dmean", "dvariance", "dprobability", "dweights"
-        targets = _cut(dict(zip(names, (*into.rows, into.weights), strict=True)), block)
+        by_row = {f"d{name}": array for name, array in into.rows.arrays().items()}
+        targets = _cut({**by_row, "dweights": into.weights}, block)
         partials = targets
         if splits > 1:
             partials = {name: gpu.zeros(splits, *each.shape) for name, each in targets.items()}

@@ -13,7 +13,7 @@ MOST_SPARE_BYTES, _MOST_SPARE_BLOCKS = 2**29, 256
 
 
 class Lease:
-    """Its end gives a block back."""
+    """A block returns to the pool when this object is garbage-collected."""
 
 
 class _Spare(NamedTuple):
@@ -23,7 +23,7 @@ class _Spare(NamedTuple):
 
 
 class Pool:
-    """For work on one stream, whose order lets a temporary array be reused at once.
+    """Serves one stream, whose work runs in order, so a freed block can be reused at once.
 
     It takes no lock, as the garbage collector may end a lease in the middle of any method. Whoever
     pops a block from the dictionary has it.
@@ -44,7 +44,7 @@ class Pool:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """To go around each wait for all streams. No array is handed out before one."""
+        """Enter this around each wait for all streams. A result is handed out only after one."""
         began = next(self._clock)
         yield
         self._waited = began

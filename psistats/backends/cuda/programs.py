@@ -1,5 +1,6 @@
-"""The CUDA sources as text, and the signature table: the one struct that each kernel takes."""
+"""The CUDA sources as text, and the one struct that each kernel takes as its argument."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,78 +10,9 @@ import numpy as np
 LANES = 32
 OPERANDS, KEPT_AXES, SUMMED_AXES = 2, 4, 3  # the most that a contraction has
 
-_POINTER, _INDEX, _REAL = np.uint64, np.int64, np.float64
-
-
-def _fields(names: str, kind: Any, *shape: int) -> list[Any]:
-    return [(name, kind, shape) for name in names.split()]
-
-
-_SPAN = _fields("span", _INDEX, 2)
-_SCRATCH = _fields("scratch", _POINTER) + _fields("scratch_lines", _INDEX)
-
-STRUCTS = {
-    "Dimension": np.dtype(
-        _fields("column", _INDEX)
-        + _fields("joint_length gap_scale own_inverse_length own_root_share", _REAL)
-        + _fields("other_inverse_length other_root_share", _REAL)
-    ),
-    "Sweep": np.dtype(
-        _SPAN
-        + _fields("dimensions own_z other_z", _POINTER)
-        + _fields("own_points other_points own_side symmetric symmetrized", _INDEX)
-        + _fields("scale", _REAL)
-        + _fields("mean variance probability weights", _POINTER)
-        + _fields("rows columns sums per_row", _INDEX)
-        + _SCRATCH
-        + _fields("values upstream", _POINTER)
-        + _fields("portion", _REAL)
-        + _fields("dmean dvariance dprobability dweights dz dparameters", _POINTER)
-    ),
-    "Contraction": np.dtype(
-        _SPAN
-        + _fields("target", _POINTER)
-        + _fields("operands", _POINTER, OPERANDS)
-        + _fields("strides", _INDEX, OPERANDS, KEPT_AXES + SUMMED_AXES)
-        + _fields("target_strides", _INDEX, KEPT_AXES)
-        + _fields("sizes", _INDEX, KEPT_AXES + SUMMED_AXES)
-        + _fields("slices operation", _INDEX)
-    ),
-    "Conversion": np.dtype(
-        _SPAN
-        + _fields("target source", _POINTER)
-        + _fields("strides sizes", _INDEX, KEPT_AXES)
-        + _fields("is_single", _INDEX)
-    ),
-    "Fold": np.dtype(
-        _SPAN
-        + _fields("entries", _POINTER)
-        + _fields("size width", _INDEX)
-        + _fields("target", _POINTER)
-    ),
-    "Symmetrization": np.dtype(_SPAN + _fields("matrices", _POINTER) + _fields("order", _INDEX)),
-    "RangeCheck": np.dtype(
-        _SPAN
-        + _fields("values", _POINTER)
-        + _fields("low high", _REAL)
-        + _fields("first", _POINTER)
-    ),
-    "CovarianceCheck": np.dtype(
-        _SPAN
-        + _fields("covariances", _POINTER)
-        + _fields("order", _INDEX)
-        + _fields("rounding single_rounding residue", _REAL)
-        + _SCRATCH
-        + _fields("first", _POINTER)
-    ),
-    "Gain": np.dtype(
-        _SPAN
-        + _fields("covariances lengths", _POINTER)
-        + _fields("order", _INDEX)
-        + _SCRATCH
-        + _fields("gain precision width height", _POINTER)
-    ),
-}
+# The C types and the array lengths that those structs use.
+_TYPES = {"Index": np.int64, "double": np.float64, "Span": (np.int64, 2)}
+_LENGTHS = {"kOperands": OPERANDS, "kKeptAxes": KEPT_AXES, "kAxes": KEPT_AXES + SUMMED_AXES}
 
 KERNELS = {
     "primitive.cu": dict.fromkeys(
@@ -101,7 +33,7 @@ class Program(NamedTuple):
     """A source file with its compile-time choices."""
 
     file: str
-    macros: tuple[tuple[str, int | str], ...] = ()
+    macros: tuple[tuple[str, Any], ...] = ()
 
     def source(self) -> str:
         """Headers are pasted in, because CuPy's cache would not notice a change in one."""
@@ -112,8 +44,22 @@ class Program(NamedTuple):
 ARRAYS, COVARIANCES = Program("arrays.cu"), Program("covariances.cu")
 
 
+@functools.cache
+def struct(name: str) -> np.dtype[Any]:
+    """The layout of a struct, read from the sources. All its fields are eight bytes wide."""
+    text = re.sub("//.*", "", "".join(_expand(file, set()) for file in KERNELS))
+    body = text.partition(f"struct {name} {{")[2].partition("}")[0]
+    fields = []
+    for declaration in body.split(";")[:-1]:  # such as "const double* operands[kOperands]"
+        kind = np.uint64 if "*" in declaration else _TYPES[declaration.split()[0]]
+        for declarator in declaration.split(","):
+            field, *lengths = re.findall(r"\w+", declarator.split()[-1])
+            fields.append((field, kind, tuple(_LENGTHS[length] for length in lengths)))
+    return np.dtype(fields)
+
+
 def source_directory() -> Path:
-    """Inside an installed package, or else in the checkout that this file is in."""
+    """The sources are inside an installed package, or else in the checkout."""
     here = Path(__file__).resolve().parent
     return here / "sources" if (here / "sources").is_dir() else here.parents[2] / "kernels" / "cuda"
 

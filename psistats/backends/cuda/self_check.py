@@ -30,7 +30,7 @@ def _first_fault(backend: Backend, settings: Settings, forms: tuple[Form, ...]) 
 
 
 def _problems() -> Iterator[Problem]:
-    """Large enough to need several warps along both axes of the grid."""
+    """These problems are large enough to need several warps along both axes of the grid."""
     rng = np.random.default_rng(0)
     mean, (variance, probability) = rng.normal(size=(40, 2)), rng.uniform(0.1, 0.9, (2, 40, 2))
     Z, lengths = rng.normal(size=(6, 2)), np.array([0.8, 1.5])
@@ -45,7 +45,7 @@ def _results(backend: Backend, problem: Problem, settings: Settings) -> dict[str
     into = Sensitivities(problem.rows.zeros(), np.zeros(problem.Z.shape))
     upstream = np.random.default_rng(1).normal(size=problem.shape)
     parameters = backend.backward(problem, upstream, into, settings)
-    drows = [array for array in into.rows if array is not None]
+    drows = list(into.rows.arrays().values())
     return {
         "the value": backend.forward(problem, settings),
         "dZ": into.Z,

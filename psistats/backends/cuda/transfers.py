@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from psistats.arrays import Array
 from psistats.arrays.device import DeviceArray
 from psistats.backends.base import Problem
-from psistats.backends.cuda import geometry
+from psistats.backends.cuda.geometry import active_columns, table
 from psistats.backends.cuda.gpu import Gpu
-from psistats.backends.cuda.passes import Pass, Targets
-from psistats.backends.cuda.schedule import Schedule, Sums
+from psistats.backends.cuda.passes import Gradients, Pass
+from psistats.backends.cuda.schedule import Grid, Schedule, Sums
 from psistats.rows import Rows, blocks
 
 
@@ -42,6 +42,19 @@ class _Copies:
             array[self.block] += self._gpu.download(there)
 
 
+class _Sum(NamedTuple):
+    """The problems that add up to one result, with a grid and a table on the device for each."""
+
+    problems: list[Problem]
+    grids: list[Grid]
+    tables: list[DeviceArray]
+
+    @property
+    def is_symmetric(self) -> bool:
+        """If so, each pair of terms comes in only one order, and the transpose gives the other."""
+        return self.problems[0].left is self.problems[0].right
+
+
 class Run:
     """A pass over some sums. Host rows stream through in blocks. Results lie where the rows do."""
 
@@ -51,12 +64,11 @@ class Run:
         self._blocks = blocks(len(mean), schedule.block_rows)
         self._resident = isinstance(mean, DeviceArray)
         self._whole = _Copies(gpu)
-        self._tables = [[geometry.table(problem) for problem in terms] for terms in sums]
 
     def forward(self) -> list[Any]:
         gpu = self._gpu
         with gpu.session():
-            tables = self._upload_tables()
+            sums = self._upload_tables()
             values = [
                 np.empty(first.shape)
                 if first.per_row and not self._resident
@@ -65,91 +77,74 @@ class Run:
             ]
             for block in self._blocks:
                 rows = _Copies(gpu, block)
-                for index, total in enumerate(values):
-                    self._add_values(index, tables[index], rows, total)
-            return [self._complete(index, total) for index, total in enumerate(values)]
+                for terms, total in zip(sums, values, strict=True):
+                    self._add_values(terms, rows, total)
+            return list(map(self._complete, sums, values))
 
-    def _add_values(self, index: int, tables: list[DeviceArray], rows: _Copies, total: Any) -> None:
+    def _add_values(self, terms: _Sum, rows: _Copies, total: Any) -> None:
         is_streamed = isinstance(total, np.ndarray)
         there = self._gpu.zeros(*total[rows.block].shape) if is_streamed else total
-        for each in self._passes(index, tables, rows):
+        for each in self._passes(terms, rows):
             each.forward(there)
         if is_streamed:
-            self._complete(index, there, total[rows.block])
+            self._complete(terms, there, total[rows.block])
 
-    def _complete(self, index: int, total: Any, out: Array | None = None) -> Any:
+    def _complete(self, terms: _Sum, total: Any, out: Array | None = None) -> Any:
         if isinstance(total, np.ndarray):
             return total
-        if self._is_square(index):
+        if terms.is_symmetric:
             self._gpu.symmetrize(total)
         return total if self._resident else self._gpu.download(total, out)
 
-    def backward(self, upstreams: Sequence[Any], into: Sequence[Targets]) -> list[list[Array]]:
+    def backward(self, upstreams: Sequence[Any], into: Sequence[Gradients]) -> list[list[Array]]:
         """Add to the targets. For each problem, returns what `Backend.backward` does."""
         gpu = self._gpu
-        sizes = [
-            [2 * len(geometry.active_columns(each)) + 1 for each in terms] for terms in self._sums
-        ]
+        sizes = [[2 * len(active_columns(each)) + 1 for each in terms] for terms in self._sums]
         with gpu.session():
-            tables, parameters = self._upload_tables(), gpu.zeros(sum(map(sum, sizes)))
+            sums, parameters = self._upload_tables(), gpu.zeros(sum(map(sum, sizes)))
             slots = _split(parameters, sizes)
             for block in self._blocks:
                 rows = _Copies(gpu, block)
-                for index, targets in enumerate(into):
-                    self._add_gradients(
-                        index, tables[index], rows, upstreams[index], targets, slots[index]
-                    )
+                for terms, upstream, targets, own in zip(sums, upstreams, into, slots, strict=True):
+                    self._add_gradients(terms, rows, upstream, targets, own)
                 rows.bring_back()
             self._whole.bring_back()
             is_wanted = any(each.wants_lengths or each.wants_scale for each in into)
             found = gpu.download(parameters) if is_wanted else np.zeros(parameters.shape)
-        return [
-            list(map(_in_all_columns, *each))
-            for each in zip(self._sums, _split(found, sizes), strict=True)
-        ]
+        by_sum = zip(self._sums, _split(found, sizes), strict=True)
+        return [list(map(_in_all_columns, problems, parts)) for problems, parts in by_sum]
 
     def _add_gradients(
-        self,
-        index: int,
-        tables: list[DeviceArray],
-        rows: _Copies,
-        upstream: Any,
-        into: Targets,
-        slots: list[DeviceArray],
+        self, terms: _Sum, rows: _Copies, upstream: Any, into: Gradients, slots: list[DeviceArray]
     ) -> None:
-        first = self._sums[index][0]
+        first, whole = terms.problems[0], self._whole
         if not into.sides(first):
             return
-        given = (
-            self._gpu.packed(upstream[rows.block]) if first.per_row else self._whole.input(upstream)
-        )
+        given = self._gpu.packed(upstream[rows.block]) if first.per_row else whole.input(upstream)
         targets = into._replace(
             rows=Rows._make(map(rows.target, into.rows)),
             weights=rows.target(into.weights),
-            left_Z=None if first.left is None else self._whole.target(into.left_Z),
-            right_Z=self._whole.target(into.right_Z),
+            left_Z=None if first.left is None else whole.target(into.left_Z),
+            right_Z=whole.target(into.right_Z),
         )
-        for each, dparameters in zip(self._passes(index, tables, rows), slots, strict=True):
+        for each, dparameters in zip(self._passes(terms, rows), slots, strict=True):
             each.backward(given, targets, dparameters)
 
-    def _upload_tables(self) -> list[list[DeviceArray]]:
-        joined = self._gpu.packed(np.concatenate(list(itertools.chain(*self._tables))))
-        return _split(joined, [map(len, tables) for tables in self._tables])
+    def _upload_tables(self) -> list[_Sum]:
+        tables = [[table(problem) for problem in terms] for terms in self._sums]
+        joined = self._gpu.packed(np.concatenate(list(itertools.chain(*tables))))
+        there = _split(joined, [map(len, each) for each in tables])
+        return list(map(_Sum, self._sums, self._grids, there))
 
-    def _passes(self, index: int, tables: list[DeviceArray], rows: _Copies) -> Iterator[Pass]:
-        for problem, table, grid in zip(self._sums[index], tables, self._grids[index], strict=True):
+    def _passes(self, terms: _Sum, rows: _Copies) -> Iterator[Pass]:
+        for problem, lengths, grid in zip(terms.problems, terms.tables, terms.grids, strict=True):
             there = problem._replace(
                 rows=Rows._make(map(rows.input, problem.rows)),
                 weights=rows.input(problem.weights),
                 Z=self._whole.input(problem.Z),
                 left_Z=self._whole.input(problem.left_Z),
             )
-            yield Pass(self._gpu, there, table, grid, self._is_square(index))
-
-    def _is_square(self, index: int) -> bool:
-        """Then each pair of terms comes in only one order, and the transpose gives the other."""
-        first = self._sums[index][0]
-        return first.left is first.right
+            yield Pass(self._gpu, there, lengths, grid, terms.is_symmetric)
 
 
 def _split(array: Any, sizes: Iterable[Iterable[int]]) -> list[list[Any]]:
@@ -160,7 +155,5 @@ def _split(array: Any, sizes: Iterable[Iterable[int]]) -> list[list[Any]]:
 
 def _in_all_columns(problem: Problem, parameters: Array) -> Array:
     dlog_lengths = np.zeros((2, problem.Z.shape[1]))
-    dlog_lengths[:, geometry.active_columns(problem)] = problem.scale * parameters[:-1].reshape(
-        2, -1
-    )
+    dlog_lengths[:, active_columns(problem)] = problem.scale * parameters[:-1].reshape(2, -1)
     return np.append(dlog_lengths, parameters[-1])
