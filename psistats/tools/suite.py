@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -61,8 +61,14 @@ class _Case:
     def _switch_backend(self, part: Any) -> None:
         for name, value in list(vars(part).items()):
             if isinstance(value, PSICOMP):
-                vars(part)[name] = psicomp = with_options(value, backend=self.backend)
-                self.psicomps.append(psicomp)
+                vars(part)[name] = self._switched(value)
+            elif is_dataclass(type(value)) and isinstance(getattr(value, "psicomp", None), PSICOMP):
+                # Our own models keep theirs in a frozen `Objective`.
+                vars(part)[name] = replace(value, psicomp=self._switched(value.psicomp))
+
+    def _switched(self, psicomp: PSICOMP) -> PSICOMP:
+        self.psicomps.append(with_options(psicomp, backend=self.backend))
+        return self.psicomps[-1]
 
     def evaluate(self) -> tuple[float, tuple[float, Array]]:
         """The time taken, and the objective with its gradient."""

@@ -51,8 +51,11 @@ def test_suite_takes_our_own_models():
     suite, grads = ps.make_suite(model, ["numpy", "auto"], save_grads=True)
     assert_close(grads["not_linked"]["numpy"][1], -model.gradient, 1e-8)
     assert_close(grads["linked"]["auto"][1], model._grads(model.optimizer_array), 1e-8)
-    assert [case.model._psicomp.backend for case in suite._cases] == ["numpy", "auto"] * 2
-    assert model._psicomp.backend == "auto"
+    assert [case.model._elbo.psicomp.backend for case in suite._cases] == ["numpy", "auto"] * 2
+    assert model._elbo.psicomp.backend == "auto"
+    with ps.profile() as profile:
+        ps.make_suite(model, "numpy", run_once=False)._cases[0].evaluate()
+    assert "numpy" in profile.summary()
 
 
 def test_every_timed_call_computes_on_its_own_backend():
