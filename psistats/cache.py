@@ -63,23 +63,22 @@ class Cache:
     def get(self, kind: str, key: Hashable) -> Any:
         """A copy of the stored result, or None."""
         with LOCK:
-            if key not in self._entries:
+            if (entry := self._entries.get(key)) is None:
                 self._misses += 1
                 return None
             self._hits += 1
             self._latest[kind] = key
             self._entries.move_to_end(key)
-            result = self._entries[key].result
-        return _copy(result)
+        return _copy(entry.result)
 
     def saved(self, key: Hashable) -> Any:
         """What was stored beside a result, or None. This is not counted as a hit, nor copied."""
         with LOCK:
-            return self._entries[key].saved if key in self._entries else None
+            return entry.saved if (entry := self._entries.get(key)) else None
 
     def put(self, kind: str, key: Hashable, result: Any, saved: Any = None) -> None:
         """Store a copy of a named tuple of arrays, unless the machine has no room for copies."""
-        size = _ENTRY_OVERHEAD + sum(each.nbytes for each in (*result, saved) if each is not None)
+        size = _ENTRY_OVERHEAD + sum([each.nbytes for each in (*result, saved) if each is not None])
         if size > _LARGEST_SHARE * total_memory():
             return
         with LOCK:  # the old entries go first, so that they and the copy are never both held

@@ -1,7 +1,6 @@
 """The distributions of uncertain inputs."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -52,12 +51,12 @@ class Inputs(tensors.Holder):
         """The arrays as they are now, checked."""
         raise NotImplementedError
 
-    def _to_keep(self, *given: Any) -> Iterable[Any]:
+    def _to_keep(self, *given: Any) -> Rows:
         """Traced tensors and device arrays are kept as given, and the rest as checked arrays."""
         if tensors.must_hold(self, *given):
-            return given
+            return Rows(*given)
         rows = _independent(*given)
-        return given if devices_of(rows) else [array for array in rows if array is not None]
+        return Rows(*given) if devices_of(rows) else rows
 
     def __repr__(self) -> str:
         count, columns = np.shape(self.mean)
@@ -72,7 +71,8 @@ class Gaussian(Inputs):
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike) -> None:
-        self.mean, self.variance = self._to_keep(mean, variance)
+        rows = self._to_keep(mean, variance)
+        self.mean, self.variance = rows.mean, rows.variance
         self._names = _names(mean, variance=variance)
 
     def _rows(self) -> Rows:
@@ -87,7 +87,8 @@ class SpikeAndSlab(Inputs):
     """
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike, binary_prob: ArrayLike) -> None:
-        self.mean, self.variance, self.binary_prob = self._to_keep(mean, variance, binary_prob)
+        rows = self._to_keep(mean, variance, binary_prob)
+        self.mean, self.variance, self.binary_prob = rows.mean, rows.variance, rows.probability
         self._names = _names(mean, variance=variance, binary_prob=binary_prob)
 
     def _rows(self) -> Rows:

@@ -255,8 +255,7 @@ class PSICOMP:
         if tracing.listeners and (trace := tracing.current.get()):
             trace.lap("check")
         # A device array could be hashed only by copying it, and may be changed without notice.
-        is_off = self._cache is None or self._engine.options.direct
-        if is_off or devices_of(arguments + upstream):
+        if self._cache is None or self._engine.options.direct or devices_of(arguments + upstream):
             return None
         return make_key((outputs, *_without_kernel(arguments)))
 

@@ -63,8 +63,10 @@ class Layout:
         parts = [theta, theta] if self.family is RBF else [theta]
         if theta is not None and self.family in _TUPLES:
             parts = self.split(theta, kern)
-        parts += found.Z, found.mean, found.variance
-        return self.tuples[is_slab]._make([*parts, found.probability] if is_slab else parts)
+        named = self.tuples[is_slab]
+        if is_slab:
+            return named(*parts, found.Z, found.mean, found.variance, found.probability)
+        return named(*parts, found.Z, found.mean, found.variance)
 
     def split(self, theta: Array, kern: Any) -> list[Any]:
         """Splits the gradient by parameter. Each part is a scalar if its parameter is."""

@@ -188,7 +188,7 @@ class Backend(abc.ABC):
         return self.forward_many(batch, arrays, settings)
 
     def methods(self, batch: Batch, arrays: Arrays, settings: Settings) -> list[str]:
-        """For `plan`: how it would compute the batch, if it has more than one way."""
+        """The names of the methods that it would use, if it has a choice. `plan` shows them."""
         return []
 
     def footprint_many(

@@ -27,7 +27,7 @@ class Expectation(NamedTuple):
     per_row: bool = False
 
     def shape(self, count: int) -> tuple[int, int, int]:
-        """Of the result, for ``count`` rows."""
+        """The shape of the result for ``count`` rows."""
         slices = count if self.per_row else 1 if self.weights is None else self.weights.shape[1]
         return slices, len(self.left.Z) if self.left else 1, len(self.right.Z)
 

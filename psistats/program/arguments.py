@@ -51,6 +51,7 @@ class Gradients(NamedTuple):
     psi2_weights: Any = None
 
 
+_NO_GRADIENTS, _NO_STATISTICS = Gradients(), Statistics()
 USUAL_GRADIENTS = frozenset(Gradients._fields) - {"psi1_weights", "psi2_weights"}
 ROW_GRADIENTS = frozenset(Rows._fields)
 STATISTICS = "statistics"  # Among the wanted gradients, this asks for the statistics as well.
@@ -65,8 +66,11 @@ class Results(NamedTuple):
     @classmethod
     def of(cls, arrays: list[Any], is_backward: bool) -> "Results":
         """Names the list that a tape returns, in which any gradients come first."""
-        count = len(Gradients._fields) if is_backward else 0
-        return cls(Gradients(*arrays[:count]), Statistics(*arrays[count:]))
+        if not is_backward:
+            return cls._make((_NO_GRADIENTS, Statistics._make(arrays)))
+        count = len(Gradients._fields)
+        statistics = Statistics._make(arrays[count:]) if arrays[count:] else _NO_STATISTICS
+        return cls._make((Gradients._make(arrays[:count]), statistics))
 
     def map(self, function: Callable[[str, Any], Any]) -> "Results":
         """Replaces each array with ``function(name, array)``."""
@@ -79,7 +83,7 @@ class Results(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """All that one run reads. For a cross term the kernel is a `Pair`."""
+    """The kernel and the arrays of one call. For a cross term the kernel is a `Pair`."""
 
     kernel: Kernel
     spec: Spec
@@ -157,7 +161,8 @@ def read_arguments(kern: Any, Z: Any, q: Any, weights: Any = None) -> tuple[Argu
     count, columns = rows.mean.shape
     kernel, layout, points = read_side("Z", kern, Z, q, columns)
     psi2_weights = None if weights is None else read_weights(weights, count)
-    return Arguments.of(kernel, points, rows, psi2_weights=psi2_weights), layout
+    spec, theta = kernel.flatten(columns)  # This is `Arguments.of`, inlined for small calls.
+    return Arguments._make((kernel, spec, theta, points, None, *rows, None, psi2_weights)), layout
 
 
 def read_upstream(

@@ -81,7 +81,7 @@ def choose(
             f"backend {backend.name!r} does not take {structure.form.name.lower()} inputs; "
             "use backend='cpu' or 'auto' for them"
         )
-    return Dispatch(backend, settings, reason)
+    return Dispatch._make((backend, settings, reason))
 
 
 def _applies(chosen: str, asked: str, needs_gpu: bool, device: int | None) -> bool:

@@ -35,7 +35,7 @@ _MOST_MIXED_TERMS = 256
 
 
 class Structure(NamedTuple):
-    """All that decides a program's formulas: a call without its values and its number of rows."""
+    """A call without its values and its number of rows. Calls of one structure share a program."""
 
     spec: Spec
     outputs: Outputs
@@ -49,18 +49,13 @@ class Structure(NamedTuple):
     @classmethod
     def of(cls, arguments: Arguments, outputs: Outputs) -> "Structure":
         other_Z, first, second = arguments.other_Z, arguments.psi1_weights, arguments.psi2_weights
-        return cls._make(
-            (
-                arguments.spec,
-                outputs,
-                form_of(arguments.variance, arguments.probability),
-                len(arguments.theta),
-                arguments.Z.shape,
-                None if other_Z is None else len(other_Z),
-                None if first is None else first.shape[1],
-                None if second is None else second.shape[1],
-            )
-        )
+        others = None if other_Z is None else len(other_Z)
+        psi1_sums = None if first is None else first.shape[1]
+        psi2_sums = None if second is None else second.shape[1]
+        form = form_of(arguments.variance, arguments.probability)
+        spec, count, Z = arguments.spec, len(arguments.theta), arguments.Z.shape
+        # A small call notices even the cost of a named tuple's own constructor.
+        return tuple.__new__(cls, (spec, outputs, form, count, Z, others, psi1_sums, psi2_sums))
 
     def signature(self, count: int) -> str:
         """Describes all that decides a call's speed. Tuning files are keyed on this text."""

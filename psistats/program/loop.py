@@ -12,6 +12,8 @@ from psistats.program.tape import Tape
 from psistats.rows import blocks
 from psistats.system.memory import Memory
 
+_STATISTICS = len(Statistics._fields)  # In a forward tape's results, any saved values follow them.
+
 
 class Saved(NamedTuple):
     """What a forward pass leaves for the backward pass with the same arguments."""
@@ -45,30 +47,13 @@ class Loop(NamedTuple):
         """``functions`` is the module `array_functions`, or a `Device`."""
         tape, count, is_backward = self.tape, len(arguments.mean), bool(upstream)
         function = tape.on_host if functions is array_functions else tape.bind(functions)
-        statistics = len(Statistics._fields)  # Values to be saved follow them in a forward pass.
-
-        def run_block(index: int, rows: Arguments, given: Sequence[Any]) -> list[Any]:
-            kept = self.saved.blocks[index] if self.saved and is_backward else ()
-            arrays = function(*rows, self.dispatch, *given, *kept)
-            if self.saved and not is_backward:
-                self.saved.blocks.append(arrays[statistics:])
-                del arrays[statistics:]
-            return arrays
-
         if 0 < count == self.rows and not self.consumer:
-            return Results.of(run_block(0, arguments, upstream), is_backward)
-        shapes = tape.shapes if is_backward else tape.shapes[:statistics]
+            return Results.of(self._run_block(function, 0, arguments, upstream), is_backward)
+        shapes = tape.shapes if is_backward else tape.shapes[:_STATISTICS]
         totals = [
             functions.zeros(with_rows(shape, count)) if shape and not self.consumer else None
             for shape in shapes
         ]
-
-        def take(block: slice, arrays: list[Any]) -> None:
-            if self.consumer:
-                self.consumer.take(block, Results.of(arrays, is_backward))
-            for total, shape, array in zip(totals, shapes, arrays, strict=True):
-                if total is not None:
-                    functions.add_to(total[block] if N in shape else total, array)
 
         upstream_nodes = tape.given[len(arguments) + 1 :]  # They follow the `Dispatch`.
         for index, block in enumerate(blocks(count, max(1, self.rows))):
@@ -76,5 +61,26 @@ class Loop(NamedTuple):
                 each[block] if node and N in node.shape else each
                 for each, node in zip(upstream, upstream_nodes, strict=False)
             ]
-            take(block, run_block(index, arguments.cut(block), given))
+            arrays = self._run_block(function, index, arguments.cut(block), given)
+            if self.consumer:
+                self.consumer.take(block, Results.of(arrays, is_backward))
+            else:
+                _add_up(totals, shapes, arrays, block, functions)
+            del arrays  # The next block needs the memory.
         return Results.of(totals, is_backward)
+
+    def _run_block(
+        self, function: Any, index: int, arguments: Arguments, upstream: Sequence[Any]
+    ) -> list[Any]:
+        kept = self.saved.blocks[index] if self.saved and upstream else ()
+        arrays = function(*arguments, self.dispatch, *upstream, *kept)
+        if self.saved and not upstream:
+            self.saved.blocks.append(arrays[_STATISTICS:])
+            del arrays[_STATISTICS:]
+        return arrays
+
+
+def _add_up(totals: Any, shapes: Any, arrays: Any, block: slice, functions: Any) -> None:
+    for total, shape, array in zip(totals, shapes, arrays, strict=True):
+        if total is not None:
+            functions.add_to(total[block] if N in shape else total, array)

@@ -44,9 +44,10 @@ class Program:
         needs_plan = options.direct or options.settings.memory_limit or formulas.evaluates_kernel
         self._few_rows = 0 if needs_plan else formulas.few_rows
         self._forward = formulas.forward(False)
-        # What "auto" chooses for so few rows never changes.
+        self._choose = functools.partial(choose, structure, formulas, options)
+        # For a few rows "auto" always chooses the same, so it is asked only once.
         is_known = self._few_rows and options.backend == "auto" and not options.gpu_only
-        self._on_host = choose(structure, formulas, options, 0, (), {}) if is_known else None
+        self._on_host = self._choose(0, (), {}) if is_known else None
 
     def forward(
         self, arguments: Arguments, keep: bool = False, consumer: Consumer | None = None
@@ -95,7 +96,7 @@ class Program:
         caller: Memory | None = None,
         wanted: frozenset[str] = USUAL_GRADIENTS,
     ) -> Plan:
-        """How it would run, for a caller that holds ``copies`` of the results or consumes them."""
+        """Plans a run that holds ``copies`` of its results. ``caller`` is a consumer's memory."""
         count, devices = len(arguments.mean), devices_of(arguments)
         dispatch, formulas = self.dispatch(count, devices)
         tapes = formulas.forward(False), formulas.backward(wanted, False)
@@ -123,8 +124,9 @@ class Program:
 
     def dispatch(self, count: int, devices: tuple[Any, ...]) -> tuple[Dispatch, Formulas]:
         """Chooses the backend and settings. The formulas follow any tuned contraction orders."""
-        dispatch = choose(self.structure, self.formulas, self.options, count, devices, tuned.get())
-        orders = dispatch.settings.orders or {}
+        dispatch = self._choose(count, devices, tuned.get())
+        if not (orders := dispatch.settings.orders):
+            return dispatch, self.formulas
         hashable = tuple((key, tuple(map(tuple, steps))) for key, steps in orders.items())
         return dispatch, self._with_orders(hashable)
 
@@ -135,9 +137,7 @@ class Program:
             return None
         if DeviceArray in map(type, arguments + upstream):
             return None
-        dispatch = self._on_host or choose(
-            self.structure, self.formulas, self.options, count, (), {}
-        )
+        dispatch = self._on_host or self._choose(count, (), {})
         with np.errstate(all="ignore"):
             return tape.on_host(*arguments, dispatch, *upstream)
 

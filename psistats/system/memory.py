@@ -35,7 +35,7 @@ class Budget(NamedTuple):
     limit: int | None = None
 
     def rows(self, per_row: int, usual: int, parts: int = 1) -> int:
-        """How many rows fit in one of so many equal ``parts`` of the limit; at least 1.
+        """How many rows fit in the limit divided by ``parts``. It is at least 1.
 
         ``usual`` stands in for a limit that is higher or not set, as larger blocks are no faster.
         """

@@ -79,7 +79,7 @@ def _checked(signature: str, choice: Any) -> dict[str, Any]:
 
 
 def _order(subscripts: str, steps: Any) -> list[list[int]]:
-    """Each step must take distinct operands of those left, and the last must leave one."""
+    """Checks a contraction order. Each step must take distinct operands, until one is left."""
     operands = subscripts.count(",") + 1
     for step in steps if isinstance(steps, list) else ():
         taken = isinstance(step, list) and [index for index in range(operands) if index in step]

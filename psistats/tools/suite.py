@@ -46,6 +46,12 @@ class SuiteResults:
         return format_table(header, rows, labels=2)
 
 
+class _Evaluation(NamedTuple):
+    seconds: float
+    objective: float
+    gradient: Array
+
+
 class _Case:
     """One backend in one space, with a model of its own."""
 
@@ -70,8 +76,7 @@ class _Case:
         self.psicomps.append(with_options(psicomp, backend=self.backend))
         return self.psicomps[-1]
 
-    def evaluate(self) -> tuple[float, tuple[float, Array]]:
-        """The time taken, and the objective with its gradient."""
+    def evaluate(self) -> _Evaluation:
         # The cache stays on, since GPy asks for each result three times within one evaluation.
         for psicomp in self.psicomps:
             psicomp.cache_clear()
@@ -88,7 +93,7 @@ class _Case:
                 gradient = model._transform_gradients(np.array(gradient))
             objective = model.objective_function()
             seconds = time.perf_counter() - began
-        return seconds, (np.asarray(objective).item(), np.array(gradient))
+        return _Evaluation(seconds, np.asarray(objective).item(), np.array(gradient))
 
 
 class Suite:
@@ -102,12 +107,14 @@ class Suite:
         """Time every case ``repeats`` times, taking turns, and keep the best time of each."""
         repeats = as_count("repeats", repeats)
         rounds = [[case.evaluate() for case in self._cases] for _ in range(repeats)]
-        expected = {space: case.evaluate()[1] for space, case in self._references.items()}
+        expected = {space: case.evaluate() for space, case in self._references.items()}
         timings = []
         for case, runs in zip(self._cases, zip(*rounds, strict=True), strict=True):
-            pairs = zip(runs[-1][1], expected[case.space], strict=True)
-            errors = [relative_error(np.asarray(got), np.asarray(wanted)) for got, wanted in pairs]
-            timings.append(Timing(case.space, case.backend, min(run[0] for run in runs), *errors))
+            last, reference = runs[-1], expected[case.space]
+            objective_error = relative_error(last.objective, reference.objective)
+            gradient_error = relative_error(last.gradient, reference.gradient)
+            best = min(run.seconds for run in runs)
+            timings.append(Timing(case.space, case.backend, best, objective_error, gradient_error))
         return SuiteResults(timings)
 
 
@@ -138,5 +145,6 @@ def make_suite(
     grads: dict[str, dict[str, tuple[float, Array]]] = {space: {} for space in SPACES}
     if run_once or save_grads:
         for case in cases:
-            grads[case.space][case.backend] = case.evaluate()[1]
+            found = case.evaluate()
+            grads[case.space][case.backend] = found.objective, found.gradient
     return (suite, grads) if save_grads else suite

@@ -34,6 +34,11 @@ class Outcome(NamedTuple):
     dropped: list[str]
 
 
+class _Run(NamedTuple):
+    seconds: float  # that all the passes would take
+    results: list[Array]  # of one pass of each kind
+
+
 class _Trial:
     """Fresh data in the shapes of a call, and the passes that were asked of it."""
 
@@ -44,12 +49,11 @@ class _Trial:
         upstream = (each and rng.normal(size=with_rows(each, count)) for each in shapes)
         self.upstream = Statistics._make(upstream)
 
-    def run(self, choice: Choice) -> tuple[float, list[Array]]:
-        """The time that all the passes would take, and the results of one of each."""
+    def run(self, choice: Choice) -> _Run:
         signature = self.program.structure.signature(len(self.arguments.mean))
         return TuningChoices({signature: choice} if choice else {}).apply(self._run)()
 
-    def _run(self) -> tuple[float, list[Array]]:
+    def _run(self) -> _Run:
         seconds, results = 0.0, list[Array]()
         for stage, count in self.passes.items():
             began = time.perf_counter()
@@ -58,7 +62,7 @@ class _Trial:
             else:
                 results += self.program.backward(self.arguments, self.upstream)
             seconds += count * (time.perf_counter() - began)
-        return seconds, [each for each in results if each is not None]
+        return _Run(seconds, [each for each in results if each is not None])
 
     def gain(self, choice: Choice, over: Choice) -> float:
         """The fraction of time saved. Taking turns, and each one's best time, lessens the noise."""
@@ -66,7 +70,7 @@ class _Trial:
         while len(times) < _ROUNDS or (
             time.perf_counter() - began < _LEAST_SECONDS and len(times) < _MOST_ROUNDS
         ):
-            times.append((self.run(choice)[0], self.run(over)[0]))
+            times.append((self.run(choice).seconds, self.run(over).seconds))
         new, old = map(min, zip(*times, strict=True))
         return 1 - new / old
 
@@ -85,20 +89,19 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
     sample = arguments.cut(slice(1 + _CHECKED_PAIRS // len(arguments.Z) ** 2))
     trial, check = _Trial(program, arguments, passes), _Trial(program, sample, passes)
     reference = compile_program(structure, Options("numpy", rule=options.rule))
-    numpy_seconds, expected = _Trial(reference, sample, passes).run({})
+    on_numpy = _Trial(reference, sample, passes).run({})
     best = default = {"backend": example.dispatch.backend.name}
-    default_results = trial.run(default)[1]
+    on_default = trial.run(default)
     tried, dropped = 1, []
 
     def consider(choice: Choice) -> Choice:
         nonlocal tried
         tried += 1
         leaves_for_numpy = choice["backend"] == "numpy" != best["backend"]
-        if leaves_for_numpy and numpy_seconds > _HOPELESS * check.run(best)[0]:
+        if leaves_for_numpy and on_numpy.seconds > _HOPELESS * check.run(best).seconds:
             return best
         try:
-            agrees = _agree(check.run(choice)[1], expected)
-            if not (agrees and _agree(trial.run(choice)[1], default_results)):
+            if not (_agree(check.run(choice), on_numpy) and _agree(trial.run(choice), on_default)):
                 dropped.append(f"{choice} disagrees with the reference")
             elif trial.gain(choice, over=best) >= _LEAST_GAIN:
                 return choice
@@ -126,12 +129,12 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
     return Outcome(best, gain, tried, dropped)
 
 
-def _agree(results: list[Array], expected: list[Array]) -> bool:
-    return all(error <= _TOLERANCE for error in map(relative_error, results, expected))
+def _agree(run: _Run, other: _Run) -> bool:
+    return all(error <= _TOLERANCE for error in map(relative_error, run.results, other.results))
 
 
 def _fresh(arguments: Arguments) -> Arguments:
-    """Rows drawn anew from the call's own, since speed depends a little on the values."""
+    """Resamples and perturbs the call's own rows, since speed depends a little on the values."""
     rng, count = np.random.default_rng(1), len(arguments.mean)
     fresh = arguments.cut(rng.integers(count, size=count))
     fresh.mean[:] += 0.01 * fresh.Z.std(axis=0) * rng.normal(size=fresh.mean.shape)

@@ -67,7 +67,8 @@ def test_a_single_pass_gives_what_two_give(passes, kern, is_fused, form, per_row
     arguments = read_arguments(kern, Z, q)[0]
     given, outputs = read_upstream(arguments, *upstream)
     program = engine_of(ps.PSICOMP(memory_limit=limit, nodes=20)).program(arguments, outputs)
-    gradients, values = program.single_pass(arguments, given)
+    results = program.single_pass(arguments, given)
+    gradients, values = results.gradients, results.statistics
     if is_fused and not limit and (form == Form.GAUSSIAN or not per_row):
         assert "single_pass" in dict(passes)
         assert "backward" not in dict(passes)

@@ -30,7 +30,8 @@ class CudaBackend(StartsGpus):
             raise ValueError("the gradients' arrays do not match the problem")
         left_Z = into.Z if problem.left_Z is None else into.left_Z
         targets = Gradients(into.rows, into.weights, left_Z, into.Z)
-        return self._run([[problem]], True, settings).backward([upstream], [targets])[0][0]
+        [[parameters]] = self._run([[problem]], True, settings).backward([upstream], [targets])
+        return parameters
 
     def footprint(self, problem: Problem, backward: bool, settings: Settings) -> Footprint:
         return self._schedule([[problem]], backward, settings).footprint

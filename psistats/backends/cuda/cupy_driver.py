@@ -14,7 +14,7 @@ from psistats.backends.cuda.nvidia import NvidiaDriver
 
 
 class CupyDriver(NvidiaDriver):
-    """It enters no `Device` and no `Stream`: leaving those does not restore what the caller had."""
+    """This avoids CuPy's `Device` and `Stream`, which on exit do not restore the caller's."""
 
     # CUDA's own errors are RuntimeErrors here, and so is a missing NVRTC.
     failures = (RuntimeError, OSError, ImportError, cupy.cuda.compiler.CompileException)

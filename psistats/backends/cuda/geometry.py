@@ -1,4 +1,4 @@
-"""What the kernels know about the two RBFs, whatever the rows and the points."""
+"""The table of what the CUDA kernels need to know about the two RBFs' lengthscales."""
 
 from typing import Any
 

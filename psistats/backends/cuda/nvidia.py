@@ -76,7 +76,7 @@ class NvidiaDriver(Driver):
 
 
 def _processor_rate(device: int) -> float:
-    """Float64 multiply-adds a second. No attribute gives a processor's float32 units."""
+    """One processor's float64 multiply-adds a second. No attribute gives its float32 units."""
     capability = tuple(libcuda.attribute(device, each) for each in (libcuda.MAJOR, libcuda.MINOR))
     float32_units = 64 if capability == (6, 0) or (7, 0) <= capability <= (8, 0) else 128
     units = float32_units / libcuda.attribute(device, libcuda.FLOAT32_TO_FLOAT64)

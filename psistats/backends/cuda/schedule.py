@@ -1,4 +1,4 @@
-"""Chooses the rows that travel at a time and the grid of each pass, within the memory limit."""
+"""Chooses how many rows to send at a time, and the grid of each pass, within the memory limit."""
 
 import math
 from collections.abc import Iterable
@@ -54,7 +54,7 @@ class Schedule:
         least = fixed + by_row + max(each.least.bytes for each in every)
         self.limit = settings.memory_limit or max(DEFAULT_DEVICE_LIMIT, least + _LEAST_SPARE_BYTES)
 
-        self.block_rows = count = len(sums[0][0].rows.mean)  # that travel together
+        self.block_rows = count = len(sums[0][0].rows.mean)  # These are sent together.
         rows = min(count, settings.block_rows or count)
         if by_row:  # The rows' copies get up to half of the spare memory.
             most_rows = 1 + max(0, self.limit - least) // (2 * by_row)

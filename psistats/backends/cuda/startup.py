@@ -1,7 +1,7 @@
 """Finds a GPU library's devices, and starts and checks each on its first use."""
 
-import importlib
 import os
+import pkgutil
 import threading
 
 from psistats.backends.base import BusyGpuError, NoGpuError, Settings
@@ -38,12 +38,11 @@ class StartsGpus(GpuBackend):
             raise self._no_gpu("no driver lists one")
         self._process, self._starting = os.getpid(), threading.RLock()
         self._gpus: dict[int, Gpu] = {}
-        self._faults: dict[tuple[int, tuple[Form, ...]], str | None] = {}  # of the checks begun
+        self._faults: dict[tuple[int, tuple[Form, ...]], str | None] = {}  # by device and forms
 
     def _import_driver(self) -> type[Driver]:
-        module, _, attribute = self.adapter.partition(":")
         try:
-            return getattr(importlib.import_module(module), attribute)
+            return pkgutil.resolve_name(self.adapter)
         except ImportError as error:
             if error.name == self.name:
                 raise NoGpuError(
