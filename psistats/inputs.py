@@ -86,6 +86,8 @@ class SpikeAndSlab(Inputs):
     as (N, Q). Arrays on a GPU are treated as in `Gaussian`.
     """
 
+    binary_prob: Any
+
     def __init__(self, mean: ArrayLike, variance: ArrayLike, binary_prob: ArrayLike) -> None:
         rows = self._to_keep(mean, variance, binary_prob)
         self.mean, self.variance, self.binary_prob = rows.mean, rows.variance, rows.probability

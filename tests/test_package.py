@@ -75,6 +75,12 @@ def test_imports_point_down(package, layers):
             assert level.get(target, level["__init__"]) >= level[own[0]], f"{own} imports {name}"
 
 
+def test_only_the_cuda_backend_knows_cuda():
+    for own, name in imports_within("psistats"):
+        if own[:2] != ("backends", "cuda"):
+            assert not name.startswith("psistats.backends.cuda"), f"{own} imports {name}"
+
+
 def test_the_modules_of_the_models_import_in_no_circle():
     needs = defaultdict(set)
     for own, name in imports_within("psistats.models"):
@@ -89,12 +95,6 @@ def test_the_models_keep_their_libraries_and_their_insides_to_themselves():
         assert "cuda" not in name, f"{own} imports {name}"
     used = {name for _, name in imports_within("psistats.sklearn") if ".models" in name}
     assert used == {"psistats.models.embedding", "psistats.models.load"}
-
-
-def test_only_the_cuda_backend_knows_cuda():
-    for own, name in imports_within("psistats"):
-        if own[:2] != ("backends", "cuda"):
-            assert not name.startswith("psistats.backends.cuda"), f"{own} imports {name}"
 
 
 def test_import_and_a_small_call_need_only_numpy_and_xxhash():

@@ -74,15 +74,18 @@ class Pass(NamedTuple):
         if into.wants_lengths or into.wants_scale:
             fields["dparameters"] = gpu.zeros(grid.splits * grid.groups * LANES, dparameters.size)
         for side in sides:
-            dZ = into.left_Z if side == LEFT else into.right_Z
-            dz = None if dZ is None else gpu.zeros(grid.groups, *dZ.shape)  # one for each group
-            for block in self._blocks():
-                given = upstream[block] if problem.per_row else upstream
-                self._block_vjp(side, block, into, upstream=given, dz=dz, **fields)
-            if dz is not None:
-                gpu.fold(dz, dZ)
+            self._side_vjp(side, upstream, into, **fields)
         if "dparameters" in fields:
             gpu.fold(fields["dparameters"], dparameters)
+
+    def _side_vjp(self, side: int, upstream: DeviceArray, into: Gradients, **fields: Any) -> None:
+        dZ = into.left_Z if side == LEFT else into.right_Z
+        dz = None if dZ is None else self.gpu.zeros(self.grid.groups, *dZ.shape)
+        for block in self._blocks():
+            given = upstream[block] if self.problem.per_row else upstream
+            self._block_vjp(side, block, into, upstream=given, dz=dz, **fields)
+        if dz is not None:
+            self.gpu.fold(dz, dZ)
 
     def _block_vjp(self, side: int, block: slice, into: Gradients, **fields: Any) -> None:
         gpu, splits = self.gpu, self.grid.splits
