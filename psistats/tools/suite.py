@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, is_dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from psistats.gpy.accelerate import install, kernels_of
 from psistats.psicomp import PSICOMP, with_options
 from psistats.system.machine import one_blas_thread
 from psistats.tools.table import format_seconds, format_table
+
+if TYPE_CHECKING:
+    from paramz import Model
 
 SPACES = ("linked", "not_linked")
 
@@ -35,18 +38,24 @@ class SuiteResults:
     timings: list[Timing]
 
     def __repr__(self) -> str:
-        rows = [
-            (space, backend, format_seconds(seconds), f"{objective:.1e}", f"{gradient:.1e}")
-            for space, backend, seconds, objective, gradient in self.timings
-        ]
+        rows = []
+        for each in self.timings:
+            errors = f"{each.objective_error:.1e}", f"{each.gradient_error:.1e}"
+            rows.append((each.space, each.backend, format_seconds(each.seconds), *errors))
         header = ("space", "backend", "time", "objective vs numpy", "gradient vs numpy")
         return format_table(header, rows, labels=2)
+
+
+class _Evaluation(NamedTuple):
+    seconds: float
+    objective: float
+    gradient: Array
 
 
 class _Case:
     """One backend in one space, with a model of its own."""
 
-    def __init__(self, model: Any, space: str, backend: str) -> None:
+    def __init__(self, model: "Model", space: str, backend: str) -> None:
         self.space, self.backend, self.model = space, backend, model.copy()
         self.point = np.array(model.optimizer_array if space == "linked" else model.param_array)
         self.psicomps: list[PSICOMP] = []
@@ -58,11 +67,16 @@ class _Case:
     def _switch_backend(self, part: Any) -> None:
         for name, value in list(vars(part).items()):
             if isinstance(value, PSICOMP):
-                vars(part)[name] = psicomp = with_options(value, backend=self.backend)
-                self.psicomps.append(psicomp)
+                vars(part)[name] = self._switched(value)
+            elif is_dataclass(type(value)) and isinstance(getattr(value, "psicomp", None), PSICOMP):
+                # Our own models keep theirs in a frozen `Objective`.
+                vars(part)[name] = replace(value, psicomp=self._switched(value.psicomp))
 
-    def evaluate(self) -> tuple[float, tuple[float, Array]]:
-        """The time taken, and the objective with its gradient."""
+    def _switched(self, psicomp: PSICOMP) -> PSICOMP:
+        self.psicomps.append(with_options(psicomp, backend=self.backend))
+        return self.psicomps[-1]
+
+    def evaluate(self) -> _Evaluation:
         # The cache stays on, since GPy asks for each result three times within one evaluation.
         for psicomp in self.psicomps:
             psicomp.cache_clear()
@@ -72,40 +86,40 @@ class _Case:
             began = time.perf_counter()
             if self.space == "linked":
                 model.optimizer_array = self.point
-                gradient = model._transform_gradients(
-                    np.array(model.objective_function_gradients())
-                )
             else:
                 model[:] = self.point
-                gradient = model.objective_function_gradients()
+            gradient = model.objective_function_gradients()
+            if self.space == "linked":  # paramz has no public way to do this.
+                gradient = model._transform_gradients(np.array(gradient))
             objective = model.objective_function()
             seconds = time.perf_counter() - began
-        return seconds, (np.asarray(objective).item(), np.array(gradient))
+        return _Evaluation(seconds, np.asarray(objective).item(), np.array(gradient))
 
 
 class Suite:
     """A benchmark that is ready to run."""
 
-    def __init__(self, model: Any, backends: Sequence[str]) -> None:
-        self._cases = [_Case(model, space, backend) for space in SPACES for backend in backends]
+    def __init__(self, model: "Model", cases: list[_Case]) -> None:
+        self._cases = cases
         self._references = {space: _Case(model, space, "numpy") for space in SPACES}
 
     def run(self, repeats: int = 3) -> SuiteResults:
         """Time every case ``repeats`` times, taking turns, and keep the best time of each."""
-        rounds = [
-            [case.evaluate() for case in self._cases] for _ in range(as_count("repeats", repeats))
-        ]
-        expected = {space: case.evaluate()[1] for space, case in self._references.items()}
+        repeats = as_count("repeats", repeats)
+        rounds = [[case.evaluate() for case in self._cases] for _ in range(repeats)]
+        expected = {space: case.evaluate() for space, case in self._references.items()}
         timings = []
         for case, runs in zip(self._cases, zip(*rounds, strict=True), strict=True):
-            pairs = zip(runs[-1][1], expected[case.space], strict=True)
-            errors = [relative_error(np.asarray(got), np.asarray(wanted)) for got, wanted in pairs]
-            timings.append(Timing(case.space, case.backend, min(run[0] for run in runs), *errors))
+            last, reference = runs[-1], expected[case.space]
+            objective_error = relative_error(last.objective, reference.objective)
+            gradient_error = relative_error(last.gradient, reference.gradient)
+            best = min(run.seconds for run in runs)
+            timings.append(Timing(case.space, case.backend, best, objective_error, gradient_error))
         return SuiteResults(timings)
 
 
 def make_suite(
-    model: Any,
+    model: "Model",
     backends: Sequence[str] | None = None,
     run_once: bool = True,
     save_grads: bool = False,
@@ -126,9 +140,11 @@ def make_suite(
     names = [backends] if isinstance(backends, str) else list(backends)
     for name in names:
         registry.check_name(name)
-    suite = Suite(model, names)
+    cases = [_Case(model, space, name) for space in SPACES for name in names]
+    suite = Suite(model, cases)
     grads: dict[str, dict[str, tuple[float, Array]]] = {space: {} for space in SPACES}
     if run_once or save_grads:
-        for case in suite._cases:
-            grads[case.space][case.backend] = case.evaluate()[1]
+        for case in cases:
+            found = case.evaluate()
+            grads[case.space][case.backend] = found.objective, found.gradient
     return (suite, grads) if save_grads else suite

@@ -9,13 +9,12 @@ import numpy as np
 from psistats import backends
 from psistats.arrays import Array, relative_error
 from psistats.arrays.device import devices_of
-from psistats.backends.base import DEFAULT_MEMORY_LIMIT
-from psistats.backends.cuda.array_functions import DeviceFunctions
 from psistats.errors import BackendError
 from psistats.expectations.graph import with_rows
 from psistats.program.arguments import Arguments, Statistics
 from psistats.program.dispatch import Options
 from psistats.program.program import Program, compile_program
+from psistats.system.memory import DEFAULT_MEMORY_LIMIT, floats
 from psistats.system.tracing import Trace
 from psistats.tools.choices import TuningChoices
 
@@ -24,7 +23,7 @@ Choice = dict[str, Any]
 _LEAST_GAIN = 0.1
 _TOLERANCE = 1e-9
 _CHECKED_PAIRS = 2**20  # rows × M² that the slow reference is asked for
-_HOPELESS = 5  # times slower, on those rows
+_HOPELESS = 5  # NumPy is not timed in full if it is this many times slower on those rows.
 _ROUNDS, _LEAST_SECONDS, _MOST_ROUNDS = 3, 0.1, 50
 
 
@@ -35,6 +34,11 @@ class Outcome(NamedTuple):
     dropped: list[str]
 
 
+class _Run(NamedTuple):
+    seconds: float  # that all the passes would take
+    results: list[Array]  # of one pass of each kind
+
+
 class _Trial:
     """Fresh data in the shapes of a call, and the passes that were asked of it."""
 
@@ -42,16 +46,14 @@ class _Trial:
         self.program, self.arguments, self.passes = program, arguments, passes
         rng, count = np.random.default_rng(0), len(arguments.mean)
         shapes = program.formulas.forward(False).shapes
-        self.upstream = Statistics(
-            *(each and rng.normal(size=with_rows(each, count)) for each in shapes)
-        )
+        upstream = (each and rng.normal(size=with_rows(each, count)) for each in shapes)
+        self.upstream = Statistics._make(upstream)
 
-    def run(self, choice: Choice) -> tuple[float, list[Array]]:
-        """The time that all the passes would take, and the results of one of each."""
+    def run(self, choice: Choice) -> _Run:
         signature = self.program.structure.signature(len(self.arguments.mean))
         return TuningChoices({signature: choice} if choice else {}).apply(self._run)()
 
-    def _run(self) -> tuple[float, list[Array]]:
+    def _run(self) -> _Run:
         seconds, results = 0.0, list[Array]()
         for stage, count in self.passes.items():
             began = time.perf_counter()
@@ -60,54 +62,46 @@ class _Trial:
             else:
                 results += self.program.backward(self.arguments, self.upstream)
             seconds += count * (time.perf_counter() - began)
-        return seconds, [each for each in results if each is not None]
+        return _Run(seconds, [each for each in results if each is not None])
 
     def gain(self, choice: Choice, over: Choice) -> float:
-        """Taking turns, and the best time of each, keep the machine's noise out."""
+        """The fraction of time saved. Taking turns, and each one's best time, lessens the noise."""
         began, times = time.perf_counter(), list[tuple[float, float]]()
         while len(times) < _ROUNDS or (
             time.perf_counter() - began < _LEAST_SECONDS and len(times) < _MOST_ROUNDS
         ):
-            times.append((self.run(choice)[0], self.run(over)[0]))
+            times.append((self.run(choice).seconds, self.run(over).seconds))
         new, old = map(min, zip(*times, strict=True))
         return 1 - new / old
 
 
 def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
     """The fastest choice that agrees with the reference."""
-    structure, options, arguments = (
-        example.program.structure,
-        example.program.options,
-        example.arguments,
-    )
-    if (
-        devices_of(arguments) or options.direct
-    ):  # trials take host arrays, but must stay on that GPU
+    structure, options = example.program.structure, example.program.options
+    arguments = example.arguments
+    if devices_of(arguments) or options.direct:  # Trials take host arrays, but stay on that GPU.
         settings = options.settings._replace(device=example.dispatch.settings.device)
         options = options._replace(settings=settings, direct=False, gpu_only=True)
-        functions = DeviceFunctions(example.dispatch.backend.gpu(settings.device))
-        with functions.gpu.session():
-            arguments = arguments._make(map(functions.to_host, arguments))
+        device = example.dispatch.device()
+        with device.session():
+            arguments = arguments._make(map(device.to_host, arguments))
     arguments, program = _fresh(arguments), compile_program(structure, options)
     sample = arguments.cut(slice(1 + _CHECKED_PAIRS // len(arguments.Z) ** 2))
     trial, check = _Trial(program, arguments, passes), _Trial(program, sample, passes)
     reference = compile_program(structure, Options("numpy", rule=options.rule))
-    numpy_seconds, expected = _Trial(reference, sample, passes).run({})
+    on_numpy = _Trial(reference, sample, passes).run({})
     best = default = {"backend": example.dispatch.backend.name}
-    default_results = trial.run(default)[1]
+    on_default = trial.run(default)
     tried, dropped = 1, []
 
     def consider(choice: Choice) -> Choice:
         nonlocal tried
         tried += 1
         leaves_for_numpy = choice["backend"] == "numpy" != best["backend"]
-        if leaves_for_numpy and numpy_seconds > _HOPELESS * check.run(best)[0]:
+        if leaves_for_numpy and on_numpy.seconds > _HOPELESS * check.run(best).seconds:
             return best
         try:
-            if not (
-                _agree(check.run(choice)[1], expected)
-                and _agree(trial.run(choice)[1], default_results)
-            ):
+            if not (_agree(check.run(choice), on_numpy) and _agree(trial.run(choice), on_default)):
                 dropped.append(f"{choice} disagrees with the reference")
             elif trial.gain(choice, over=best) >= _LEAST_GAIN:
                 return choice
@@ -117,12 +111,9 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
 
     if options.backend == "auto":
         for name in backends.available_backends():
-            is_allowed = name in backends.GPU_NAMES or not options.gpu_only
-            if (
-                is_allowed
-                and name != default["backend"]
-                and structure.form in backends.load(name).forms
-            ):
+            if name == default["backend"] or (options.gpu_only and name not in backends.GPU_NAMES):
+                continue
+            if structure.form in backends.load(name).forms:
                 best = consider({"backend": name})
     for setting, values in backends.load(best["backend"]).alternatives().items():
         if getattr(options.settings, setting) is None:
@@ -133,19 +124,17 @@ def search(example: Trace, passes: Mapping[str, int]) -> Outcome:
 
     # The winner is timed afresh, as it may have won by chance.
     gain = 0.0 if best is default else trial.gain(best, over=default)
-    return (
-        Outcome(best, gain, tried, dropped)
-        if gain >= _LEAST_GAIN
-        else Outcome({}, 0.0, tried, dropped)
-    )
+    if gain < _LEAST_GAIN:
+        best, gain = {}, 0.0
+    return Outcome(best, gain, tried, dropped)
 
 
-def _agree(results: list[Array], expected: list[Array]) -> bool:
-    return all(error <= _TOLERANCE for error in map(relative_error, results, expected))
+def _agree(run: _Run, other: _Run) -> bool:
+    return all(error <= _TOLERANCE for error in map(relative_error, run.results, other.results))
 
 
 def _fresh(arguments: Arguments) -> Arguments:
-    """Rows drawn anew from the call's own, since speed depends a little on the values."""
+    """Resamples and perturbs the call's own rows, since speed depends a little on the values."""
     rng, count = np.random.default_rng(1), len(arguments.mean)
     fresh = arguments.cut(rng.integers(count, size=count))
     fresh.mean[:] += 0.01 * fresh.Z.std(axis=0) * rng.normal(size=fresh.mean.shape)
@@ -169,6 +158,6 @@ def _other_orders(example: Trace) -> Iterator[tuple[str, list[list[int]]]]:
                 subscripts, *shapes, shapes=True, optimize=method
             )
             order = [sorted(step) for step in path]
-            if order not in seen and 8 * costs.largest_intermediate <= limit // 2:
+            if order not in seen and floats(costs.largest_intermediate) <= limit // 2:
                 seen.append(order)
                 yield subscripts, order

@@ -1,13 +1,15 @@
 """Finds a GPU library's devices, and starts and checks each on its first use."""
 
-import importlib
 import os
+import pkgutil
 import threading
 
-from psistats.backends.base import Backend, BusyGpuError, NoGpuError, Settings
+from psistats.backends.base import BusyGpuError, NoGpuError, Settings
+from psistats.backends.cuda.device import CudaDevice
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
 from psistats.backends.cuda.self_check import first_fault
+from psistats.backends.device import GpuBackend
 from psistats.errors import BackendError
 from psistats.rows import Form
 
@@ -15,11 +17,11 @@ from psistats.rows import Form
 _AT_START, _LATER = (Form.GAUSSIAN, Form.SPIKE_AND_SLAB), (Form.FULL_GAUSSIAN,)
 
 
-class StartsGpus(Backend):
-    """A subclass names the library."""
+class StartsGpus(GpuBackend):
+    """The start-up half of a CUDA backend. A subclass names the library."""
 
-    adapter: str  # module:class, of a Driver
-    needs: str  # to compile
+    adapter: str  # its `Driver`, as module:class
+    needs: str  # what it needs to compile, for a message
 
     def __init__(self) -> None:
         self._driver_type = self._import_driver()
@@ -36,12 +38,11 @@ class StartsGpus(Backend):
             raise self._no_gpu("no driver lists one")
         self._process, self._starting = os.getpid(), threading.RLock()
         self._gpus: dict[int, Gpu] = {}
-        self._faults: dict[tuple[int, tuple[Form, ...]], str | None] = {}  # of the checks begun
+        self._faults: dict[tuple[int, tuple[Form, ...]], str | None] = {}  # by device and forms
 
     def _import_driver(self) -> type[Driver]:
-        module, _, attribute = self.adapter.partition(":")
         try:
-            return getattr(importlib.import_module(module), attribute)
+            return pkgutil.resolve_name(self.adapter)
         except ImportError as error:
             if error.name == self.name:
                 raise NoGpuError(
@@ -103,6 +104,9 @@ class StartsGpus(Backend):
             raise kind(
                 f"backend {self.name!r} could not start GPU {device}: {cause}. It needs {needs}"
             ) from error
+
+    def device(self, number: int | None, form: Form = Form.GAUSSIAN) -> CudaDevice:
+        return CudaDevice(self.gpu(number, form))
 
     def verify(self, device: int | None = None) -> None:
         self.gpu(device)
