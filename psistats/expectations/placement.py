@@ -1,24 +1,25 @@
 """Moves a standard rule onto each row's distribution, and carries gradients back from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from psistats.arrays import Array, Indices
 from psistats.backends.reference import covariance_root, leave_one_out
-from psistats.expectations.rules import Rule, sobol_points
-from psistats.rows import Form, Rows
+from psistats.expectations.rules import Rule, RuleSize, normal_rule, sobol_points
+from psistats.rows import Form, Rows, blocks
 
-# In units of the inducing points' spread.
+MOST_POINTS = 1024  # at a time, as some GPy kernels take their diagonal from a square matrix
+# These two are in units of the inducing points' spread.
 _NO_DEVIATION = 1e-7  # below this, rounding swamps the differences between nodes
-_STEP = 1e-5
+_STEP = 1e-5  # of the finite difference that is then taken instead
 _MOST_ENUMERATED_DIMS = 5
 
-Slope = Callable[[Array], Array]  # the weighted gradient at each of some points, (N, P, dims)
+GradientAt = Callable[[Array], Array]  # gives weight × the integrand's gradient at (N, P, dims)
 
 
 class GaussianPlacement:
-    """``points`` (N, P, dims) and ``weights`` (N, P), as mean + deviation × node."""
+    """Holds ``points`` (N, P, dims), which are mean + deviation × node, and ``weights`` (N, P)."""
 
     def __init__(self, rule: Rule, rows: Rows, dims: Indices, spread: Array) -> None:
         self.nodes, self.rows, self.dims, self.spread = rule.nodes, rows, dims, spread
@@ -27,30 +28,31 @@ class GaussianPlacement:
 
     @staticmethod
     def copies(dims: int) -> int:
-        """Points for each node of the rule."""
+        """The number of points that each node of the rule becomes."""
         return 1
 
     def _offsets(self, rows: Rows) -> Array:
         self.deviation = np.sqrt(rows.variance[:, self.dims])
         return self.deviation[:, None] * self.nodes
 
-    def vjp(self, dpoints: Array, dweights: Array, slope: Slope, into: Rows) -> None:
+    def vjp(self, dpoints: Array, dweights: Array, gradient_at: GradientAt, into: Rows) -> None:
+        """Adds the gradients for the rows ``into`` those arrays."""
         by_node = self._by_node(dpoints)
         into.mean[:, self.dims] += by_node.sum(axis=1)
         dvariance = np.sum(by_node * self.nodes, axis=1) / (2 * self.deviation)
         flat = self.deviation < _NO_DEVIATION * self.spread
         for q in np.flatnonzero(flat.any(axis=0)):
             step = _STEP * self.spread[q] * (np.arange(len(self.dims)) == q)
-            limit = self._half_curvature(slope, step)[:, q] / (_STEP * self.spread[q])
+            limit = self._half_curvature(gradient_at, step)[:, q] / (_STEP * self.spread[q])
             dvariance[flat[:, q], q] = limit[flat[:, q]]
         into.variance[:, self.dims] += dvariance
 
     def _by_node(self, dpoints: Array) -> Array:
         return dpoints
 
-    def _half_curvature(self, slope: Slope, step: Array) -> Array:
+    def _half_curvature(self, gradient_at: GradientAt, step: Array) -> Array:
         """Half the expected Hessian times ``step``: the limit of the gradient at no variance."""
-        change = slope(self.points + step) - slope(self.points - step)
+        change = gradient_at(self.points + step) - gradient_at(self.points - step)
         return self._by_node(change).sum(axis=1) / 4
 
 
@@ -68,7 +70,7 @@ class CorrelatedPlacement(GaussianPlacement):
             self.deviation[swamped], self.axes[swamped] = deviation, axes.swapaxes(1, 2)
         return self.nodes @ (self.axes * self.deviation[:, None] @ self.axes.swapaxes(1, 2))
 
-    def vjp(self, dpoints: Array, dweights: Array, slope: Slope, into: Rows) -> None:
+    def vjp(self, dpoints: Array, dweights: Array, gradient_at: GradientAt, into: Rows) -> None:
         axes, back = self.axes, self.axes.swapaxes(1, 2)
         into.mean[:, self.dims] += dpoints.sum(axis=1)
         droot = back @ (self.nodes.T @ dpoints) @ axes
@@ -77,7 +79,7 @@ class CorrelatedPlacement(GaussianPlacement):
         flat = self.deviation < _NO_DEVIATION * reach
         for axis in np.flatnonzero(flat.any(axis=0)):
             size = _STEP * reach[:, axis, None]
-            change = self._half_curvature(slope, (size * axes[:, :, axis])[:, None]) / size
+            change = self._half_curvature(gradient_at, (size * axes[:, :, axis])[:, None]) / size
             both_flat = flat & flat[:, axis, None]
             gradient[:, axis][both_flat] = (change[:, None] @ axes)[:, 0][both_flat]
         gradient = axes @ gradient @ back
@@ -131,13 +133,13 @@ class SlabPlacement(GaussianPlacement):
         shape = (len(dpoints), len(self.nodes), -1, len(self.dims))
         return np.sum(dpoints.reshape(shape) * self.on, axis=2)
 
-    def vjp(self, dpoints: Array, dweights: Array, slope: Slope, into: Rows) -> None:
-        super().vjp(dpoints, dweights, slope, into)
+    def vjp(self, dpoints: Array, dweights: Array, gradient_at: GradientAt, into: Rows) -> None:
+        super().vjp(dpoints, dweights, gradient_at, into)
         assert into.probability is not None
         dchances = dweights.reshape(len(dweights), len(self.nodes), -1) * self.node_weights
         if self.enumerated:
-            slopes = np.where(self.on, 1, -1) * leave_one_out(self.odds)
-            gradient = np.einsum("np,npq->nq", dchances.sum(axis=1), slopes)
+            derivatives = np.where(self.on, 1, -1) * leave_one_out(self.odds)
+            gradient = np.einsum("np,npq->nq", dchances.sum(axis=1), derivatives)
         else:
             gradient = np.take_along_axis(-np.diff(dchances), self.end_ranks, -1).sum(axis=1)
         into.probability[:, self.dims] += gradient
@@ -148,3 +150,29 @@ PLACEMENTS = {
     Form.SPIKE_AND_SLAB: SlabPlacement,
     Form.FULL_GAUSSIAN: CorrelatedPlacement,
 }
+
+
+class Integrator:
+    """A rule over the columns that a kernel reads. With no ``size`` its only node is the mean.
+
+    Two drivers share it. `expectations.quadrature` integrates k and k kᵀ as a node of a program.
+    `prediction.by_quadrature` solves with a Cholesky factor at each point before it squares, and
+    so keeps digits that psi2 has already lost.
+    """
+
+    def __init__(self, columns: frozenset[int], form: Form, size: RuleSize | None) -> None:
+        self.dims, self._placement = np.array(sorted(columns), dtype=np.intp), PLACEMENTS[form]
+        self.copies = self._placement.copies(len(columns))
+        self.rule = normal_rule(len(columns), size, self.copies)
+        self.count = self.copies * len(self.rule.weights)  # P, the points for each row
+
+    def place(self, rows: Rows, Zs: list[Array]) -> GaussianPlacement:
+        spread = np.concatenate(Zs)[:, self.dims].std(axis=0)
+        return self._placement(self.rule, rows, self.dims, np.where(spread > 0, spread, 1.0))
+
+    def chunks(self, points: Array, size: int, columns: int) -> Iterator[tuple[slice, Array]]:
+        """Yields ``size`` of the P points at a time, also as kernel inputs (N size, Q)."""
+        for chunk in blocks(self.count, size):
+            X = np.zeros((len(points) * (chunk.stop - chunk.start), columns))
+            X[:, self.dims] = points[:, chunk].reshape(len(X), len(self.dims))
+            yield chunk, X

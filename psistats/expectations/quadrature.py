@@ -5,7 +5,7 @@ distribution, so ``psi2n - psi1 psi1ᵀ`` stays positive semi-definite, as varia
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,13 @@ from psistats.arrays import Array
 from psistats.covariances.base import Kernel, Pair, Spec
 from psistats.expectations.graph import Joint, N, Node, memory_of
 from psistats.expectations.operands import InputNodes
-from psistats.expectations.placement import PLACEMENTS, GaussianPlacement
-from psistats.expectations.rules import RuleSize, normal_rule
-from psistats.rows import Form, Rows, blocks
+from psistats.expectations.placement import MOST_POINTS, GaussianPlacement, Integrator
+from psistats.expectations.rules import RuleSize
+from psistats.rows import Form, Rows
 from psistats.system.memory import Memory, floats
 
 PSI0, PSI1, PSI2 = range(3)
-_CHUNK = 2**15  # kernel values at a time, which keeps them in the cache
-_MOST_POINTS = 1024  # at a time, as some GPy kernels take their diagonal from a square matrix
+_CACHE_BYTES = 2**18  # A chunk of kernel values takes about this much, so it stays in the cache.
 
 
 class Quadrature(Joint):
@@ -41,19 +40,18 @@ class Quadrature(Joint):
         size: RuleSize | None,
     ) -> None:
         super().__init__([kernel, theta, *Zs, *filter(None, rows)])
-        self._sides, self._dims = len(Zs), np.array(sorted(spec.columns), dtype=np.intp)
-        self._placement = PLACEMENTS[form]
-        copies = self._placement.copies(len(self._dims))
-        self.rule = normal_rule(len(self._dims), size, copies)
+        self._sides, self._columns = len(Zs), rows.mean.shape[1]
+        self._integrator = integrator = Integrator(spec.columns, form, size)
+        self.rule, copies, count = integrator.rule, integrator.copies, integrator.count
         self.method = self.rule.name + (f", times {copies} on/off patterns" if copies > 1 else "")
 
-        self._count, points = copies * len(self.rule.weights), sum(Z.shape[0] for Z in Zs)
-        at_once = min(max(64, _CHUNK // points), _MOST_POINTS)
-        self._chunk, self.most_rows = min(self._count, at_once), max(1, at_once // self._count)
+        points, dims = sum(Z.shape[0] for Z in Zs), len(integrator.dims)
+        at_once = min(max(64, _CACHE_BYTES // floats(points)), MOST_POINTS)
+        self._chunk, self.most_rows = min(count, at_once), max(1, at_once // count)
         # GPy's kernels may build one (points, M) array for each dimension, several times over.
-        arrays = 12 + 4 * len(self._dims) + 2 * spec.label.count(" ")
-        by_row = arrays * self._chunk * points + 12 * self._count * rows.mean.shape[1]
-        self.scratch = Memory(0, floats(by_row + 8 * len(self._dims) ** 2 * rows.are_correlated))
+        arrays = 12 + 4 * dims + 2 * spec.label.count(" ")
+        by_row = arrays * self._chunk * points + 12 * count * self._columns
+        self.scratch = Memory(0, floats(by_row + 8 * dims**2 * rows.are_correlated))
         self._shapes = (N,), (N, 1, Zs[0].shape[0]), (N, Zs[0].shape[0], Zs[-1].shape[0])
 
     def statistic(self, which: int) -> Node:
@@ -70,7 +68,7 @@ class Quadrature(Joint):
     def _statistics(self, used: list[int], kernel: Kernel, _: Array, *arrays: Array) -> list[Array]:
         sides, placed = self._place(kernel, arrays)
         totals = {which: np.zeros((len(placed.points), *self._shapes[which][1:])) for which in used}
-        for chunk, X in self._chunks(placed.points):
+        for chunk, X in self._integrator.chunks(placed.points, self._chunk, self._columns):
             weights, values = placed.weights[:, chunk], _values(sides, X, len(placed.points))
             weighted = weights[:, :, None] * values[0]
             if PSI0 in totals:
@@ -86,16 +84,16 @@ class Quadrature(Joint):
     ) -> list[Any]:
         upstream = dict(zip(given, arrays[-len(given) :], strict=True))
         sides, placed = self._place(kernel, arrays[: -len(given)])
-        # What multiplies the other side's values, in the gradient for each side's.
+        # The gradient for one side's values is the other side's values times one of these.
         squares = [upstream[PSI2].swapaxes(1, 2), upstream[PSI2]] if PSI2 in upstream else []
         squares = [squares[0] + squares[1]] if squares and len(sides) == 1 else squares
 
-        has_dweights = placed.rows.probability is not None  # only those move the nodes' weights
+        has_dweights = placed.rows.probability is not None  # The weights depend on nothing else.
 
         def differentiate(points: Array) -> tuple[Array, Array, list[Array]]:
             dpoints, dweights = np.empty(points.shape), np.zeros(points.shape[:2])
             dtheta, dZs = np.zeros(len(theta)), [np.zeros(Z.shape) for _, Z in sides]
-            for chunk, X in self._chunks(points):
+            for chunk, X in self._integrator.chunks(points, self._chunk, self._columns):
                 weights, dX, parts = placed.weights[:, chunk], np.zeros_like(X), []
                 values = _values(sides, X, len(points)) if squares or has_dweights else []
                 for index, ((part, Z), dZ) in enumerate(zip(sides, dZs, strict=True)):
@@ -111,7 +109,7 @@ class Quadrature(Joint):
                     if has_dweights:
                         dweights[:, chunk] += dpsi0 * kernel.diagonal(X).reshape(weights.shape)
                     dtheta += kernel.diagonal_vjp((weights * dpsi0).ravel(), X, dX)
-                dpoints[:, chunk] = dX[:, self._dims].reshape(*weights.shape, -1)
+                dpoints[:, chunk] = dX[:, self._integrator.dims].reshape(*weights.shape, -1)
             return dpoints, dweights, [dtheta, *dZs]
 
         dpoints, dweights, shared = differentiate(placed.points)
@@ -121,21 +119,12 @@ class Quadrature(Joint):
         return [(None, *shared, *drows)[index] for index in wanted]
 
     def _place(self, kernel: Any, arrays: Sequence[Array]) -> tuple[list[Any], GaussianPlacement]:
-        Zs, rows = arrays[: self._sides], Rows(*arrays[self._sides :])
+        """Returns each side's kernel with its Z, and the rule placed on the rows."""
+        Zs, rows = list(arrays[: self._sides]), Rows(*arrays[self._sides :])
         sides = list(zip(kernel.parts if isinstance(kernel, Pair) else [kernel], Zs, strict=True))
-        spread = np.concatenate(Zs)[:, self._dims].std(axis=0)
-        return sides, self._placement(
-            self.rule, rows, self._dims, np.where(spread > 0, spread, 1.0)
-        )
-
-    def _chunks(self, points: Array) -> Iterator[tuple[slice, Array]]:
-        """Some of the nodes at a time, with their points (N P, Q)."""
-        for chunk in blocks(self._count, self._chunk):
-            X = np.zeros((len(points) * (chunk.stop - chunk.start), self.graph.rows.shape[1]))
-            X[:, self._dims] = points[:, chunk].reshape(len(X), -1)
-            yield chunk, X
+        return sides, self._integrator.place(rows, Zs)
 
 
 def _values(sides: list[Any], X: Array, count: int) -> list[Array]:
-    """(N, P, M) for each side."""
+    """Returns k(X, Z) for each side, as (N, P, M)."""
     return [kernel.covariance(X, Z).reshape(count, -1, len(Z)) for kernel, Z in sides]

@@ -1,6 +1,11 @@
 """The native route, for sums of RBFs, linear kernels and constants at Gaussian inputs.
 
-It expands k(x, Z) about the input, and solves with the factor for the leading terms.
+With C the input's covariance, and G (M, Q) the gradient of psi1 for the input's mean,
+
+    psi2 = psi1 psi1ᵀ + G C Gᵀ + R,
+
+where the remainder R falls as C². In E v(x) the first two terms need only 1 + Q triangular solves.
+Only R meets the explicit inverse, so little is lost to rounding. ``docs/maths.rst`` gives R.
 """
 
 import math
@@ -24,60 +29,59 @@ from psistats.prediction.process import Process
 from psistats.rows import Rows
 from psistats.system import tracing
 
-_MOST_PRECISION = 1e100
+_MOST_PRECISION = 1e100  # 1 / lengthscale²
 
 
 def serves(request: Request, rows: Rows) -> bool:
     """Whether it can take these processes and rows, and the options allow it."""
-    backend, settings, _, _, gpu_only = request.engine.options
-    if backend not in ("auto", "cpu") or gpu_only or rows.probability is not None:
+    options = request.engine.options
+    if options.backend not in ("auto", "cpu") or options.gpu_only or rows.probability is not None:
         return False
     if not all(posteriors := _posteriors(request)):
         return False
-    limit = settings.memory_limit
+    limit = options.settings.memory_limit
     return not limit or 2 * thread_bytes(posteriors, request.ensemble.columns) <= limit
 
 
 def is_cheapest(request: Request, rows: Rows) -> bool:
-    """Or else psi2 is, for many rows with small M, large Q or many matrices."""
+    """Whether it beats `by_statistics`, which wins for many rows with small M, large Q or K."""
     count, columns = rows.mean.shape
     if count == 1:
         return True
-    # In units of one entry of a stored psi2. Both routes take the same exponentials.
-    return (
-        sum(
-            each.terms * (each.terms + 1) / 2 * (200 + 5 * columns**2)
-            + each.points**2 * (process.matrices / 20 - 1)
-            - 30_000 / count
-            for each, process in zip(_posteriors(request), request.ensemble.processes, strict=True)
-        )
-        < 0
+    # Costs are in units of one entry of a stored psi2. Both routes take the same exponentials.
+    extra_cost = sum(
+        each.terms * (each.terms + 1) / 2 * (200 + 5 * columns**2)
+        + each.points**2 * (process.matrices / 20 - 1)
+        - 30_000 / count
+        for each, process in zip(_posteriors(request), request.ensemble.processes, strict=True)
     )
+    return extra_cost < 0
 
 
 def parts(request: Request, rows: Rows) -> Parts:
     """``error`` is NaN in the rows that are too wide for this route."""
-    given = _posteriors(request), rows, request.between, request.engine.options.settings
-    return Parts(*tracing.as_stage("moments", moments, *given))
+    posteriors, settings = _posteriors(request), request.engine.options.settings
+    return Parts(*tracing.as_stage("moments", moments, posteriors, rows, request.between, settings))
 
 
 def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
-    given = _posteriors(request), rows, upstream, request.engine.options.settings
-    dmean, dcovariance = tracing.as_stage("moments", moments_vjp, *given)
+    gps, settings = _posteriors(request), request.engine.options.settings
+    dmean, dcovariance = tracing.as_stage("moments", moments_vjp, gps, rows, upstream, settings)
     return Rows(dmean, dcovariance if rows.variance.ndim == 3 else dcovariance.diagonal(0, 1, 2))
 
 
 def _posteriors(request: Request) -> list[Any]:
-    """None for each process that has another form."""
-    return [
-        each.memo[RbfPosterior] if each.memo else each.memo.setdefault(RbfPosterior, _as_rbfs(each))
-        for each in request.ensemble.processes
-    ]
+    """Returns each process in the native code's form, or None for one that has no such form."""
+    processes = request.ensemble.processes
+    for each in processes:
+        if not each.native_cache:
+            each.native_cache[RbfPosterior] = _as_rbfs(each)
+    return [each.native_cache[RbfPosterior] for each in processes]
 
 
 def _as_rbfs(process: Process) -> RbfPosterior | None:
     try:
-        terms = terms_of(process.spec, False)
+        terms = terms_of(process.spec, are_independent=False)
     except (NoClosedFormError, ValueError):  # the second, if there are too many terms
         return None
     if _multiplies_white(process.spec) or backends.why_not("cpu"):
@@ -85,6 +89,7 @@ def _as_rbfs(process: Process) -> RbfPosterior | None:
     columns = process.Z.shape[1]
     theta = process.kernel.flatten(columns)[1]
     bias, scales, precisions, linear = 0.0, [], [], np.zeros(columns)
+    # These are kinds of terms, not of kernels: `terms_of` has refused any formula of a user's own.
     for term in terms:
         scale, by_column = math.prod(theta[list(term.scale)]), np.zeros(columns)
         with np.errstate(all="ignore"):
@@ -102,13 +107,13 @@ def _as_rbfs(process: Process) -> RbfPosterior | None:
     return RbfPosterior(
         (bias, process.kernel.diagonal(np.zeros((1, columns))).item()),
         (np.array(scales), np.array(precisions), linear),
-        *(process.Z, process.weights, (process.factor, process.cores, process.inverses)),
-        *(process.sizes, process.matrix_of),
+        *(process.Z, process.weights, (process.factor, process.reductions, process.inverses)),
+        *(process.rounding_factors, process.matrix_of),
     )
 
 
 def _multiplies_white(spec: Spec, is_factor: bool = False) -> bool:
-    """Such a product adds to k(x, x), and has no term that shows how."""
+    """Whether white noise is a factor of a product, which adds to k(x, x) but has no term."""
     inside = is_factor or spec.family is Product
     in_parts = any(_multiplies_white(part, inside) for part in spec.parts)
     return in_parts or (inside and spec.family is White)

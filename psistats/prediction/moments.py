@@ -8,7 +8,7 @@ from psistats import foreign
 from psistats.arrays import Array
 from psistats.arrays.labels import Names, require_columns_in_step
 from psistats.errors import ApproximationWarning, type_name, warn
-from psistats.inputs import read_inputs
+from psistats.inputs import names_of_inputs, read_inputs
 from psistats.prediction import scikit
 from psistats.prediction.parts import (
     Request,
@@ -16,10 +16,11 @@ from psistats.prediction.parts import (
     as_independent,
     block_rows,
     pick,
+    put,
     times,
 )
 from psistats.prediction.process import Ensemble, Process, symmetric
-from psistats.prediction.routes import CHECKED_QUADRATURE, EXPANSION, Settled, settle
+from psistats.prediction.routes import CHECKED_QUADRATURE, EXPANSION, best_parts
 from psistats.psicomp import PSICOMP, engine_of
 from psistats.rows import Rows, blocks, covariance_of, diagonal
 
@@ -50,13 +51,13 @@ def predict(
     (N, Q, D). ``psicomp`` chooses the backend and the quadrature. Memory does not grow as N M².
     """
     rows = read_inputs(q)
-    ensemble = read_ensemble(gp, rows.mean.shape[1], getattr(q, "_names", None), include_noise)
-    wanted = bool(output_covariance), bool(input_output_covariance)
-    return moments(ensemble, rows, psicomp, include_noise, *wanted)
+    ensemble = read_ensemble(gp, rows.mean.shape[1], names_of_inputs(q), include_noise)
+    between, with_input = bool(output_covariance), bool(input_output_covariance)
+    return moments(ensemble, rows, psicomp, include_noise, between, with_input)
 
 
 def read_ensemble(gp: Any, columns: int, names: Names, include_noise: bool) -> Ensemble:
-    """One GP or a list of them, for inputs whose columns have these ``names``."""
+    """Reads one GP or a list of them, and checks them against the inputs' columns and names."""
     is_list = isinstance(gp, list | tuple)
     if is_list and not gp:
         raise ValueError("gp is an empty list; expected one or more GPs")
@@ -85,7 +86,10 @@ def moments(
     with_input: bool = False,
     expanded: Array | None = None,
 ) -> Prediction:
-    """`predict`, once the arguments are read. It fills ``expanded`` (N,), for `moments_vjp`."""
+    """Does the work of `predict`. ``between`` and ``with_input`` ask for its two covariances.
+
+    ``expanded`` (N,) is set to 1 in the blocks that `by_expansion` served alone, for `moments_vjp`.
+    """
     for process in ensemble.processes:
         for column in process.index_columns:
             if rows.variance[..., column].any():
@@ -98,7 +102,7 @@ def moments(
     request = _request(ensemble, psicomp, include_noise, between, with_input)
     doubts: list[_Doubt] = []
     if (count := len(rows.mean)) == 1 or 0 < count <= block_rows(request):
-        whole = _assembled(request, rows, with_input, doubts, expanded)
+        whole = _predict_block(request, rows, with_input, doubts, expanded)
     else:
         shape = count, ensemble.outputs
         whole = Prediction(
@@ -108,10 +112,8 @@ def moments(
         )
         for block in blocks(count, block_rows(request)):
             flags = None if expanded is None else expanded[block]
-            found = _assembled(request, rows.cut(block), with_input, doubts, flags)
-            for target, source in zip(whole, found, strict=True):
-                if target is not None:
-                    target[block] = source
+            found = _predict_block(request, rows.cut(block), with_input, doubts, flags)
+            put(whole, block, found)
     if doubts:
         _warn(ensemble, doubts, count)
     return whole
@@ -122,40 +124,73 @@ def moments_vjp(
     rows: Rows,
     psicomp: PSICOMP | None,
     include_noise: bool,
-    upstream: Any,
+    upstream: Prediction,
     expanded: Array | None = None,
 ) -> Rows:
-    """The gradients for Gaussian rows, from a `Prediction` of those for its fields, or of None.
+    """Returns the gradients for Gaussian rows, from those for a `Prediction`'s fields (or None).
 
     Each row is differentiated along the route that gave its moments. That is found by computing
     them again, unless ``expanded`` says that the native expansion served.
     """
-    request, total = _request(ensemble, psicomp, include_noise, True, True), rows.zeros()
-    dmean, dvariance, dcovariance, dcross = upstream
+    request = _request(ensemble, psicomp, include_noise, between=True, with_input=True)
+    total = rows.zeros()
     for block in blocks(len(rows.mean), block_rows(request)):
         some, into = rows.cut(block), total.cut(block)
-        shape = len(some.mean), ensemble.outputs
-        given = Upstream(*map(np.zeros, (shape, (*shape, shape[1]), (*some.mean.shape, shape[1]))))
-        targets = given.mean, diagonal(given.covariance), given.covariance, given.cross
-        for target, source in zip(targets, (dmean, dvariance, dcovariance, dcross), strict=True):
-            target += 0 if source is None else source[block]
-        given = given._replace(covariance=symmetric(given.covariance))
-        of_trend = _undress(ensemble, given, some)
+        given = _upstream_of_block(ensemble, upstream, block)
+        _output_transform_vjp(ensemble, given, into)
         is_expanded = expanded is not None and expanded[block].all()
         found = (EXPANSION.vjp if is_expanded else _vjp_by_route)(request, some, given)
-        into.mean[...], into.variance[...] = found.mean + of_trend[0], found.variance + of_trend[1]
+        into.mean[...] += found.mean
+        into.variance[...] += found.variance
     return total
 
 
+def _upstream_of_block(ensemble: Ensemble, upstream: Prediction, block: slice) -> Upstream:
+    """Copies a block, with zeros for None. The variance counts as the covariance's diagonal."""
+    count, outputs = block.stop - block.start, ensemble.outputs
+    dmean, dcross = np.zeros((count, outputs)), np.zeros((count, ensemble.columns, outputs))
+    dcovariance = np.zeros((count, outputs, outputs))
+    for target, source in (
+        (dmean, upstream.mean),
+        (diagonal(dcovariance), upstream.variance),
+        (dcovariance, upstream.output_covariance),
+        (dcross, upstream.input_output_covariance),
+    ):
+        target += 0 if source is None else source[block]
+    return Upstream(dmean, symmetric(dcovariance), dcross)
+
+
+def _output_transform_vjp(ensemble: Ensemble, upstream: Upstream, into: Rows) -> None:
+    """Turns the gradients for the outputs ``scale f + x A + b`` into those for f, in place.
+
+    The term x A also depends on the inputs directly, and that gradient is written ``into`` them.
+    """
+    if ensemble.trend is not None:
+        A = ensemble.trend[:-1]
+        moved = A @ upstream.covariance
+        square = symmetric((moved + upstream.cross) @ A.T)
+        into.mean[...] = upstream.mean @ A.T
+        into.variance[...] = square if into.variance.ndim == 3 else diagonal(square)
+        upstream.cross[...] += 2 * moved
+    if (scale := ensemble.scale) is not None:
+        upstream.mean[...] *= scale
+        upstream.covariance[...] *= np.outer(scale, scale)
+        upstream.cross[...] *= scale
+
+
 def _vjp_by_route(request: Request, rows: Rows, upstream: Upstream) -> Rows:
-    total, left = rows.zeros(), np.ones(len(rows.mean), dtype=bool)
-    taken = settle(request, rows, for_gradients=True).taken
-    for route, its_request, chosen in reversed(taken):
-        if len(own := np.arange(len(left))[chosen][left[chosen]]):
-            found = route.vjp(its_request, pick(rows, own), pick(upstream, own))
-            total.mean[own], total.variance[own], left[own] = found.mean, found.variance, False
-    first_route, *_ = taken[0]
-    if first_route is CHECKED_QUADRATURE and (independent := as_independent(rows)) is not rows:
+    total, is_left = rows.zeros(), np.ones(len(rows.mean), dtype=bool)
+    attempts = best_parts(request, rows, for_gradients=True).attempts
+    for each in reversed(attempts):
+        if len(served := np.arange(len(is_left))[each.chosen][is_left[each.chosen]]):
+            total.put(
+                served, each.route.vjp(each.request, rows.cut(served), pick(upstream, served))
+            )
+            is_left[served] = False
+    if (
+        attempts[0].route is CHECKED_QUADRATURE
+        and (independent := as_independent(rows)) is not rows
+    ):
         # The values may have had a closed form, which lacks only the gradients for correlations.
         found = _vjp_by_route(request, independent, upstream)
         total.mean[...], diagonal(total.variance)[...] = found.mean, found.variance
@@ -174,7 +209,7 @@ class _Doubt(NamedTuple):
 
 
 def _read_process(name: str, gp: Any, include_noise: bool) -> Process:
-    if hasattr(type(gp), "_process"):
+    if hasattr(type(gp), "_process"):  # Our own GPs have this hook, which users need not see.
         return gp._process()
     if found := foreign.read("posterior", gp, include_noise) or scikit.read_regressor(gp):
         return found
@@ -187,66 +222,43 @@ def _read_process(name: str, gp: Any, include_noise: bool) -> Process:
 def _request(
     ensemble: Ensemble, psicomp: PSICOMP | None, with_noise: bool, between: bool, with_input: bool
 ) -> Request:
-    needs_slope = with_input or (ensemble.trend is not None and bool(ensemble.trend[:-1].any()))
-    noise = ensemble.noise if with_noise else 0.0
-    return Request(
-        ensemble, engine_of(psicomp or PSICOMP(cache=False)), between, needs_slope, noise
-    )
+    # The covariance of f with a linear trend needs cov(x, f) too.
+    needs_jacobian = with_input or (ensemble.trend is not None and bool(ensemble.trend[:-1].any()))
+    engine = engine_of(psicomp or PSICOMP(cache=False))
+    return Request(ensemble, engine, between, needs_jacobian, ensemble.noise if with_noise else 0.0)
 
 
-def _assembled(
+def _predict_block(
     request: Request, rows: Rows, with_input: bool, doubts: list[_Doubt], expanded: Array | None
 ) -> Prediction:
-    settled = settle(request, rows)
+    """Adds up the `Parts` and the noise. It appends to ``doubts`` if the error may be too large."""
+    outcome = best_parts(request, rows)
+    parts, first = outcome.parts, outcome.attempts[0]
     if expanded is not None:
-        route, its_request, _ = settled.taken[0]
-        expanded[:] = len(settled.taken) == 1 and route is EXPANSION and its_request is request
-    parts = settled.parts
-    mean, slope, nonlinear, own = parts.mean, parts.slope, parts.nonlinear, parts.own
-    cross, covariance = times(covariance_of(rows), slope), None
+        is_alone = len(outcome.attempts) == 1 and first.request is request
+        expanded[:] = is_alone and first.route is EXPANSION
+    cross, covariance = times(covariance_of(rows), parts.jacobian), None
     if request.between:
-        covariance = slope.swapaxes(1, 2) @ cross + nonlinear
+        covariance = parts.jacobian.swapaxes(1, 2) @ cross + parts.nonlinear
         if (outputs := request.ensemble.outputs) > 1:
             covariance = symmetric(covariance)
-        explained = covariance.reshape(len(mean), -1)[:, :: outputs + 1]
+        variance_of_mean = covariance.reshape(len(cross), -1)[:, :: outputs + 1]  # a view
     else:
-        explained = (slope * cross).sum(axis=1) + nonlinear
+        variance_of_mean = (parts.jacobian * cross).sum(axis=1) + parts.nonlinear
     # A singular input covariance may be negative by rounding.
-    variance = np.maximum(explained + own, 0.0) + request.noise
-    explained[...] = variance
-    if settled.excess is not None and settled.excess.max() > 1:
-        doubts.append(_worst(settled, variance))
-    return Prediction(mean, variance, covariance, cross if with_input else None)
-
-
-def _undress(ensemble: Ensemble, upstream: Upstream, rows: Rows) -> tuple[Any, Any]:
-    """Turns the gradients for the outputs into those for f, and returns the trend's own share."""
-    dmean: Any = 0.0
-    dvariance: Any = 0.0
-    if ensemble.trend is not None:
-        slope = ensemble.trend[:-1]
-        moved = slope @ upstream.covariance
-        dmean, square = upstream.mean @ slope.T, symmetric((moved + upstream.cross) @ slope.T)
-        dvariance = square if rows.variance.ndim == 3 else diagonal(square)
-        upstream.cross[...] += 2 * moved
-    if (scale := ensemble.scale) is not None:
-        for part, factor in zip(upstream, (scale, np.outer(scale, scale), scale), strict=True):
-            part *= factor
-    return dmean, dvariance
-
-
-def _worst(settled: Settled, variance: Array) -> _Doubt:
-    excess: Any = settled.excess
-    mean_error: Any = settled.parts.mean_error
-    at, (first_route, *_) = excess.argmax(), settled.taken[0]
-    return _Doubt(
-        excess=excess.flat[at],
-        error=settled.parts.error.flat[at],
-        variance=variance.flat[at],
-        mean_error=mean_error.max(),
-        has_only_quadrature=first_route is CHECKED_QUADRATURE,
-        rows=int((excess > 1).any(axis=1).sum()),
-    )
+    variance = np.maximum(variance_of_mean + parts.expected_variance, 0.0) + request.noise
+    variance_of_mean[...] = variance  # which completes the diagonal of `covariance`
+    if (excess := outcome.excess) is not None and excess.max() > 1:
+        doubt = _Doubt(
+            excess=excess.max(),
+            error=parts.error.flat[excess.argmax()],
+            variance=variance.flat[excess.argmax()],
+            mean_error=0.0 if parts.mean_error is None else parts.mean_error.max(),
+            has_only_quadrature=first.route is CHECKED_QUADRATURE,
+            rows=int((excess > 1).any(axis=1).sum()),
+        )
+        doubts.append(doubt)
+    return Prediction(parts.mean, variance, covariance, cross if with_input else None)
 
 
 def _warn(ensemble: Ensemble, doubts: list[_Doubt], count: int) -> None:

@@ -1,6 +1,6 @@
-"""What every route to a prediction gives. Put together, these parts cannot be inconsistent."""
+"""What a route to a prediction is given and what it returns, with the helpers that all share."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,57 +10,62 @@ from psistats.prediction.process import Ensemble
 from psistats.rows import Rows, covariance_of, diagonal
 from psistats.system.memory import BLOCK_BYTES, floats
 
-# The error of a contraction with an explicit inverse, over the sum of its diagonal's terms.
+# The rounding error of trace(inverse psi2) is about ROUNDING * sum(inverse[m, m] psi2[m, m]).
 ROUNDING = 4e-16
+USUAL_BYTES = 4 * BLOCK_BYTES  # the working memory to aim for when there is no limit
+_Arrays = TypeVar("_Arrays", "Parts", "Upstream")
 
 
 class Request(NamedTuple):
-    """What is asked of a route."""
-
     ensemble: Ensemble
     engine: Engine
     between: bool  # whether the covariances between outputs are wanted
-    needs_slope: bool
-    noise: Any  # (D,) or 0, to be added to the variance
+    needs_jacobian: bool  # If not, a route may leave it 0 and count everything as nonlinear.
+    noise: Array | float  # (D,) or 0, to be added to the variance
 
 
 class Parts(NamedTuple):
-    """The moments of the processes f. A route leaves out their trend, scale and noise.
+    """The moments of f at N random inputs x, each with a covariance C.
 
-    With C the inputs' covariance, cov(x, f) is ``C slope``, and cov(f) is
-    ``slopeᵀ C slope + nonlinear + diag(own)``. A route that is not asked for the slope may give 0.
+    The mean function m(x) is split into its linear regression on x and a remainder. With J the
+    regression's coefficients, which for a Gaussian x are the expected gradient of m,
+
+        cov(x, f) = C J        cov(f) = Jᵀ C J + nonlinear + diag(expected_variance).
+
+    In this form the joint covariance of x and f is positive semi-definite if the last two terms
+    are. The fields are in the order of ``PsiMoments`` in ``kernels/cpu/api.h``.
     """
 
-    mean: Array  # (N, D)
-    slope: Array  # (N, Q, D)
-    nonlinear: Array  # (N, D, D), or its diagonal (N, D): from the rest of the mean function
-    own: Array  # (N, D): the GP's own variance, averaged over the input
-    prior: Array  # (N, D): the same before any data
-    error: Array  # (N, D): an estimate, for the variance
-    mean_error: Array | None = None  # (N, D): the same for the mean, from checked quadrature
+    mean: Array  # (N, D): E m(x)
+    jacobian: Array  # (N, Q, D): J
+    nonlinear: Array  # (N, D, D), or its diagonal (N, D): cov(m(x) - Jᵀ x)
+    expected_variance: Array  # (N, D): E v(x)
+    prior_variance: Array  # (N, D): E k(x, x)
+    error: Array  # (N, D): the estimated error of var(f)
+    mean_error: Array | None = None  # (N, D): that of the mean, from checked quadrature
 
     @classmethod
     def zeros(cls, count: int, request: Request) -> "Parts":
         ensemble, between = request.ensemble, request.between
         shape = count, ensemble.outputs
-        slope = count, ensemble.columns, ensemble.outputs
+        jacobian = count, ensemble.columns, ensemble.outputs
         nonlinear = (*shape, ensemble.outputs) if between else shape
-        return cls(*map(np.zeros, (shape, slope, nonlinear, shape, shape, shape)))
+        return cls(*map(np.zeros, (shape, jacobian, nonlinear, shape, shape, shape)))
 
     def variance(self, rows: Rows) -> Array:
-        """(N, D)."""
-        linear = (self.slope * times(covariance_of(rows), self.slope)).sum(axis=1)
-        return linear + diagonal(self.nonlinear) + self.own
+        """Returns var(f), of shape (N, D)."""
+        linear = (self.jacobian * times(covariance_of(rows), self.jacobian)).sum(axis=1)
+        return linear + diagonal(self.nonlinear) + self.expected_variance
 
-    def take_slope_out(self, rows: Rows) -> None:
-        """Of ``nonlinear``, which so far holds the whole covariance of the mean function."""
-        cross = times(covariance_of(rows), self.slope)
+    def subtract_linear_part(self, rows: Rows) -> None:
+        """Subtracts Jᵀ C J from ``nonlinear``, for a route that has put all of cov(m(x)) there."""
+        cross = times(covariance_of(rows), self.jacobian)
         subscripts = "nqd,nqe->nde" if self.nonlinear.ndim == 3 else "nqd,nqd->nd"
-        self.nonlinear[...] -= np.einsum(subscripts, self.slope, cross)
+        self.nonlinear[...] -= np.einsum(subscripts, self.jacobian, cross)
 
 
 class Upstream(NamedTuple):
-    """The gradients for the moments of f."""
+    """The gradients of a scalar loss with respect to E f, cov(f) and cov(x, f)."""
 
     mean: Array  # (N, D)
     covariance: Array  # (N, D, D), symmetric
@@ -69,11 +74,11 @@ class Upstream(NamedTuple):
 
 def block_rows(request: Request) -> int:
     """A block's own arrays take at most a quarter of the memory limit."""
-    return request.engine.budget.rows(_bytes_by_row(request), 4 * BLOCK_BYTES, parts=4)
+    return request.engine.budget.rows(_bytes_by_row(request), USUAL_BYTES, parts=4)
 
 
 def held_bytes(request: Request, rows: Rows) -> int:
-    """What a route must leave of the limit: a block's arrays, and the explicit inverses."""
+    """The block's arrays and the explicit inverses take this much, which a route cannot use."""
     inverses = sum((each.matrices + 4) * each.points**2 for each in request.ensemble.processes)
     return len(rows.mean) * _bytes_by_row(request) + floats(inverses)
 
@@ -99,12 +104,12 @@ def as_independent(rows: Rows) -> Rows:
 
 
 def times(covariance: Array, matrices: Array) -> Array:
-    """(N, Q, D)."""
+    """Multiplies (N, Q, D) by covariances, which are (N, Q, Q) or their diagonals (N, Q)."""
     return covariance @ matrices if covariance.ndim == 3 else covariance[:, :, None] * matrices
 
 
 def regress(covariance: Array, cross: Array) -> Array:
-    """A slope (N, Q, D) that gives this cov(x, f). The covariance may be singular."""
+    """Solves C J = cov(x, f) for J (N, Q, D). The covariance C may be singular."""
     variances = diagonal(covariance)
     inverse = np.where(variances > 0, variances, np.inf)[:, :, None] ** -0.5
     if covariance.ndim == 2:
@@ -113,6 +118,14 @@ def regress(covariance: Array, cross: Array) -> Array:
     return inverse * (np.linalg.pinv(correlation, 1e-12, hermitian=True) @ (cross * inverse))
 
 
-def pick(arrays: Any, chosen: Any) -> Any:
-    """A named tuple of arrays, at some of their rows."""
-    return arrays._make(None if array is None else array[chosen] for array in arrays)
+def pick(arrays: _Arrays, chosen: Any) -> _Arrays:
+    """Takes the ``chosen`` rows of every field."""
+    fields: list[Any] = [None if array is None else array[chosen] for array in arrays]
+    return type(arrays)(*fields)
+
+
+def put(targets: tuple[Any, ...], chosen: Any, sources: tuple[Any, ...]) -> None:
+    """Overwrites the ``chosen`` rows of every field."""
+    for target, source in zip(targets, sources, strict=True):
+        if target is not None:
+            target[chosen] = source

@@ -43,7 +43,8 @@ class Posterior:
     # Pickles of version 1 lack these.
     _names: Names = None
     _trend: Array | None = None
-    _factors: tuple[Any, Any, Any] = None, None, None  # a process's factor, cores and inverses
+    # The factor, reductions and inverses of a `Process`. Pickles hold them as this plain tuple.
+    _factors: tuple[Any, Any, Any] = None, None, None
 
     def __init__(
         self,
@@ -61,7 +62,8 @@ class Posterior:
     def woodbury_inv(self) -> Array:
         """(M, M) or (M, M, D). If you edit it, predictions no longer use the Cholesky factor."""
         # It is made on demand, for once it is handed out each call must look for edits.
-        return _unstacked(self._factors[2]).copy()
+        _, _, inverses = self._factors
+        return _unstacked(inverses).copy()
 
     @classmethod
     def from_data(
@@ -107,47 +109,48 @@ class Posterior:
         Cholesky factor of ``kern.K(Z)``. ``mean`` is as in `from_data`.
         """
         points = as_points("Z", Z, "M")
-        centre, count = _as_outputs("q_mu", q_mu, len(points)), len(points)
-        roots = as_shaped("q_sqrt", q_sqrt, MM=(count, count), DMM=(centre.shape[1], count, count))
-        for name, array in ("Z", points), ("q_mu", centre), ("q_sqrt", roots):
+        q_mu, count = _as_outputs("q_mu", q_mu, len(points)), len(points)
+        q_sqrt = as_shaped("q_sqrt", q_sqrt, MM=(count, count), DMM=(q_mu.shape[1], count, count))
+        for name, array in ("Z", points), ("q_mu", q_mu), ("q_sqrt", q_sqrt):
             require(name, array, "finite")
-        trend = _read_mean(mean, points.shape[1], centre.shape[1])
+        trend = _read_mean(mean, points.shape[1], q_mu.shape[1])
         factor = _cholesky(
             _covariance(kern, points),
             "the covariance of Z is singular; add the jitter of the fit, as kern + White(jitter)",
         )
-        roots = roots.reshape(-1, count, count)
+        q_sqrt = q_sqrt.reshape(-1, count, count)
         if not whitened:
-            centre, roots = solve(factor, centre), np.array([solve(factor, each) for each in roots])
-        cores = np.eye(count) - symmetric(roots @ roots.swapaxes(1, 2))
-        return cls._from_factors(kern, Z, factor, centre, cores, noise_variance, trend)
+            q_mu, q_sqrt = solve(factor, q_mu), np.array([solve(factor, each) for each in q_sqrt])
+        reductions = np.eye(count) - symmetric(q_sqrt @ q_sqrt.swapaxes(1, 2))  # I - S
+        return cls._from_factors(kern, Z, factor, q_mu, reductions, noise_variance, trend)
 
     @classmethod
     def _from_factors(
-        cls, kern: Any, Z: Any, factor: Array, whitened: Array, cores: Any, noise: Any, trend: Any
+        cls, kern: Any, Z: Any, L: Array, mean: Array, reductions: Any, noise: Any, trend: Any
     ) -> "Posterior":
-        inverses, weights = unwhiten(factor, cores), solve(factor, whitened, transposed=True)
+        """``L`` and ``reductions`` are as in `Process`, whose weights are L⁻ᵀ ``mean``."""
+        inverses, weights = unwhiten(L, reductions), solve(L, mean, transposed=True)
         gp = cls(kern, Z, weights, _unstacked(inverses), noise)
-        gp._trend, gp._factors = trend, (factor, cores, inverses)
+        gp._trend, gp._factors = trend, (L, reductions, inverses)
         del gp.woodbury_inv
         return gp
 
     def _process(self) -> Process:
-        """As the attributes are now."""
+        """`predict` reads the GP through this method, which notices edits of the attributes."""
         Z, weights = as_array("Z", self.Z), as_array("woodbury_vector", self.woodbury_vector)
         noise, exposed = as_array("noise_variance", self.noise_variance), None
         if "woodbury_inv" in vars(self):
             exposed = as_array("woodbury_inv", self.woodbury_inv)
 
         def build(kernel: Kernel) -> Process:
-            factor, cores, inverses = self._factors
+            L, reductions, inverses = self._factors
             _checked(Z, weights, _unstacked(inverses) if exposed is None else exposed, noise)
             if exposed is not None and not np.array_equal(given := stacked(exposed), inverses):
-                factor, cores = None, given
-            if factor is not None and is_stale(factor, self.kern.K, Z, "build the Posterior again"):
-                factor, cores = None, inverses
+                L, reductions = None, given
+            if L is not None and is_stale(L, self.kern.K, Z, "build the Posterior again"):
+                L, reductions = None, inverses
             extras = {"trend": self._trend, "names": self._names, "known_inverses": inverses}
-            return Process(kernel, Z.copy(), weights.copy(), factor, cores, noise.copy(), **extras)
+            return Process(kernel, Z.copy(), weights.copy(), L, reductions, noise.copy(), **extras)
 
         contents = Z.tobytes(), weights.tobytes(), noise.tobytes()
         state = Z.shape, weights.shape, contents, exposed is None or make_key([exposed])
@@ -155,7 +158,7 @@ class Posterior:
 
 
 def _copy_of(kern: Any, columns: int) -> Any:
-    """A kernel of the same library, which no edit of this one can reach."""
+    """Copies our kernel or GPy's, so that later edits of the original have no effect."""
     kernel = read_kernel(kern, columns, False)[0]
     if kernel is kern:  # its parameters may be tensors, which are read as numbers first
         return copy.deepcopy(kernel.with_theta(kernel.flatten(columns)[1]))
@@ -194,7 +197,7 @@ def _cholesky(covariance: Array, refusal: str) -> Array:
 
 
 def _read_mean(mean: Any, columns: int, outputs: int) -> Array | None:
-    """(Q + 1, D): the slopes, and then the constant."""
+    """Returns the trend (Q + 1, D), which is A with b as a last row."""
     if mean is None:
         return None
     if not isinstance(mean, tuple | list) or len(mean) != 2:

@@ -5,7 +5,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,70 +20,86 @@ from psistats.system.locks import LOCK
 _prepared: weakref.WeakKeyDictionary[Any, tuple[Hashable, "Process"]] = weakref.WeakKeyDictionary()
 
 
+class MixtureError(NamedTuple):
+    """The largest changes (D,) in m(x) and v(x) that were seen when RBFs replaced the kernel."""
+
+    mean: Array
+    variance: Array
+
+
 @dataclass(eq=False)
 class Process:
-    """Output d is ``scale[d] f(x) + [x, 1] @ trend[:, d]``, where f has, at a certain input,
+    """A GP whose output d is ``scale[d] (f_d(x) + noise) + [x, 1] @ trend[:, d]``.
 
-        the mean      k(x, Z) @ weights[:, d]
-        the variance  k(x, x) - aᵀ cores[pattern[d]] a,  with  factor a = k(Z, x).
+    With L the ``factor`` and a = L⁻¹ k(Z, x), the function f_d has, at a certain input x,
 
-    Solving with the factor loses only the square root of what an explicit inverse would.
+        the mean      m(x) = k(x, Z) @ weights[:, d]
+        the variance  v(x) = k(x, x) - aᵀ reductions[matrix_of[d]] a.
+
+    In an exact GP, L Lᵀ = k(Z, Z) + noise I, and the reduction is I. In a sparse GP, L Lᵀ =
+    k(Z, Z), and the reduction is I - S, where S is the posterior covariance of L⁻¹ f(Z). If only
+    GPy's ``woodbury_inv`` is known, L is I and the reduction is that matrix. Its rounding error
+    grows as the condition number of k(Z, Z), and that of a solve with L only as the square root.
     """
 
     kernel: Kernel  # a copy that nobody edits
-    Z: Array  # (M, Q)
-    weights: Array  # (M, D)
+    Z: Array  # (M, Q): the inducing or training inputs
+    weights: Array  # (M, D): GPy's woodbury_vector
     factor: Array | None  # (M, M), lower triangular; None is the identity
-    cores: Array | None  # (K, M, M), symmetric; None is the identity
-    noise: Array  # () or (D,), before the scale
-    pattern: Indices | None = None  # (D,); by default one matrix for all outputs, or one for each
+    reductions: Array | None  # (K, M, M), symmetric; None is the identity
+    noise: Array  # () or (D,): its variance
+    pattern: Indices | None = None  # (D,): `matrix_of`, unless K is 1 or D
     trend: Array | None = None  # (Q + 1, D)
     scale: Array | None = None  # (D,)
-    names: Names = None
-    known_inverses: Array | None = None  # `inverses`, if they are at hand
-    index_columns: tuple[int, ...] = ()  # which number the outputs, and so must be certain
-    title: str = "model"  # for errors
+    names: Names = None  # of the input columns
+    known_inverses: Array | None = None  # `inverses`, if the caller has them already
+    index_columns: tuple[int, ...] = ()  # input columns that select an output, and must be certain
+    title: str = "model"  # what errors call it
 
     def __post_init__(self) -> None:
         self.points, self.outputs = self.weights.shape
-        self.matrices = 1 if self.cores is None else len(self.cores)
+        self.matrices = 1 if self.reductions is None else len(self.reductions)
         self.spec = self.kernel.flatten(self.Z.shape[1])[0]
         default = np.arange(self.outputs) % self.matrices
         self.matrix_of = np.asarray(default if self.pattern is None else self.pattern, np.int64)
-        gain = np.ones(self.outputs) if self.scale is None else self.scale**2
-        self.output_noise = self.noise * gain
+        squared_scale = np.ones(self.outputs) if self.scale is None else self.scale**2
+        self.output_noise = self.noise * squared_scale
         self.has_mixtures = has_mixtures(self.spec)
-        self.stand_ins: dict[float, Process] = {}  # by tolerance
-        self.departure: Array | None = None  # (2, D): of a stand-in's mean and variance, at most
-        self.memo: dict[Any, Any] = {}  # the native route's
+        self.mixtures: dict[float, Process] = {}  # its approximations by RBFs, by tolerance
+        self.mixture_error: MixtureError | None = None  # set if it is such an approximation
+        self.native_cache: dict[type, Any] = {}  # for `by_expansion`
 
     def _process(self) -> "Process":
-        """It may stand wherever a GP does."""
+        """`predict` reads our own GPs through this method, so it accepts a `Process` too."""
         return self
 
     @functools.cached_property
     def inverses(self) -> Array:
-        """(K, M, M): the cores with the factor multiplied in."""
+        """(K, M, M): L⁻ᵀ reductions L⁻¹, so that v(x) = k(x, x) - k(x, Z) inverse k(Z, x)."""
         if self.factor is None:
-            return np.eye(self.points)[None] if self.cores is None else self.cores
+            return np.eye(self.points)[None] if self.reductions is None else self.reductions
         if self.known_inverses is not None:
             return self.known_inverses
-        return unwhiten(self.factor, self.cores)
+        return unwhiten(self.factor, self.reductions)
 
     @functools.cached_property
-    def sizes(self) -> Array:
-        """(M,): how much the explicit inverses magnify the rounding at each point."""
-        sizes = np.abs(self.inverses.diagonal(0, 1, 2)).max(axis=0)
-        if self.factor is None or self.cores is None:
-            return sizes
-        return np.maximum(sizes, np.sum(self.whiten(np.eye(self.points)) ** 2, axis=0))
+    def rounding_factors(self) -> Array:
+        """(M,): the largest diagonal of the `inverses` and (L Lᵀ)⁻¹, which magnifies rounding."""
+        largest = np.abs(self.inverses.diagonal(0, 1, 2)).max(axis=0)
+        if self.factor is None or self.reductions is None:
+            return largest
+        return np.maximum(largest, np.sum(self.whiten(np.eye(self.points)) ** 2, axis=0))
 
     def whiten(self, columns: Array, transposed: bool = False) -> Array:
-        """``factor⁻¹ columns``, or the same with its transpose."""
+        """Returns L⁻¹ columns, or L⁻ᵀ columns."""
         return columns if self.factor is None else solve(self.factor, columns, transposed)
 
+    def sum_by_matrix(self, by_output: Array) -> Array:
+        """Adds up the columns of (N, D) whose outputs share a reduction, which gives (N, K)."""
+        return by_output @ np.eye(self.matrices)[self.matrix_of]
 
-Member = tuple[Process, slice]  # with the place of its outputs
+
+Member = tuple[Process, slice]  # a process, and where its outputs lie among the ensemble's
 
 
 class Ensemble:
@@ -91,7 +107,7 @@ class Ensemble:
 
     def __init__(self, processes: list[Process]) -> None:
         self.processes, self.columns = processes, processes[0].Z.shape[1]
-        if len(processes) == 1:  # a step of a small model would notice the joining
+        if len(processes) == 1:  # Joining arrays would slow a small call down.
             (only,) = processes
             self.outputs, self.noise = only.outputs, only.output_noise
             self.scale, self.trend = only.scale, only.trend
@@ -119,10 +135,7 @@ class Ensemble:
 def prepare(
     owner: Any, state: Hashable, kern: Any, columns: int, build: Callable[[Kernel], Process]
 ) -> Process:
-    """``build(kernel)``, or what it gave for this owner while ``state`` and ``kern`` were the same.
-
-    ``state`` may hold the ids of objects that the process keeps alive.
-    """
+    """Returns ``build(kernel)``, cached for ``owner`` until ``state`` or ``kern`` changes."""
     kernel = read_kernel(kern, columns, False)[0]
     spec, theta = kernel.flatten(columns)
     key, kept = (state, spec, theta.tobytes()), _prepared.get(owner)
@@ -135,7 +148,7 @@ def prepare(
 
 
 def _may_hold_owner(spec: Spec) -> bool:
-    """Another library's own kernel object may, and neither would then ever be freed."""
+    """A GPy kernel may refer to its model, which the cache would then keep alive for ever."""
     return spec.identity is not None or any(map(_may_hold_owner, spec.parts))
 
 
@@ -166,28 +179,28 @@ def is_stale(factor: Array, K: Callable[[Any], Array], Z: Any, remedy: str) -> b
 
 
 def solve(factor: Array, columns: Array, transposed: bool = False) -> Array:
-    """``factor⁻¹ columns`` for a lower triangle, or the same with its transpose."""
+    """Returns L⁻¹ columns, or L⁻ᵀ columns, for the lower triangular ``factor`` L."""
     from scipy.linalg import solve_triangular
 
     return solve_triangular(factor, columns, trans=int(transposed), lower=True, check_finite=False)
 
 
-def unwhiten(factor: Array, cores: Array | None) -> Array:
-    """(K, M, M): ``factor⁻ᵀ cores factor⁻¹``."""
+def unwhiten(factor: Array, reductions: Array | None) -> Array:
+    """Returns L⁻ᵀ reductions L⁻¹, of shape (K, M, M)."""
     whitener = solve(factor, np.eye(len(factor)))
-    if cores is None:
+    if reductions is None:
         return np.ascontiguousarray(whitener.T @ whitener)[None]
-    inverses = np.empty(cores.shape)
-    for inverse, core in zip(inverses, cores, strict=True):
-        inverse[:] = symmetric(whitener.T @ core @ whitener)
+    inverses = np.empty(reductions.shape)
+    for inverse, reduction in zip(inverses, reductions, strict=True):
+        inverse[:] = symmetric(whitener.T @ reduction @ whitener)
     return inverses
 
 
 def symmetric(matrices: Array) -> Array:
-    """The symmetric part of each, in C order."""
+    """Returns (A + Aᵀ) / 2 for each matrix A, in C order."""
     return np.ascontiguousarray((matrices + matrices.swapaxes(-1, -2)) / 2)
 
 
 def stacked(woodbury_inv: Array) -> Array:
-    """A symmetric copy (K, M, M), from (M, M) or (M, M, K)."""
+    """Turns GPy's layout, (M, M) or (M, M, K), into a symmetric copy (K, M, M)."""
     return symmetric(np.moveaxis(np.atleast_3d(woodbury_inv), 2, 0))

@@ -1,8 +1,11 @@
-"""Takes each row by the cheapest route that is accurate for it."""
+"""Takes each row by the cheapest route that is accurate for it.
 
-import itertools
+The first route computes all the rows, and estimates its own error. Rows whose error is too large
+go on to the next route, whose result replaces the earlier one wherever it is better.
+"""
+
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,16 +19,16 @@ from psistats.prediction.parts import (
     are_certain,
     as_independent,
     pick,
+    put,
 )
-from psistats.prediction.process import Process
-from psistats.prediction.stand_ins import with_mixtures
+from psistats.prediction.with_mixtures import with_mixtures
 from psistats.rows import Rows, diagonal, mean_of
 
-# A variance is promised within the first share of itself, or the second of the prior variance.
-# Quadrature holds a mean within the first share of the deviation.
-PROMISE = 1e-2, 1e-12
+# The error of a variance is promised to be within _RELATIVE of it, or _OF_PRIOR of the prior
+# variance. The error of a mean from quadrature is within _RELATIVE of the standard deviation.
+_RELATIVE, _OF_PRIOR = 1e-2, 1e-12
+_MARGIN = 10  # Another route is tried unless the estimated error is this many times smaller still.
 _FINEST_MIXTURE = 1e-8
-_MARGIN = 10  # by which an estimated error must keep it, or another route is tried
 
 
 class Route(NamedTuple):
@@ -39,140 +42,154 @@ QUADRATURE = Route(by_quadrature.parts, by_quadrature.vjp)
 CHECKED_QUADRATURE = Route(by_quadrature.checked_parts, by_quadrature.vjp)
 
 
-class Settled(NamedTuple):
+class Attempt(NamedTuple):
+    route: Route
+    request: Request  # the caller's, or the same with mixtures for its kernels
+    chosen: Indices | slice = slice(None)  # the rows for which its result was kept
+
+
+class Outcome(NamedTuple):
     parts: Parts  # of the outputs, with their trend and scale
-    taken: list[tuple[Route, Request, Indices | slice]]  # a later one overrides an earlier
-    excess: Array | None  # (N, D): the estimated error over the promised one, if it is in doubt
+    attempts: list[Attempt]  # a later one overrides an earlier
+    excess: Array | None  # (N, D): estimated error / promised error; None if all are far below 1
 
 
-def settle(request: Request, rows: Rows, for_gradients: bool = False) -> Settled:
-    """``nonlinear`` and ``own`` together come out positive semi-definite.
-
-    Values gain from variances or correlations that are 0, but their gradients cannot.
-    """
-    routes: Iterator[tuple[Route, Request]]
+def best_parts(request: Request, rows: Rows, for_gradients: bool = False) -> Outcome:
+    """Tries the routes in turn. ``nonlinear + diag(expected_variance)`` is never indefinite."""
+    # Variances or correlations of 0 allow shortcuts for the values, but not for their gradients.
     if not for_gradients and are_certain(rows):
-        routes = iter([(QUADRATURE, request)])
+        candidates = iter([Attempt(QUADRATURE, request)])
     elif by_expansion.serves(request, rows):
-        routes = itertools.chain(_closed_routes(request, rows), _last_resort(request))
+        candidates = _rbf_attempts(request, rows)
     else:
         rows = rows if for_gradients else as_independent(rows)
-        routes = _general_routes(request, rows)
-    first = next(routes)
-    found = _dressed(*first, rows)
-    taken: list[tuple[Route, Request, Indices | slice]] = [(*first, slice(None))]
+        candidates = _general_attempts(request, rows)
+    first = next(candidates)
+    found, attempts = _run(first.route, first.request, rows), [first]
     if found.mean_error is None:
-        # D errors of this size can add up in one direction, and still not make it negative.
-        needed = found.error * (_MARGIN / PROMISE[0] + request.ensemble.outputs)
-        if np.count_nonzero(needed < found.own) == needed.size:
-            return Settled(found, taken, None)
+        # This quick test allows for all D errors to add up in one direction.
+        needed = found.error * (_MARGIN / _RELATIVE + request.ensemble.outputs)
+        if np.count_nonzero(needed < found.expected_variance) == needed.size:
+            return Outcome(found, attempts, None)
 
     found = _with_mean_error(found)
     excess = _excess(request, rows, found)
     while len(doubtful := np.flatnonzero(_MARGIN * excess.max(axis=1) > 1)):
-        if not (route := next(routes, None)):
+        if not (attempt := next(candidates, None)):
             break
-        some = pick(rows, doubtful)
-        other = _dressed(*route, some)
-        if route[0] is CHECKED_QUADRATURE and first[1] is request:  # these were exact
+        some = rows.cut(doubtful)
+        other = _run(attempt.route, attempt.request, some)
+        if attempt.route is CHECKED_QUADRATURE and first.request is request:
+            # A closed form for the true kernel loses digits only in the variance.
             other = other._replace(mean=found.mean[doubtful], mean_error=None)
-            if request.needs_slope:
-                other.slope[...] = found.slope[doubtful]
+            if request.needs_jacobian:
+                other.jacobian[...] = found.jacobian[doubtful]
         other = _with_mean_error(other)
         other_excess = _excess(request, some, other)
         before = excess[doubtful].max(axis=1)
         is_better = (other_excess.max(axis=1) < before) | (before == np.inf)
         chosen = doubtful[is_better]
-        pairs: Any = zip((*found, excess), (*other, other_excess), strict=True)
-        for target, source in pairs:
-            target[chosen] = source[is_better]
-        taken.append((*route, chosen))
+        put(found, chosen, pick(other, is_better))
+        excess[chosen] = other_excess[is_better]
+        attempts.append(attempt._replace(chosen=chosen))
     _drop_negative_rounding(found)
-    return Settled(found, taken, excess)
+    return Outcome(found, attempts, excess)
 
 
-def _general_routes(request: Request, rows: Rows) -> Iterator[tuple[Route, Request]]:
-    """For kernels that the expansion does not take, each with the request that it is given."""
-    if not by_statistics.serves(request, rows):
-        yield CHECKED_QUADRATURE, request
-        return
-    if not any(process.has_mixtures for process in request.ensemble.processes):
-        yield STATISTICS, request
-    else:
-        asked = request.engine.options.rule.tolerance
-        yield from _mixed_routes(request, rows, asked)
-        finer = (
-            _mixed_routes(request, rows, each) for each in finer_tolerances(_FINEST_MIXTURE, asked)
-        )
-        yield from next(filter(None, finer), [])
+def _rbf_attempts(request: Request, rows: Rows) -> Iterator[Attempt]:
+    yield from _closed_forms(request, rows)
     yield from _last_resort(request)
 
 
-def _mixed_routes(request: Request, rows: Rows, tolerance: float) -> list[tuple[Route, Request]]:
+def _general_attempts(request: Request, rows: Rows) -> Iterator[Attempt]:
+    """Yields the routes for kernels or inputs that the expansion does not take."""
+    if not by_statistics.serves(request, rows):
+        yield Attempt(CHECKED_QUADRATURE, request)
+        return
+    if not any(process.has_mixtures for process in request.ensemble.processes):
+        yield Attempt(STATISTICS, request)
+    else:
+        asked = request.engine.options.rule.tolerance
+        yield from _mixture_attempts(request, rows, asked)
+        for tolerance in finer_tolerances(_FINEST_MIXTURE, asked):
+            if finest := _mixture_attempts(request, rows, tolerance):
+                yield from finest
+                break
+    yield from _last_resort(request)
+
+
+def _mixture_attempts(request: Request, rows: Rows, tolerance: float) -> list[Attempt]:
     """There is none if mixtures of this tolerance multiply out to too many terms."""
     mixed = with_mixtures(request, tolerance)
     if by_expansion.serves(mixed, rows):
-        return _closed_routes(mixed, rows)
-    return [(STATISTICS, mixed)] if by_statistics.is_within_limits(mixed, rows) else []
+        return _closed_forms(mixed, rows)
+    return [Attempt(STATISTICS, mixed)] if by_statistics.is_within_limits(mixed, rows) else []
 
 
-def _last_resort(request: Request) -> Iterator[tuple[Route, Request]]:
-    """Quadrature improves on a closed form only by using a factor, or the kernel itself."""
+def _last_resort(request: Request) -> Iterator[Attempt]:
+    """Quadrature can beat a closed form only by using a Cholesky factor, or the true kernel."""
     if any(each.factor is not None or each.has_mixtures for each in request.ensemble.processes):
-        yield CHECKED_QUADRATURE, request
+        yield Attempt(CHECKED_QUADRATURE, request)
 
 
-def _closed_routes(request: Request, rows: Rows) -> list[tuple[Route, Request]]:
-    both = [(EXPANSION, request), (STATISTICS, request)]
+def _closed_forms(request: Request, rows: Rows) -> list[Attempt]:
+    both = [Attempt(EXPANSION, request), Attempt(STATISTICS, request)]
     return both if by_expansion.is_cheapest(request, rows) else both[::-1]
 
 
-def _dressed(route: Route, request: Request, rows: Rows) -> Parts:
-    found, scale, trend = route.parts(request, rows), request.ensemble.scale, request.ensemble.trend
-    if any(map(_is_stand_in, request.ensemble.processes)):
-        _count_departures(request, rows, found)
-    if scale is not None:
-        nonlinear = np.outer(scale, scale) if request.between else scale**2
-        factors = scale, scale, nonlinear, *[scale**2] * 3, np.abs(scale)
-        for part, factor in zip(found, factors, strict=True):
-            if part is not None:
-                part *= factor
-    if trend is not None:
-        found.mean[...] += mean_of(rows) @ trend[:-1] + trend[-1]
-        found.slope[...] += trend[:-1]
+def _run(route: Route, request: Request, rows: Rows) -> Parts:
+    found = route.parts(request, rows)
+    if any(each.mixture_error for each in request.ensemble.processes):
+        _add_mixture_errors(request, rows, found)
+    _apply_output_transform(request, rows, found)
     return found
 
 
+def _apply_output_transform(request: Request, rows: Rows, found: Parts) -> None:
+    """Turns the moments of f into those of ``scale f + [x, 1] @ trend``, in place."""
+    scale, trend = request.ensemble.scale, request.ensemble.trend
+    if scale is not None:
+        found.mean[...] *= scale
+        found.jacobian[...] *= scale
+        found.nonlinear[...] *= np.outer(scale, scale) if request.between else scale**2
+        for variance in found.expected_variance, found.prior_variance, found.error:
+            variance *= scale**2
+        if found.mean_error is not None:
+            found.mean_error[...] *= np.abs(scale)
+    if trend is not None:
+        found.mean[...] += mean_of(rows) @ trend[:-1] + trend[-1]
+        found.jacobian[...] += trend[:-1]
+
+
 def _with_mean_error(found: Parts) -> Parts:
-    """With zeros for a route that gives none, so that the rows of any two can be merged."""
+    """Fills in zeros where a route gives no such estimate, so that any two results can merge."""
     if found.mean_error is None:
         return found._replace(mean_error=np.zeros(found.mean.shape))
     return found
 
 
-def _is_stand_in(process: Process) -> bool:
-    return process.departure is not None
-
-
-def _count_departures(request: Request, rows: Rows, found: Parts) -> None:
-    """They are measured maxima, and so need less of a margin than an estimate."""
-    deviation = np.sqrt(np.abs(found.variance(rows) - found.own))
+def _add_mixture_errors(request: Request, rows: Rows, found: Parts) -> None:
+    """If m(x) is off by at most e, its variance is off by at most e (2 sd(m) + e)."""
+    deviation = np.sqrt(np.abs(found.variance(rows) - found.expected_variance))
     for process, span in request.ensemble.members:
-        if process.departure is not None:
-            of_mean, of_own = process.departure
-            bound = of_own + of_mean * (2 * deviation[:, span] + of_mean)
-            found.error[:, span] += 2 / _MARGIN * bound
+        if error := process.mixture_error:
+            bound = error.variance + error.mean * (2 * deviation[:, span] + error.mean)
+            found.error[:, span] += 2 / _MARGIN * bound  # A measured maximum needs a margin of 2.
 
 
 def _excess(request: Request, rows: Rows, found: Parts) -> Array:
-    """A part that is negative is off by at least that much. A row that was refused gives inf."""
+    """Returns estimated error / promised error (N, D), which is inf where a route gave NaN.
+
+    A variance that is negative is off by at least that much, so ``error`` is raised to match.
+    """
     with np.errstate(all="ignore"):
-        error = np.maximum(found.error, -np.minimum(found.own, diagonal(found.nonlinear)))
+        lowest = np.minimum(found.expected_variance, diagonal(found.nonlinear))
+        error = np.maximum(found.error, -lowest)
         variance = found.variance(rows) + request.noise
-        allowed = np.maximum(PROMISE[0] * (variance - error), PROMISE[1] * found.prior)
+        allowed = np.maximum(_RELATIVE * (variance - error), _OF_PRIOR * found.prior_variance)
         found.error[...] = error
         # A mean that is large beside its deviation still rounds, and that is no error of a rule.
-        for_mean = np.sqrt(PROMISE[0] * allowed) + PROMISE[1] * np.abs(found.mean)
+        for_mean = np.sqrt(_RELATIVE * allowed) + _OF_PRIOR * np.abs(found.mean)
         excess = np.maximum(
             error / np.maximum(allowed, 5e-324), found.mean_error / np.maximum(for_mean, 5e-324)
         )
@@ -180,13 +197,14 @@ def _excess(request: Request, rows: Rows, found: Parts) -> Array:
 
 
 def _drop_negative_rounding(found: Parts) -> None:
-    """`_excess` has counted what this removes as an error."""
-    np.maximum(found.own, 0, out=found.own)
+    """Clips negative variances and eigenvalues to 0. `_excess` has counted them as errors."""
+    np.maximum(found.expected_variance, 0, out=found.expected_variance)
     if found.nonlinear.ndim == 2:
         np.maximum(found.nonlinear, 0, out=found.nonlinear)
     elif np.isfinite(found.nonlinear).all():
         # Each output is measured against its own size, so that a large one cannot swamp the rest.
-        sizes = np.sqrt(np.abs(diagonal(found.nonlinear)) + found.own + found.error + 1e-300)
+        variances = np.abs(diagonal(found.nonlinear)) + found.expected_variance
+        sizes = np.sqrt(variances + found.error + 1e-300)
         sizes = sizes[:, :, None] * sizes[:, None]
         values, vectors = np.linalg.eigh(found.nonlinear / sizes)
         negative = vectors * np.minimum(values, 0)[:, None] @ vectors.swapaxes(1, 2)

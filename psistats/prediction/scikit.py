@@ -5,7 +5,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,11 +24,14 @@ from psistats.covariances.kernels import (
 )
 from psistats.prediction.process import Process, is_stale, prepare, unwhiten
 
+if TYPE_CHECKING:
+    from sklearn.gaussian_process import GaussianProcessRegressor
+
 _MOST_POWER = 8
 
 
 class Matern(Stationary):
-    """Of any smoothness ``nu``, through Bessel functions."""
+    """The Matérn kernel of any smoothness ``nu``, computed through Bessel functions."""
 
     nu: float
 
@@ -43,14 +46,14 @@ class Matern(Stationary):
     def _bessel(self, order: float, squared: Array, at_zero: float) -> Array:
         from scipy.special import kve
 
-        reach, constant = np.sqrt(2 * self.nu * squared), (1 - self.nu) * math.log(2)
+        distance, constant = np.sqrt(2 * self.nu * squared), (1 - self.nu) * math.log(2)
         with np.errstate(all="ignore"):
-            power = np.exp(constant - math.lgamma(self.nu) + order * np.log(reach) - reach)
-            values = power * kve(order, reach)
+            power = np.exp(constant - math.lgamma(self.nu) + order * np.log(distance) - distance)
+            values = power * kve(order, distance)
         return np.where(np.isfinite(values), values, at_zero)
 
 
-def read_regressor(model: Any) -> Process | None:
+def read_regressor(model: "GaussianProcessRegressor") -> Process | None:
     """The white terms of its kernel are the noise. Its ``alpha`` adds nothing at new inputs."""
     module: Any = sys.modules.get("sklearn.gaussian_process")
     if not module or not isinstance(model, module.GaussianProcessRegressor):
@@ -73,40 +76,42 @@ def read_regressor(model: Any) -> Process | None:
 
     def build(kernel: Kernel) -> Process:
         factor: Any = np.array(model.L_, float, order="C")
-        cores = None
+        reductions = None
         if is_stale(model.L_, model.kernel_, model.X_train_, "call its fit again"):
-            factor, cores = None, unwhiten(factor, None)
-        given = kernel, Z.copy(), weights.copy(), factor, cores
-        return Process(*given, np.array(noise), trend=trend, scale=scale, names=names or None)
+            factor, reductions = None, unwhiten(factor, None)
+        extras: dict[str, Any] = {"trend": trend, "scale": scale, "names": names or None}
+        return Process(
+            kernel, Z.copy(), weights.copy(), factor, reductions, np.array(noise), **extras
+        )
 
     state = make_key([Z, weights, model.L_.diagonal().copy(), trend, scale, noise, *names])
     smoothness = [getattr(leaf, "nu", None) for leaf in kern.leaves()]
     return prepare(model, (state, *smoothness), kern, Z.shape[1], build)
 
 
-def _summands(kernel: Any, known: Any) -> Iterator[Any]:
-    if type(kernel) is known.Sum:
-        yield from _summands(kernel.k1, known)
-        yield from _summands(kernel.k2, known)
+def _summands(kernel: Any, sk: Any) -> Iterator[Any]:
+    if type(kernel) is sk.Sum:
+        yield from _summands(kernel.k1, sk)
+        yield from _summands(kernel.k2, sk)
     else:
-        yield _convert(kernel, known)
+        yield _convert(kernel, sk)
 
 
-def _convert(kernel: Any, known: Any) -> Kernel:
-    kind = type(kernel)
-    if kind in (known.Sum, known.Product):
-        left, right = _convert(kernel.k1, known), _convert(kernel.k2, known)
-        return left + right if kind is known.Sum else left * right
-    if kind is known.Exponentiation and kernel.exponent in range(1, _MOST_POWER + 1):
-        factors = [_convert(kernel.kernel, known)] * int(kernel.exponent)
+def _convert(kernel: Any, sk: Any) -> Kernel:
+    kind = type(kernel)  # It must match exactly, because a subclass may change the formula.
+    if kind in (sk.Sum, sk.Product):
+        left, right = _convert(kernel.k1, sk), _convert(kernel.k2, sk)
+        return left + right if kind is sk.Sum else left * right
+    if kind is sk.Exponentiation and kernel.exponent in range(1, _MOST_POWER + 1):
+        factors = [_convert(kernel.kernel, sk)] * int(kernel.exponent)
         return functools.reduce(operator.mul, factors)
-    if kind is known.ConstantKernel:
+    if kind is sk.ConstantKernel:
         return Bias(kernel.constant_value)
-    if kind is known.WhiteKernel:
+    if kind is sk.WhiteKernel:
         return White(kernel.noise_level)
-    if kind is known.DotProduct:
+    if kind is sk.DotProduct:
         return Bias(kernel.sigma_0**2) + Linear()
-    if kind in (known.RBF, known.Matern):
+    if kind in (sk.RBF, sk.Matern):
         nu = getattr(kernel, "nu", math.inf)
         family = {0.5: Exponential, 1.5: Matern32, 2.5: Matern52, math.inf: RBF}.get(nu, Matern)
         leaf = family(1.0, np.squeeze(kernel.length_scale))

@@ -64,7 +64,7 @@ def integrated(models, q, degree=40):
 def adjoint(gps, q, psicomp, upstream):
     rows = q._rows()
     ensemble = read_ensemble(gps, rows.mean.shape[1], None, True)
-    return moments_vjp(ensemble, rows, psicomp, True, upstream)
+    return moments_vjp(ensemble, rows, psicomp, True, Prediction(*upstream))
 
 
 def assert_as_promised(found, expected, prior):

@@ -30,13 +30,13 @@ quietly = pytest.mark.filterwarnings("ignore:.*no closed-form:psistats.Approxima
 @pytest.fixture
 def taken(monkeypatch):
     """The names of the routes that ran, in order."""
-    names, dressed = [], routes._dressed
+    names, run = [], routes._run
 
     def record(route, *arguments):
         names.append(next(name for name, value in vars(routes).items() if value is route))
-        return dressed(route, *arguments)
+        return run(route, *arguments)
 
-    monkeypatch.setattr(routes, "_dressed", record)
+    monkeypatch.setattr(routes, "_run", record)
     return names
 
 

@@ -59,7 +59,7 @@ class Evaluation:
             Z=Z.copy(),
             weights=np.ascontiguousarray(self.posterior.weights.T),
             factor=np.ascontiguousarray(self.posterior.factor.L),
-            cores=reductions,
+            reductions=reductions,
             noise=self.parameters.noise.squeeze().copy(),
             pattern=which,
             trend=trend,

@@ -75,7 +75,7 @@ def _at_landmarks(gp: FittedGP, prior: Prior, chosen: Indices | None = None) -> 
 
 def _gradient_for_sums(gp: FittedGP, new: Observations) -> Sums:
     """The new rows have gaps of their own, so the outputs' moment gaps are grouped afresh."""
-    reductions, which = gp.process.cores, gp.process.matrix_of
+    reductions, which = gp.process.reductions, gp.process.matrix_of
     assert reductions is not None
     beta, means = gp.posterior.beta, gp.posterior.means
     gaps = np.empty((len(new.pattern_sizes), *reductions.shape[1:]))
