@@ -1,4 +1,4 @@
-"""What every kernel is: a tree that flattens to a hashable structure and a parameter vector."""
+"""A kernel is a tree that flattens to a hashable structure and a parameter vector."""
 
 import copy
 import functools
@@ -19,7 +19,10 @@ _Result = TypeVar("_Result")
 
 
 class Spec(NamedTuple):
-    """A kernel on Q columns without its values. Kernels of equal specs share one program."""
+    """The structure of a kernel on Q columns. Kernels with equal specs share one program.
+
+    The values of the parameters are apart from it, in one vector that is called theta.
+    """
 
     family: type["Kernel"]
     name: str
@@ -31,7 +34,7 @@ class Spec(NamedTuple):
 
     @property
     def slots(self) -> list[range]:
-        """Each parameter's places in theta."""
+        """The indices of each parameter in theta."""
         return list(itertools.starmap(range, itertools.pairwise(self.edges)))
 
     @property
@@ -40,7 +43,7 @@ class Spec(NamedTuple):
 
     @property
     def label(self) -> str:
-        """As messages and tuning files name it."""
+        """The kernel's name in messages and tuning files."""
         labels = [f"({part.label})" if part.parts else part.label for part in self.parts]
         return f" {self.name} ".join(labels) or self.name
 
@@ -58,7 +61,9 @@ class Kernel:
     """
 
     families: ClassVar[dict[str, type["Kernel"]]] = {}  # by the name that saved files use
-    family: ClassVar[type["Kernel"]]  # the nearest class that defines the function
+    # The nearest class that defines the formula. Closed forms are looked up by exactly this class,
+    # so a subclass inherits one only as long as it keeps the formula.
+    family: ClassVar[type["Kernel"]]
     family_name: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
@@ -102,7 +107,7 @@ class Kernel:
         return self.walk(lambda leaf: [leaf], lambda _, parts: list(itertools.chain(*parts)))
 
     def flatten(self, columns: int) -> tuple[Spec, Array]:
-        """The structure on Q columns, and the checked parameters, laid out as their gradient."""
+        """Returns the structure on Q columns, and the checked parameters as the vector theta."""
         theta: list[float] = []
         spec = self.walk(lambda leaf: leaf.spec(columns, theta), _combination_spec)
         return spec, np.array(theta)
@@ -113,7 +118,7 @@ class Kernel:
         return self.walk(lambda leaf: leaf.refilled(values), lambda old, new: type(old)(*new))
 
     def sensitivities(self, x: Array) -> list[tuple["Leaf", float]]:
-        """Each leaf, with the factor by which the others multiply it at the point ``x`` (1, Q)."""
+        """Returns each leaf with d k(x, x) / d leaf(x, x), at the point ``x`` (1, Q)."""
         raise NotImplementedError
 
     def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
@@ -123,7 +128,7 @@ class Kernel:
         """
 
     def covariance(self, X: Array, Z: Array | None) -> Array:
-        """(N, M). With ``Z=None``, X against itself, which alone includes white noise."""
+        """Returns k(X, Z), (N, M). ``Z=None`` means k(X, X), and only that includes white noise."""
         raise NotImplementedError
 
     def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
@@ -131,7 +136,7 @@ class Kernel:
         raise NotImplementedError
 
     def diagonal(self, X: Array) -> Array:
-        """(N,): the variance at each point."""
+        """Returns k(x, x) for each point, (N,)."""
         raise NotImplementedError
 
     def diagonal_vjp(self, upstream: Array, X: Array, dX: Array) -> Array:
@@ -142,7 +147,6 @@ class Leaf(Kernel, tensors.Holder):
     """A kernel with parameters of its own."""
 
     parameter_table: ClassVar[dict[str, Parameter]]  # in the order of their gradients
-    is_nonlinear: ClassVar[bool] = True  # If not, Q + 1 inducing points describe it exactly.
     is_white_noise: ClassVar[bool] = False
     active_dims: ActiveDims = None
     _foreign_name: str | None = None  # another library's name for it; its values go unchecked
@@ -161,17 +165,21 @@ class Leaf(Kernel, tensors.Holder):
         return f"{type(self).__name__}({', '.join(fields)})"
 
     @property
+    def is_nonlinear(self) -> bool:
+        """If not, k(x, z) is affine in x: it has no peak, and Q + 1 inducing points are exact."""
+        return True
+
+    @property
     def title(self) -> str:
-        """What messages call it."""
         return self._foreign_name or type(self).__name__
 
     def parameter_values(self) -> dict[str, Any]:
-        """By name, each a float or a list of them."""
+        """Returns the parameters by name, each as a float or a list of them."""
         values = {name: getattr(self, name) for name in self.parameter_table}
         return {name: tensors.as_lists(value) for name, value in values.items()}
 
     def columns_of(self, columns: int) -> tuple[int, ...]:
-        """Those that it reads, out of Q."""
+        """Returns the indices of the columns that it reads, when the inputs have that many."""
         dims: Any = self.active_dims
         if dims is None:
             return _resolve(None, columns)
@@ -203,7 +211,7 @@ class Leaf(Kernel, tensors.Holder):
         )
 
     def order(self, theta: list[float]) -> int:
-        """What its parameters, which end ``theta``, decide about the length of its series."""
+        """An integer that sets the length of its series. Its parameters are last in ``theta``."""
         return 0
 
     def refilled(self, theta: Iterator[float]) -> "Leaf":
@@ -222,7 +230,7 @@ class Leaf(Kernel, tensors.Holder):
         return math.inf
 
     def squared_relevance(self, units: Array) -> Any:
-        """The prior variance of f's slope along each active dimension, or a stand-in for that.
+        """The prior variance of f's derivative along each active dimension, or a proxy for it.
 
         This default takes differences at the point ``units`` (Q,), which also sets their scale.
         """
@@ -235,7 +243,7 @@ class Leaf(Kernel, tensors.Holder):
         return np.maximum(changes, 0) / (2 * steps[dims]) ** 2
 
     def _read(self, name: str, value: Any) -> Any:
-        """A float, or a list of them."""
+        """Checks a parameter, and returns it as a float or a list of them."""
         if self._foreign_name or (type(value) is float and 0 < value < math.inf):
             return value.tolist() if type(value) is np.ndarray else value
         condition, per_dimension = self.parameter_table[name]
@@ -252,7 +260,7 @@ class Leaf(Kernel, tensors.Holder):
 
 
 class Combination(Kernel):
-    """Its ``parts`` are shared, not copied, and their gradients follow one another in order."""
+    """A sum or a product. Its ``parts`` are not copied, and lie in theta in their order."""
 
     sign: ClassVar[str]
 
@@ -273,21 +281,21 @@ class Combination(Kernel):
         return self.walk(repr, join)
 
     def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
-        shares = self._shares(upstream, lambda part: part.covariance(X, Z))
+        shares = self._chain_rule(upstream, lambda part: part.covariance(X, Z))
         return np.concatenate([part.covariance_vjp(share, X, Z, dX, dZ) for part, share in shares])
 
     def diagonal_vjp(self, upstream: Array, X: Array, dX: Array) -> Array:
-        shares = self._shares(upstream, lambda part: part.diagonal(X))
+        shares = self._chain_rule(upstream, lambda part: part.diagonal(X))
         return np.concatenate([part.diagonal_vjp(share, X, dX) for part, share in shares])
 
     def sensitivities(self, x: Array) -> list[tuple[Leaf, float]]:
-        shares = self._shares(1.0, lambda part: part.diagonal(x).item())
+        shares = self._chain_rule(1.0, lambda part: part.diagonal(x).item())
         return [
             (leaf, share * own) for part, share in shares for leaf, own in part.sensitivities(x)
         ]
 
-    def _shares(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
-        """Each part, with the gradient for its value."""
+    def _chain_rule(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
+        """Yields each part with the gradient for its value, by the sum or the product rule."""
         raise NotImplementedError
 
 
@@ -300,7 +308,7 @@ class Sum(Combination):
     def diagonal(self, X: Array) -> Array:
         return np.asarray(sum(part.diagonal(X) for part in self.parts))
 
-    def _shares(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
+    def _chain_rule(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
         return ((part, upstream) for part in self.parts)
 
     def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
@@ -317,7 +325,7 @@ class Product(Combination):
     def diagonal(self, X: Array) -> Array:
         return np.asarray(math.prod(part.diagonal(X) for part in self.parts))
 
-    def _shares(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
+    def _chain_rule(self, upstream: Any, value: Callable[[Kernel], Any]) -> Iterator[Any]:
         values = [value(part) for part in self.parts]
         for index, part in enumerate(self.parts):  # not by dividing, as a value may be 0
             yield part, upstream * math.prod(values[:index] + values[index + 1 :])
@@ -331,6 +339,13 @@ class Pair(Sum):
     """The two kernels of a cross term, held apart so that one theta serves both."""
 
     sign = "with"
+
+
+def unchecked_leaf(family: type[Leaf], title: str, dims: list[int], values: dict[str, Any]) -> Leaf:
+    """Makes a leaf that accepts any values, as the trial steps of a fit need."""
+    leaf = object.__new__(family)
+    vars(leaf).update(values, active_dims=dims, _foreign_name=title)
+    return leaf
 
 
 def refuse_depth() -> NoReturn:
@@ -357,15 +372,15 @@ def _combination_spec(kernel: Combination, parts: list[Spec]) -> Spec:
 
 
 def _vector_size(shape: tuple[int, ...]) -> int:
-    """0 for a scalar."""
+    """The length of a parameter of this shape, or 0 if it is a scalar."""
     return 0 if shape in ((), (1, 1)) else shape[-1]
 
 
 def read_dims(value: Any) -> Any:
-    """``active_dims`` as None, a slice or a list of numbers."""
+    """Returns ``active_dims`` as None, a slice or a list of numbers."""
     if value is None or isinstance(value, slice):
         return value
-    # Without NumPy where that is possible, which torch.compile could not follow.
+    # Plain integers avoid NumPy, which torch.compile could not follow.
     plain = list(value) if isinstance(value, (list, tuple, range)) else [value]
     if plain and all(type(dim) is int for dim in plain):
         return plain

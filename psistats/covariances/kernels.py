@@ -1,6 +1,5 @@
 """The kernels. Pickles name them here, with `Sum` and `Product`, so they must stay importable."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -84,11 +83,9 @@ class Stationary(Scaled):
         return self.lengthscale
 
     def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
-        own = lengths[list(self.columns_of(len(lengths)))]
-        self.variance, self.lengthscale = (
-            variance,
-            own if np.ndim(self.lengthscale) else np.median(own),
-        )
+        active = lengths[list(self.columns_of(len(lengths)))]
+        self.variance = variance
+        self.lengthscale = active if np.ndim(self.lengthscale) else np.median(active)
 
     def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
         squared = self.squared_distances(X, Z)
@@ -139,8 +136,8 @@ class Matern32(Stationary):
     roughness = 3
 
     def profile(self, squared: Array) -> Array:
-        reach = np.sqrt(3 * squared)
-        return (1 + reach) * np.exp(-reach)
+        r = np.sqrt(3 * squared)
+        return (1 + r) * np.exp(-r)
 
     def slope(self, squared: Array) -> Array:
         return 3 * np.exp(-np.sqrt(3 * squared))
@@ -152,12 +149,12 @@ class Matern52(Stationary):
     roughness = 5
 
     def profile(self, squared: Array) -> Array:
-        reach = np.sqrt(5 * squared)
-        return (1 + reach + 5 / 3 * squared) * np.exp(-reach)
+        r = np.sqrt(5 * squared)
+        return (1 + r + 5 / 3 * squared) * np.exp(-r)
 
     def slope(self, squared: Array) -> Array:
-        reach = np.sqrt(5 * squared)
-        return 5 / 3 * (1 + reach) * np.exp(-reach)
+        r = np.sqrt(5 * squared)
+        return 5 / 3 * (1 + r) * np.exp(-r)
 
 
 class Exponential(Stationary):
@@ -169,8 +166,8 @@ class Exponential(Stationary):
         return np.exp(-np.sqrt(squared))
 
     def slope(self, squared: Array) -> Array:
-        reach = np.sqrt(squared)
-        return np.exp(-reach) / np.where(reach > 0, reach, np.inf)  # 0 at the cusp
+        r = np.sqrt(squared)
+        return np.exp(-r) / np.where(r > 0, r, np.inf)  # 0 at the cusp
 
 
 class RatQuad(Stationary):
@@ -193,7 +190,7 @@ class RatQuad(Stationary):
         Leaf.__init__(self, active_dims, variance=variance, lengthscale=lengthscale, power=power)
 
     def order(self, theta: list[float]) -> int:
-        """The power lies from 2^(order / 2) up to the next order's."""
+        """Powers from 2^(order / 2) to 2^((order + 1) / 2) share one size of mixture."""
         return math.floor(2 * math.log2(theta[-1])) if 0 < theta[-1] < math.inf else 0
 
     def profile(self, squared: Array) -> Array:
@@ -232,7 +229,7 @@ class StdPeriodic(Scaled):
         super().__init__(active_dims, variance=variance, period=period, lengthscale=lengthscale)
 
     def order(self, theta: list[float]) -> int:
-        """The harmonics that leave out under 1e-15, rounded up so that programs are few."""
+        """The number of harmonics for an error below 1e-15, rounded up so that programs are few."""
         shortest = min(map(abs, theta[-math.prod(np.shape(self.lengthscale)) :]))
         if not shortest > 1e-6:
             return 2**30
@@ -257,32 +254,30 @@ class StdPeriodic(Scaled):
             dZ[:, column] -= dangle.sum(axis=0) * np.pi / period
             dperiods.append(-np.vdot(dangle, angle) / period)
             dlengths.append(self.variance * np.vdot(unscaled, square) / length)
-        pairs = (self.period, dperiods), (self.lengthscale, dlengths)
-        return np.concatenate([[unscaled.sum()], *itertools.starmap(_summed_like, pairs)])
+        dperiod = _summed_like(self.period, dperiods)
+        return np.concatenate([[unscaled.sum()], dperiod, _summed_like(self.lengthscale, dlengths)])
 
     def _angles(self, X: Array, Z: Array | None) -> Iterator[tuple[int, Array, float, float]]:
         dims, others = self.columns_of(X.shape[1]), X if Z is None else Z
         lengths = np.maximum(np.abs(self.lengthscale), _SHORTEST)
-        for column, period, length in zip(
-            dims, *np.broadcast_arrays(self.period, lengths, dims)[:2], strict=True
-        ):
-            yield (
-                column,
-                (X[:, column, None] - others[:, column]) * (np.pi / period),
-                period,
-                length,
-            )
+        periods, lengths, _ = np.broadcast_arrays(self.period, lengths, dims)
+        for column, period, length in zip(dims, periods, lengths, strict=True):
+            angle = (X[:, column, None] - others[:, column]) * (np.pi / period)
+            yield column, angle, period, length
 
 
 class Linear(Leaf):
     """``sum(variances * x * z)``. ``variances`` is a scalar or one for each active dimension."""
 
     parameter_table: ClassVar = {"variances": Parameter("finite and non-negative", True)}
-    is_nonlinear = False
     variances: Any
 
     def __init__(self, variances: ArrayLike = 1.0, active_dims: ActiveDims = None) -> None:
         super().__init__(active_dims, variances=variances)
+
+    @property
+    def is_nonlinear(self) -> bool:
+        return self.family is not Linear  # A subclass with a formula of its active may be.
 
     def covariance(self, X: Array, Z: Array | None) -> Array:
         dims = self.columns_of(X.shape[1])
@@ -304,8 +299,10 @@ class Linear(Leaf):
         return _summed_like(self.variances, upstream @ X[:, dims] ** 2)
 
     def rescale(self, variance: float, lengths: Array, mean_squares: Array) -> None:
-        own = mean_squares[list(self.columns_of(len(mean_squares)))]
-        self.variances = variance / (len(own) * own if np.ndim(self.variances) else own.sum())
+        active = mean_squares[list(self.columns_of(len(mean_squares)))]
+        self.variances = variance / (
+            len(active) * active if np.ndim(self.variances) else active.sum()
+        )
 
     def squared_relevance(self, units: Array) -> Any:
         return self.variances

@@ -1,4 +1,4 @@
-"""The weights and lengthscales of the RBFs that add up to a kernel whose own are 1."""
+"""Weights w and lengthscales l such that k(r) ≈ sum of w exp(-r² / (2 l²)), for unit kernels."""
 
 import functools
 import json
@@ -21,7 +21,7 @@ class MixingRule(NamedTuple):
     error: float  # the largest, at any distance
     factors: Callable[..., Array]  # (J, 2): weights and lengthscales, from any shape parameter
 
-    def slopes(self, shape: float) -> Array:
+    def derivatives(self, shape: float) -> Array:
         """The derivative of `factors`, which is smooth, by a difference of fourth order."""
         far, near = (
             self.factors(shape * (1 + step)) - self.factors(shape * (1 - step))
@@ -32,14 +32,13 @@ class MixingRule(NamedTuple):
 
 @functools.cache
 def _tables() -> dict[str, Any]:
-    """``scripts/fit_mixtures.py`` makes them."""
-    return json.loads(
-        (resources.files("psistats.covariances") / "matern_mixtures.json").read_bytes()
-    )
+    """Reads the Matérn mixtures that ``scripts/fit_mixtures.py`` has fitted."""
+    path = resources.files("psistats.covariances") / "matern_mixtures.json"
+    return json.loads(path.read_bytes())
 
 
 def _fitted(name: str, _: int, tolerance: float) -> MixingRule:
-    """The shortest that meets the tolerance, or else the longest."""
+    """Returns the shortest mixture that meets the tolerance, or else the longest."""
     fits = _tables()[name]
     fit = next((each for each in fits if each["error"] <= tolerance), fits[-1])
     factors = np.column_stack([fit["weights"], fit["lengths"]])
@@ -48,7 +47,7 @@ def _fitted(name: str, _: int, tolerance: float) -> MixingRule:
 
 @functools.lru_cache(maxsize=256)
 def _for_powers(order: int, tolerance: float) -> MixingRule:
-    """One count serves all the powers of an order, so the rule is smooth within it."""
+    """The rule for `RatQuad`. All powers of one order get as many terms, so that it is smooth."""
     powers = 2.0 ** (min(max(order, -200), 200) / 2 + np.array([0, 0.25, 0.5]))
     root = min(3 + 4 / powers[0], 24.0)  # which needs about the fewest nodes
 
@@ -93,11 +92,10 @@ def _gauss_rule(count: int, root: float, power: float) -> Array:
     return np.column_stack([vectors[0] ** 2, lengths])
 
 
-# From a leaf's order and a tolerance.
+# Each takes a leaf's order and a tolerance. A subclass with another formula gets no mixture.
 MIXING_RULES: dict[type, Callable[[int, float], MixingRule]] = {
-    **{
-        each: functools.partial(_fitted, each.__name__)
-        for each in (Matern32, Matern52, Exponential)
-    },
+    Matern32: functools.partial(_fitted, "Matern32"),
+    Matern52: functools.partial(_fitted, "Matern52"),
+    Exponential: functools.partial(_fitted, "Exponential"),
     RatQuad: _for_powers,
 }

@@ -19,7 +19,6 @@ Vjp = Callable[[Any], Sequence["Node | None"]]  # from the gradient for a node, 
 
 
 def with_rows(shape: Shape, count: int) -> Shape:
-    """The shape for that many rows."""
     return tuple(count if size == N else size for size in shape)
 
 
@@ -66,11 +65,11 @@ class Node:
         return self.graph.nodes[key]
 
     def __add__(self, other: "Node") -> "Node":
-        return self.with_each("add", other, lambda g: (g.sum_to(self), g.sum_to(other)))
+        return self.elementwise("add", other, lambda g: (g.sum_to(self), g.sum_to(other)))
 
     def __mul__(self, factor: "Node | float") -> "Node":
         other = factor if isinstance(factor, Node) else self.graph.constant([factor])
-        return self.with_each(
+        return self.elementwise(
             "multiply", other, lambda g: ((g * other).sum_to(self), (g * self).sum_to(other))
         )
 
@@ -79,21 +78,21 @@ class Node:
             share = g / other
             return share.sum_to(self), (share * (self / other)).sum_to(other) * -1.0
 
-        return self.with_each("divide", other, vjp)
+        return self.elementwise("divide", other, vjp)
 
-    def with_each(self, function: str, other: "Node", vjp: Vjp | None = None) -> "Node":
-        """Entry by entry, with NumPy's broadcasting."""
+    def elementwise(self, function: str, other: "Node", vjp: Vjp | None = None) -> "Node":
+        """Applies a function of two arrays entry by entry, with NumPy's broadcasting."""
         pairs = itertools.zip_longest(self.shape[::-1], other.shape[::-1], fillvalue=1)
         shape = tuple(a if b == 1 else b for a, b in pairs)[::-1]
         return self.apply(shape, function, to=[other], vjp=vjp)
 
     def with_vjp(self, inputs: Sequence["Node"], vjp: Vjp) -> "Node":
-        """The same value, with a gradient written by hand where the automatic one loses digits."""
+        """Gives the same value a gradient of its own, where the automatic one loses digits."""
         return self.apply(self.shape, "same", to=inputs, vjp=lambda g: (None, *vjp(g)))
 
     @property
     def T(self) -> "Node":
-        """With the last two axes exchanged."""
+        """Exchanges the last two axes."""
         shape = (*self.shape[:-2], *self.shape[:-3:-1])
         return self.apply(shape, "transpose", vjp=lambda g: [g.T])
 
@@ -103,7 +102,7 @@ class Node:
         return self.apply(shape, "reshape", shape, vjp=lambda g: [g.reshape(*self.shape)])
 
     def take(self, columns: Sequence[int]) -> "Node":
-        """Distinct entries of the last axis."""
+        """Takes entries of the last axis, which must be distinct."""
         *others, size = self.shape
         if list(columns) == list(range(size)):
             return self
@@ -118,12 +117,12 @@ class Node:
         return self.apply(shape, "scatter", _key(columns), size, vjp=lambda g: [g.take(columns)])
 
     def append(self, other: "Node") -> "Node":
-        """Along the last axis. The others are broadcast."""
+        """Concatenates along the last axis, and broadcasts the others."""
         own, size = self.shape[-1], self.shape[-1] + other.shape[-1]
         return self.scatter(range(own), size) + other.scatter(range(own, size), size)
 
     def broadcast(self, *shape: int) -> "Node":
-        """A new array, even if it has that shape already."""
+        """Gives a new array, even if this one has that shape already."""
         rows = self.graph.rows
         return self.apply(
             shape, "broadcast", shape, to=[rows], vjp=lambda g: (g.sum_to(self), None)
@@ -140,7 +139,7 @@ class Node:
         )
 
     def packed(self) -> "Node":
-        """In C order."""
+        """Gives the same array in C order."""
         return self.apply(self.shape, "packed", vjp=lambda g: [g]) if self.function else self
 
 
@@ -149,7 +148,7 @@ class Joint(Node):
 
     on_host = True  # whether it needs its inputs there
     scratch = Memory()  # beyond its inputs and results, in either pass
-    most_rows = 2**62  # in a block, beyond which it is only slower
+    most_rows = 2**62  # Larger blocks would only be slower.
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         super().__init__(inputs[0].graph, (), "joint", inputs, vjp=self._vjp)
@@ -159,17 +158,17 @@ class Joint(Node):
         return self.apply(shape, "item", index)
 
     def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
-        """A function from the inputs to the items that are ``used``, which are in order."""
+        """Returns a function from the inputs to the ``used`` items, whose indices ascend."""
         raise NotImplementedError
 
     def backward(self, given: list[int], wanted: list[int], functions: Any) -> Callable[..., Any]:
-        """One from the inputs and the ``given`` items' gradients to the ``wanted`` inputs'."""
+        """Returns a function: (inputs, ``given`` items' gradients) -> ``wanted`` gradients."""
         raise NotImplementedError
 
     def fuse(self) -> None:
-        """Takes the items from the backward call, unless the gradients for them depend on them.
+        """Makes the backward call give the values too, unless its upstream depends on them.
 
-        Among what that call is asked for, the items then follow the inputs.
+        In that call's ``wanted``, the values are then numbered after the inputs.
         """
         if (adjoint := self._adjoint) and self not in in_order(adjoint.inputs):
             for place, (index, gradient) in enumerate(adjoint.gradients.items(), len(self.inputs)):
@@ -206,7 +205,7 @@ class Graph:
         return self.nodes.setdefault((array.shape, array.tobytes()), node)
 
     def einsum(self, subscripts: str, *operands: Node) -> Node:
-        """Two operands at a time. Every axis must be in the result or in a second operand."""
+        """Contracts two operands at a time. Every axis must be in the result or two operands."""
         inputs, output = subscripts.split("->")
         waiting = list(zip(inputs.split(","), operands, strict=True))
         order: Any = [(0, 1)]
@@ -259,8 +258,8 @@ def differentiate(upstream: Mapping[Node, Node]) -> dict[Node, Any]:
 @functools.lru_cache(maxsize=256)
 def _cheapest_order(subscripts: str, shapes: tuple[Shape, ...]) -> Order:
     """The search is slow, and the pairs of a long sum all ask for the same one."""
-    stand_ins = (np.broadcast_to(0.0, with_rows(shape, _TYPICAL_ROWS)) for shape in shapes)
-    return tuple(np.einsum_path(subscripts, *stand_ins, optimize=("optimal", 2**62))[0][1:])
+    dummies = (np.broadcast_to(0.0, with_rows(shape, _TYPICAL_ROWS)) for shape in shapes)
+    return tuple(np.einsum_path(subscripts, *dummies, optimize=("optimal", 2**62))[0][1:])
 
 
 def _contract(left_axes: str, left: Node, right_axes: str, right: Node, axes: str) -> Node:
@@ -279,6 +278,6 @@ def _rows_first(axes: str) -> Callable[[str], int]:
 
 
 def _key(columns: Sequence[int]) -> slice | list[int]:
-    """A slice where that will do, as it needs no copy."""
+    """Returns a slice if the columns are consecutive, because a slice needs no copy."""
     run = range(columns[0], columns[-1] + 1)
     return slice(run.start, run.stop) if list(columns) == list(run) else list(columns)

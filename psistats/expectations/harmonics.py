@@ -15,7 +15,7 @@ from psistats.expectations.terms import PeriodicTerm
 
 
 class Waves(NamedTuple):
-    """Any number of them, along the last axis or the last two."""
+    """The functions cos(frequency x - phase), which lie along the last axis."""
 
     frequency: Node
     phase: Node
@@ -27,13 +27,12 @@ class Waves(NamedTuple):
         )
 
     def average(self, mean: Node, variance: Node) -> Node:
-        """Over a Gaussian."""
+        """For a Gaussian x, E wave(x) = exp(-variance frequency² / 2) wave(mean)."""
         power = variance * (self.frequency * self.frequency * -0.5)
         damping: Node = power.apply(power.shape, np.exp, vjp=lambda g: [g * damping])
         return damping * self.at(mean)
 
-    def slopes(self, mean: Node, variance: Node) -> Node:
-        """The average of each one's derivative."""
+    def average_derivative(self, mean: Node, variance: Node) -> Node:
         earlier = self.phase + self.phase.graph.constant([-np.pi / 2])
         return self._replace(phase=earlier).average(mean, variance) * self.frequency
 
@@ -53,11 +52,11 @@ class Column(NamedTuple):
         return cls(origin, mean, variance, rows.probability and rows.probability.take([column]))
 
     def points(self, Z: Node, column: int) -> Node:
-        """(M, 1)."""
+        """Returns that column of Z, (M, 1), from the same origin."""
         return Z.take([column]) + self.origin * -1.0
 
     def average(self, waves: Waves) -> Node:
-        """(N, F), over the spike too."""
+        """Returns E wave(x), (N, F), with the spike counted in."""
         slab = waves.average(self.mean, self.variance)
         if not self.probability:
             return slab
@@ -65,12 +64,11 @@ class Column(NamedTuple):
         return slab * self.probability + self.at_spike(waves) * off
 
     def at_spike(self, waves: Waves) -> Node:
-        """(1, F)."""
         return waves.at(self.origin * -1.0)
 
 
 class Series:
-    """Of one term, with its H harmonics as F = 2 H + 1 waves."""
+    """The Fourier series of one periodic term. Its H harmonics make F = 2 H + 1 waves."""
 
     def __init__(self, theta: Node, term: PeriodicTerm, x: Column, Z: Node) -> None:
         self._graph, self._count = theta.graph, term.harmonics
@@ -83,10 +81,10 @@ class Series:
             size,
             _amplitudes,
             term.harmonics,
-            vjp=lambda g: [(g * length.apply(size, _slopes, term.harmonics)).sum_to(length)],
+            vjp=lambda g: [(g * length.apply(size, _damplitudes, term.harmonics)).sum_to(length)],
         )
         at_points = self.waves.at(x.points(Z, term.parameters[0][0]))
-        # (M, F): k(x, z) is the inner product of a line with the waves at x.
+        # (M, F): k(x, z) is the inner product of z's row with the waves at x.
         self.coefficients = at_points * (amplitudes * scales(theta, [term.scale]))
 
     def harmonics(self, count: int) -> Waves:
@@ -94,7 +92,7 @@ class Series:
         return Waves(numbers * self._fundamental, phases)
 
     def on_circle(self, x: Column) -> tuple[Node, Node]:
-        """Its values (M, P) at even steps round the circle, and each row's weights (N, P) for them.
+        """Returns its values (M, P) at P even steps of a period, and the rows' weights (N, P).
 
         The weighted sum is exact for any series of twice the harmonics, such as its square.
         """
@@ -112,17 +110,20 @@ class Series:
 
 
 def products(left: Waves, right: Waves, x: Column) -> Node:
-    """(N, F, G): the expectation of each product of two waves."""
+    """Returns E[left wave(x) right wave(x)] for each pair of waves, (N, F, G)."""
     (down,), (across,) = left.frequency.shape, right.frequency.shape
     halves = []
-    for sign in 1.0, -1.0:
-        both = (a.reshape(down, 1) + b * sign for a, b in zip(left, right, strict=True))
-        halves.append(x.average(Waves._make(each.reshape(down * across) for each in both)))
+    for sign in 1.0, -1.0:  # cos a cos b = (cos(a + b) + cos(a - b)) / 2
+        frequency = left.frequency.reshape(down, 1) + right.frequency * sign
+        phase = left.phase.reshape(down, 1) + right.phase * sign
+        halves.append(
+            x.average(Waves(frequency.reshape(down * across), phase.reshape(down * across)))
+        )
     return ((halves[0] + halves[1]) * 0.5).reshape(N, down, across)
 
 
 def _numbers_and_phases(count: int) -> tuple[Any, Any]:
-    """The constant, the cosines and then the sines."""
+    """Lists the waves in their order: the constant, the cosines and then the sines."""
     numbers = np.r_[0.0 : count + 1, 1 : count + 1]
     return numbers, np.pi / 2 * (np.arange(len(numbers)) > count)
 
@@ -151,6 +152,6 @@ def _amplitudes(count: int, length: Array) -> Array:
     return _by_wave(_bessel(count, length)[0][1:-1])
 
 
-def _slopes(count: int, length: Array) -> Array:
+def _damplitudes(count: int, length: Array) -> Array:
     values, concentration = _bessel(count, length)
     return _by_wave(np.diff(values, 2)) * -concentration / length

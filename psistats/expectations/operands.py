@@ -7,11 +7,11 @@ import numpy as np
 
 from psistats.arrays import Array
 from psistats.expectations.graph import N, Node
-from psistats.expectations.terms import LinearTerm, Slots, Term
+from psistats.expectations.terms import Slots, Term
 
 
 class Reduction(NamedTuple):
-    """What becomes of a statistic's rows: K weighted sums, or each row kept and weighted."""
+    """Says whether a statistic's rows are added into K weighted sums, or weighted and kept."""
 
     weights: Node | None = None  # (N, K); None is one column of ones
     per_row: bool = True
@@ -27,7 +27,7 @@ class Reduction(NamedTuple):
         return graph.einsum(f"{inputs}->n{output}", *operands) if "," in inputs else operands[0]
 
     def apply(self, values: Node) -> Node:
-        """From (N or 1, I, J)."""
+        """Reduces values of shape (N or 1, I, J)."""
         if values.shape[0] != N and self != PER_ROW:
             values = values.broadcast(N, *values.shape[1:])
         return self.contract("nij->ij", values)
@@ -48,12 +48,12 @@ class InputNodes(NamedTuple):
         return len(self.variance.shape) == 3
 
     def means(self, columns: Sequence[int]) -> Node:
-        """(N, columns), over the spike too."""
+        """Returns E x, (N, columns), with the spike counted in."""
         mean = self.mean.take(columns)
         return mean * self.probability.take(columns) if self.probability else mean
 
     def variances(self, columns: Sequence[int]) -> Node:
-        """(N, columns), likewise."""
+        """Returns var x, (N, columns), with the spike counted in."""
         if self.are_correlated:
             size = self.mean.shape[1]
             return self.variance.reshape(N, size * size).take([q * size + q for q in columns])
@@ -64,7 +64,7 @@ class InputNodes(NamedTuple):
         return on * (self.variance.take(columns) + off * mean * mean)
 
     def covariances(self, down: Sequence[int], across: Sequence[int]) -> Node:
-        """(N, down, across). Taking both triangles keeps the gradient symmetric."""
+        """Returns a block of cov x. Reading both triangles keeps the gradient symmetric."""
         whole = self.variance + self.variance.T
         return whole.T.take(down).T.take(across) * 0.5
 
@@ -90,7 +90,7 @@ def look_up(theta: Node, slots: Any, absent: float = 1.0) -> Node:
 
 
 def scales(theta: Node, slots: Sequence[Slots]) -> Node:
-    """(T,): the product of each term's entries."""
+    """Returns each term's scale, (T,), which is the product of its entries of theta."""
     factors = range(max(1, *map(len, slots)))
     first, *others = (
         look_up(theta, [each[k] if k < len(each) else -1 for each in slots]) for k in factors
@@ -101,7 +101,7 @@ def scales(theta: Node, slots: Sequence[Slots]) -> Node:
 
 
 def lengths(theta: Node, terms: Sequence[Term], columns: int) -> Node:
-    """(T, Q): the lengthscale of each product of RBFs, whose precisions add."""
+    """Returns the lengthscales (T, Q) of products of RBFs, whose inverse squares add."""
     layers = [np.full((len(terms), columns), -1)]
     for index, term in enumerate(terms):
         for column, slot in term.parameters:
@@ -111,20 +111,16 @@ def lengths(theta: Node, terms: Sequence[Term], columns: int) -> Node:
     if len(layers) == 1:
         return look_up(theta, layers[0], np.inf)
     own = look_up(theta, layers, np.inf)
-    return own.apply(own.shape[1:], _joint, vjp=lambda g: [own.apply(own.shape, _share, to=[g])])
-
-
-def slopes(theta: Node, term: LinearTerm, Z: Node, columns: Sequence[int]) -> Node:
-    """(M, columns): the coefficients of x in the term at each inducing point."""
-    slots = dict(term.parameters)
-    variances = look_up(theta, [slots[column] for column in columns])
-    return Z.take(columns) * (variances * scales(theta, [term.scale]) if term.scale else variances)
+    return own.apply(
+        own.shape[1:], _joint, vjp=lambda g: [own.apply(own.shape, _joint_vjp, to=[g])]
+    )
 
 
 def _joint(lengths: Array) -> Array:
+    """Returns (sum of lengths⁻²)^(-1/2) over the first axis, without overflow."""
     shortest = np.abs(lengths).min(axis=0)
     return np.where(np.isinf(shortest), np.inf, shortest / np.hypot.reduce(shortest / lengths))
 
 
-def _share(lengths: Array, gradient: Array) -> Array:
+def _joint_vjp(lengths: Array, gradient: Array) -> Array:
     return np.where(gradient == 0, 0.0, gradient * (_joint(lengths) / lengths) ** 3)

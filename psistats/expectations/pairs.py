@@ -14,15 +14,7 @@ from psistats.covariances.base import Product, Spec
 from psistats.covariances.kernels import Linear
 from psistats.expectations.graph import N, Node
 from psistats.expectations.harmonics import Column, Series, products
-from psistats.expectations.operands import (
-    PER_ROW,
-    InputNodes,
-    Reduction,
-    lengths,
-    look_up,
-    scales,
-    slopes,
-)
+from psistats.expectations.operands import PER_ROW, InputNodes, Reduction, lengths, look_up, scales
 from psistats.expectations.primitive import Primitive
 from psistats.expectations.terms import (
     Constant,
@@ -35,7 +27,7 @@ from psistats.expectations.terms import (
     columns_of,
     product_of,
 )
-from psistats.expectations.tilt import shares, tilts
+from psistats.expectations.tilt import mixing_weights, tilts
 
 MOST_PAIRS = 5000
 ONE: Sum = (Constant(),)
@@ -76,14 +68,14 @@ class ClosedForm:
         return self.graph.einsum("nq,q->n", mean * mean + self.rows.variances(spec.dims), variances)
 
     def expect(self, left: Sum, right: Sum, Zs: tuple[Node, Node], reduction: Reduction) -> Node:
-        """For two sums of terms, at their points ``Zs``. A square is exactly symmetric."""
+        """Returns E[left(x, Zs[0])ᵀ right(x, Zs[1])]. A square is exactly symmetric."""
         # Counting the pairs takes a small part of the time that building them would.
         if any(itertools.islice(_all_pairs(left, right, Zs), MOST_PAIRS, None)):
             raise ValueError(f"the kernel has over {MOST_PAIRS} pairs of terms, which is the limit")
         return self.sums(left, right, Zs, reduction)
 
     def sums(self, left: Sum, right: Sum, Zs: tuple[Node, Node], reduction: Reduction) -> Node:
-        """`expect`, for sums whose pairs have been counted."""
+        """Does the work of `expect`, without counting the pairs again."""
         pairs, is_square = _pairs_of_sides(left, right, Zs)
         if not is_square:
             return self.total(self.pair(*each, reduction) for each in pairs)
@@ -112,6 +104,13 @@ class ClosedForm:
         right_sum = primitive.rbf_sum(self.theta, right.term.terms, right.Z)
         return primitive.expect(left_sum, right_sum, reduction)
 
+    def coefficients(self, side: Side, columns: list[int]) -> Node:
+        """Returns the (M, columns) coefficients of x in a linear term, at each inducing point."""
+        term, slots = side.term, dict(side.term.parameters)
+        variances = look_up(self.theta, [slots[column] for column in columns])
+        scaled = variances * scales(self.theta, [term.scale]) if term.scale else variances
+        return side.Z.take(columns) * scaled
+
     def scaled(self, value: Node, constant: Term) -> Node:
         return value * scales(self.theta, [constant.scale]) if constant.scale else value
 
@@ -130,7 +129,7 @@ def _sides(terms: Sum, Z: Node) -> list[Side]:
 def _pairs_of_sides(
     left: Sum, right: Sum, Zs: tuple[Node, Node]
 ) -> tuple[Iterator[tuple[Side, Side]], bool]:
-    """With whether the two sums make a square, whose pairs come in one order only."""
+    """Returns the pairs, and whether both sums are equal. If so, each pair comes only once."""
     lefts, rights = _sides(left, Zs[0]), _sides(right, Zs[1])
     if lefts == rights:
         return itertools.combinations_with_replacement(lefts, 2), True
@@ -167,29 +166,23 @@ def _constant_rbfs(form: ClosedForm, left: Side, right: Side, reduction: Reducti
 
 def _constant_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
     columns = sorted(right.term.columns)
-    matrix = slopes(form.theta, right.term, right.Z, columns)
+    matrix = form.coefficients(right, columns)
     value = reduction.contract("jq,nq->j", matrix, form.rows.means(columns))
     return form.scaled(value.reshape(value.shape[0], 1, value.shape[1]), left.term)
 
 
 def _linear_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
-    """Only the inputs' first two moments matter."""
+    """Two linear terms need only E[x xᵀ] = mean meanᵀ + covariance."""
     rows, down, across = form.rows, sorted(left.term.columns), sorted(right.term.columns)
-
-    def matrices(*columns: list[int]) -> list[Node]:
-        return [
-            slopes(form.theta, *each, used)
-            for each, used in zip((left, right), columns, strict=True)
-        ]
-
-    means = rows.means(down), rows.means(across)
-    value = reduction.contract("iq,jr,nq,nr->ij", *matrices(down, across), *means)
+    matrices = form.coefficients(left, down), form.coefficients(right, across)
+    value = reduction.contract("iq,jr,nq,nr->ij", *matrices, rows.means(down), rows.means(across))
     if rows.are_correlated:
-        spread = rows.covariances(down, across)
-        return value + reduction.contract("iq,jr,nqr->ij", *matrices(down, across), spread)
+        return value + reduction.contract(
+            "iq,jr,nqr->ij", *matrices, rows.covariances(down, across)
+        )
     if shared := sorted({*down} & {*across}):
-        spread = rows.variances(shared)
-        return value + reduction.contract("iq,jq,nq->ij", *matrices(shared, shared), spread)
+        matrices = form.coefficients(left, shared), form.coefficients(right, shared)
+        return value + reduction.contract("iq,jq,nq->ij", *matrices, rows.variances(shared))
     return value
 
 
@@ -198,23 +191,20 @@ def _rbfs_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction
     for term in left.term.terms:
         rbf, length = Side(Rbfs(terms=(term,)), left.Z), lengths(form.theta, [term], size)
         seen, read = sorted(term.columns), sorted(right.term.columns)
-        for columns, rows, coefficients, basis in tilts(
-            form.rows, read, seen, length.reshape(size), left.Z
-        ):
+        for tilt in tilts(form.rows, read, seen, length.reshape(size), left.Z):
             if reduction.per_row:
-                psi1 = form.rbfs(None, rbf, reduction, rows).T
-                moments = psi1 * einsum("nqc,iqc->niq", coefficients, basis)
+                psi1 = form.rbfs(None, rbf, reduction, tilt.rows).T
+                moments = psi1 * einsum("nqc,iqc->niq", tilt.coefficients, tilt.basis)
             else:
-                features = coefficients.reshape(N, len(columns) * basis.shape[2])
+                features = tilt.coefficients.reshape(N, len(tilt.columns) * tilt.basis.shape[2])
                 sums = reduction.weights.shape[1] if reduction.weights else 1
                 if reduction.weights:
                     features = einsum("nk,nf->nkf", reduction.weights, features)
                 weights = features.reshape(N, sums * features.shape[-1])
-                psi1 = form.rbfs(None, rbf, Reduction(weights, per_row=False), rows)
-                moments = einsum(
-                    "kqci,iqc->kiq", psi1.reshape(sums, *basis.shape[1:], points), basis
-                )
-            values.append(einsum("kiq,jq->kij", moments, slopes(form.theta, *right, columns)))
+                psi1 = form.rbfs(None, rbf, Reduction(weights, per_row=False), tilt.rows)
+                psi1 = psi1.reshape(sums, *tilt.basis.shape[1:], points)
+                moments = einsum("kqci,iqc->kiq", psi1, tilt.basis)
+            values.append(einsum("kiq,jq->kij", moments, form.coefficients(right, tilt.columns)))
     return form.total(values)
 
 
@@ -239,28 +229,20 @@ def _paired_factors(left: Any, right: Any) -> Iterator[list[tuple[Sum, Sum]]]:
             yield pairs + [(ONE, piece) for piece, own in pieces if own.isdisjoint(read)]
 
 
-def _in_one_column(rule: Callable[..., Node]) -> Callable[..., Node]:
-    """Gives a periodic term's rule its series, and its column of the inputs."""
-
-    def whole(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
-        x = Column.of(form.rows, min(left.term.columns), left.Z)
-        return rule(form, Series(form.theta, left.term, x, left.Z), x, left, right, reduction)
-
-    return whole
+def _series_of(form: ClosedForm, side: Side) -> tuple[Series, Column]:
+    """Returns a periodic term's Fourier series, and the column of the inputs that it reads."""
+    x = Column.of(form.rows, min(side.term.columns), side.Z)
+    return Series(form.theta, side.term, x, side.Z), x
 
 
-@_in_one_column
-def _periodic_constant(
-    form: ClosedForm, series: Series, x: Column, left: Side, right: Side, reduction: Reduction
-) -> Node:
+def _periodic_constant(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+    series, x = _series_of(form, left)
     value = reduction.contract("if,nf->i", series.coefficients, x.average(series.waves))
     return form.scaled(value.reshape(*value.shape, 1), right.term)
 
 
-@_in_one_column
-def _periodic_periodic(
-    form: ClosedForm, series: Series, x: Column, left: Side, right: Side, reduction: Reduction
-) -> Node:
+def _periodic_periodic(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+    series, x = _series_of(form, left)
     other = Series(form.theta, right.term, x, right.Z)
     if replace(left.term, scale=()) == replace(right.term, scale=()):
         values, weights = series.on_circle(x)
@@ -269,33 +251,27 @@ def _periodic_periodic(
     return reduction.contract("if,jg,nfg->ij", series.coefficients, other.coefficients, means)
 
 
-@_in_one_column
-def _periodic_linear(
-    form: ClosedForm, series: Series, x: Column, left: Side, right: Side, reduction: Reduction
-) -> Node:
-    """By Stein's lemma. The spike contributes nothing."""
-    columns, slab = list(left.term.columns), (x.mean, x.variance)
-    means = series.waves.average(*slab) * form.rows.mean.take(columns)
-    means += series.waves.slopes(*slab) * x.variance
-    slope = slopes(form.theta, *right, columns).reshape(right.Z.shape[0])
+def _periodic_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+    """By Stein's lemma, E[x wave] = mean E wave + variance E wave'. The spike contributes 0."""
+    (series, x), columns = _series_of(form, left), list(left.term.columns)
+    means = series.waves.average(x.mean, x.variance) * form.rows.mean.take(columns)
+    means += series.waves.average_derivative(x.mean, x.variance) * x.variance
+    linear = form.coefficients(right, columns).reshape(right.Z.shape[0])
     weighted = means * x.probability if x.probability else means
-    return reduction.contract("if,j,nf->ij", series.coefficients, slope, weighted)
+    return reduction.contract("if,j,nf->ij", series.coefficients, linear, weighted)
 
 
-@_in_one_column
-def _periodic_rbfs(
-    form: ClosedForm, series: Series, x: Column, left: Side, right: Side, reduction: Reduction
-) -> Node:
+def _periodic_rbfs(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
     """An RBF tilts the slab into another Gaussian, over which the waves are averaged."""
+    series, x = _series_of(form, left)
     (column,), (points, size), values = left.term.columns, right.Z.shape, []
     for term in right.term.terms:
         rbf, slab = Side(Rbfs(terms=(term,)), right.Z), form.rows._replace(probability=None)
         psi1 = form.rbfs(None, rbf, PER_ROW, slab).T
-        sharpness, blur = shares(
-            x.variance, lengths(form.theta, [term], size).reshape(size).take([column])
-        )
-        mean = (sharpness * x.mean + blur * x.points(right.Z, column).T).reshape(N, points, 1)
-        means = series.waves.average(mean, (sharpness * x.variance).reshape(N, 1, 1))
+        length = lengths(form.theta, [term], size).reshape(size).take([column])
+        of_mean, of_z = mixing_weights(x.variance, length)
+        mean = (of_mean * x.mean + of_z * x.points(right.Z, column).T).reshape(N, points, 1)
+        means = series.waves.average(mean, (of_mean * x.variance).reshape(N, 1, 1))
         if x.probability:
             psi1 *= x.probability.reshape(N, 1, 1)
             of_spike = form.rbfs(None, rbf, PER_ROW).T + psi1 * -1.0

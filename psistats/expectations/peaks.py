@@ -8,16 +8,15 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.covariances.base import Kernel
 from psistats.covariances.kernels import RBF
-from psistats.rows import Rows
+from psistats.rows import Rows, diagonal
 
 _STEPS = 2.0 ** np.arange(-200, 0.25, 0.5)  # in units of the widest input's deviation
 _WIDE = 1e300  # a lengthscale in a column where no peak is
 
 
 def peaks(kernel: Kernel, Z: Array, rows: Rows) -> list[RBF]:
-    """One for each leaf that is narrower than some input."""
-    variance = rows.variance if rows.variance.ndim == 2 else np.einsum("nqq->nq", rows.variance)
-    deviation, columns, found = np.sqrt(np.abs(variance).max(axis=0)), Z.shape[1], []
+    """Returns an RBF of the same height and width for each leaf that is narrower than an input."""
+    deviation, columns, found = np.sqrt(np.abs(diagonal(rows.variance)).max(axis=0)), Z.shape[1], []
     for leaf, factor in kernel.sensitivities(Z[:1]):
         height, lengths = leaf.covariance(Z[:1], Z[:1]).item(), np.full(columns, _WIDE)
         for column in leaf.columns_of(columns):

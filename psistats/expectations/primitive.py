@@ -14,7 +14,7 @@ from psistats.rows import Rows
 
 
 class Primitive(Joint):
-    """Its inputs are the `Dispatch`, and then the arrays of its batch."""
+    """The node's inputs are the `Dispatch`, and then the arrays that its batch refers to."""
 
     on_host = False
 
@@ -24,15 +24,15 @@ class Primitive(Joint):
         self._expectations: list[Expectation] = []
 
     def rbf_sum(self, theta: Node, terms: Sequence[Term], Z: Node) -> RbfSum:
-        """A side for `expect`."""
+        """Adds a sum of RBFs to the batch, to be one side of an expectation."""
         plain = lengths(theta, terms, Z.shape[1])
         by_logarithm = plain.with_vjp([plain], lambda g: [g / plain])  # as backends give it
         nodes = scales(theta, [term.scale for term in terms]), by_logarithm, Z
         return RbfSum._make(map(self._position, nodes))
 
     def expect(self, left: RbfSum | None, right: RbfSum, reduction: Reduction) -> Node:
-        """(K or N, I, M). A ``left`` of None is the constant 1."""
-        weights, per_row = reduction
+        """Returns E[left right], (K or N, I, M). A ``left`` of None is the constant 1."""
+        weights, per_row = reduction.weights, reduction.per_row
         expectation = Expectation(left, right, self._position(weights), per_row)
         if expectation not in self._expectations:
             self._expectations.append(expectation)
@@ -43,14 +43,10 @@ class Primitive(Joint):
     def outline(self, rows: Rows, known: Mapping[Node, Array]) -> tuple[Batch, list[Any]]:
         """The whole batch on these rows, for a plan. The weights have only their shapes."""
         given: dict[Any, Any] = dict(zip(self._rows, rows, strict=True))
-        arrays = [
-            given[at]
-            if at in given
-            else known[node]
-            if node in known
-            else np.broadcast_to(1.0, with_rows(node.shape, len(rows.mean)))
-            for at, node in enumerate(self.inputs[1:])
-        ]
+        arrays = []
+        for at, node in enumerate(self.inputs[1:]):
+            ones = np.broadcast_to(1.0, with_rows(node.shape, len(rows.mean)))
+            arrays.append(given.get(at, known.get(node, ones)))
         return Batch(self._rows, self._expectations), arrays
 
     def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
@@ -62,10 +58,10 @@ class Primitive(Joint):
     def backward(self, given: list[int], wanted: list[int], functions: Any) -> Callable[..., Any]:
         batch = Batch(self._rows, [self._expectations[index] for index in given])
         count = len(self.inputs) - 1
-        values = [at - 1 - count for at in wanted if at > count]  # once fused
+        values = [at - 1 - count for at in wanted if at > count]  # see `Joint.fuse`
         wanted = wanted[: len(wanted) - len(values)]
         # Only the kernel's parameters are never on a device.
-        sides = (side for each in self._expectations for side in each[:2] if side)
+        sides = (side for each in self._expectations for side in (each.left, each.right) if side)
         parameters = {position for side in sides for position in (side.scales, side.lengths)}
         makers = [(at - 1, np.zeros if at - 1 in parameters else functions.zeros) for at in wanted]
 
@@ -73,7 +69,7 @@ class Primitive(Joint):
             into: list[Any] = [None] * count
             for position, zeros in makers:
                 into[position] = zeros(arrays[position].shape)
-            backend, settings, _ = dispatch
+            backend, settings = dispatch.backend, dispatch.settings
             if values:
                 found = backend.single_pass_many(
                     batch, arrays[:count], arrays[count:], into, settings

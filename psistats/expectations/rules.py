@@ -28,8 +28,8 @@ class RuleSize(NamedTuple):
     nodes: int | None = None
     degree: int | None = None  # nodes in each dimension of a grid, where a grid is affordable
     seed: int = 0
-    is_forced: bool = False  # on closed forms too, which shows the rule's error
-    tolerance: float = DEFAULT_TOLERANCE  # of mixtures, which stand in unless a size is named
+    is_forced: bool = False  # use quadrature on closed forms too, which shows its error
+    tolerance: float = DEFAULT_TOLERANCE  # of mixtures, which serve unless nodes or degree is set
     tightening: int = 0  # the Matérn kernels' tolerance is divided by 3 that many times
     is_scattered: bool = False  # Sobol points, even where a grid is usual
 
@@ -42,7 +42,7 @@ def read_tolerance(value: Any) -> float:
 
 
 def default_nodes(dims: int, copies: int) -> int:
-    """It is lower if each node will be used in several ``copies``."""
+    """The default is lower if each node will be used in several ``copies``."""
     return (1024 if dims <= _MOST_GRID_DIMS else min(1024 * dims, 16384)) // min(copies, 8)
 
 
@@ -69,7 +69,7 @@ def normal_rule(dims: int, size: RuleSize | None, copies: int) -> Rule:
 
 
 def sobol_points(dims: int, count: int, seed: int) -> Array:
-    """(count, dims), uniform in the open unit cube."""
+    """Returns (count, dims) points that are uniform in the open unit cube."""
     from scipy.stats import qmc
 
     points = qmc.Sobol(dims, seed=seed, bits=30).random_base2((count - 1).bit_length())
@@ -83,9 +83,9 @@ def _grid(dims: int, degree: int) -> Rule:
     line, line_weights = roots_hermitenorm(degree)
     index = np.indices((degree,) * dims).reshape(dims, -1).T
     weights = np.prod(line_weights[index] / line_weights.sum(), axis=1)
-    felt = weights > 1e-30  # the far corners cannot move a sum
+    matters = weights > 1e-30  # the far corners cannot move a sum
     name = f"a Gauss-Hermite grid of {degree} nodes in each of {dims} dimensions"
-    return Rule(name, degree**dims, line[index][felt], weights[felt], degree)
+    return Rule(name, degree**dims, line[index][matters], weights[matters], degree)
 
 
 @functools.lru_cache(maxsize=16)

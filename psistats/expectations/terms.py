@@ -20,7 +20,7 @@ Columns = frozenset[int]
 
 
 class NoClosedFormError(Exception):
-    """Its message names the term that has none."""
+    """The message names the term that has no closed form."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ Sum = tuple[Term, ...]
 
 
 class Constant(Term):
-    """It has only a scale."""
+    """The term of a `Bias`, which has only a scale."""
 
 
 class RbfProduct(Term):
@@ -104,6 +104,7 @@ def _periodic_terms(spec: Spec) -> Sum:
     return product_of([(each,) for each in (replace(first, scale=tuple(spec.slots[0])), *others)])
 
 
+# The keys are exact families: a subclass that changes the formula must not get a closed form.
 # White noise is 0 away from the diagonal, and psi0 is found from the kernel itself.
 LEAF_TERMS: dict[type, Callable[[Spec], Sum]] = {
     RBF: lambda spec: (RbfProduct(tuple(spec.slots[0]), _by_column(spec, spec.slots[1])),),
@@ -145,7 +146,7 @@ def split(terms: Sum, cells: Sequence[Columns]) -> list[list[Sum]]:
 
 
 def product_of(factors: Sequence[Sum]) -> Sum:
-    """Of sums on disjoint columns."""
+    """Multiplies sums that read disjoint columns."""
     if len(factors) > 1:
         return (Disjoint(factors=tuple(factors)),) if all(factors) else ()
     return factors[0] if factors else (Constant(),)
@@ -192,7 +193,7 @@ def _leaf_terms(leaf: Spec) -> Sum:
 
 
 def _factors(term: Term) -> Sum:
-    """Of a leaf's term, each of whose factors is one term."""
+    """Returns the factors of a leaf's term, each of which is a single term."""
     return tuple(itertools.chain(*term.factors)) if isinstance(term, Disjoint) else (term,)
 
 
@@ -201,7 +202,7 @@ def _leaves(spec: Spec) -> list[Spec]:
 
 
 def _count(spec: Spec) -> int:
-    """Of the terms that `_multiply_out` would give."""
+    """Counts the terms that `_multiply_out` would give."""
     return (math.prod if spec.family is Product else sum)(map(_count, spec.parts)) or 1
 
 

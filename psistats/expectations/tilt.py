@@ -26,10 +26,10 @@ class Tilt(NamedTuple):
 def tilts(
     rows: InputNodes, columns: list[int], seen: list[int], lengths: Node, Z: Node
 ) -> Iterator[Tilt]:
-    """Of ``columns``, by an RBF that reads those ``seen`` and has these ``lengths`` (Q,)."""
+    """Yields the tilts of ``columns`` by an RBF that reads ``seen`` and has ``lengths`` (Q,)."""
     graph, points = Z.graph, Z.shape[0]
     one = graph.constant([1.0])
-    if rows.are_correlated:  # mean + gain (z - mean)
+    if rows.are_correlated:  # The tilted mean is mean + gain (z - mean), as in a Kalman filter.
         gain = _gain(rows.variance, lengths, columns, seen)
         moved = graph.einsum("nqr,nr->nq", gain, rows.mean.take(seen))
         offset = (rows.mean.take(columns) + moved * -1.0).reshape(N, len(columns), 1)
@@ -39,8 +39,8 @@ def tilts(
         return
     # Of a spike-and-slab column only the slab counts: its probability times psi1 given the slab.
     for group in ([column] for column in columns) if rows.probability else [columns]:
-        sharpness, blur = shares(rows.variance.take(group), lengths.take(group))
-        parts = [sharpness * rows.mean.take(group), blur]  # mean + blur (z - mean)
+        of_mean, of_z = mixing_weights(rows.variance.take(group), lengths.take(group))
+        parts = [of_mean * rows.mean.take(group), of_z]
         tilted = rows
         if rows.probability:
             parts = [part * rows.probability.take(group) for part in parts]
@@ -52,18 +52,18 @@ def tilts(
         yield Tilt(group, tilted, offset.append(gain), basis)
 
 
-def shares(variance: Node, length: Node) -> tuple[Node, Node]:
-    """length² and the variance, as fractions of their sum."""
+def mixing_weights(variance: Node, length: Node) -> tuple[Node, Node]:
+    """The tilted mean is (length² mean + variance z) / (length² + variance). Gives both weights."""
     finite = length.apply(length.shape, _finite)
-    width = variance.with_each("width", finite)
-    sharpness, blur = (finite / width) * (finite / width), variance / width / width
+    width = variance.elementwise("width", finite)
+    of_mean, of_z = (finite / width) * (finite / width), variance / width / width
 
-    def vjp(dblur: Node) -> tuple[Node, Node]:
-        slope = dblur * sharpness
-        return slope / width / width, (slope * blur).sum_to(length) * -2.0 / finite
+    def vjp(dweight: Node) -> tuple[Node, Node]:
+        scaled = dweight * of_mean
+        return scaled / width / width, (scaled * of_z).sum_to(length) * -2.0 / finite
 
-    blur_with_vjp = blur.with_vjp([variance, length], vjp)
-    return sharpness.with_vjp([blur_with_vjp], lambda g: [g * -1.0]), blur_with_vjp
+    of_z_with_vjp = of_z.with_vjp([variance, length], vjp)
+    return of_mean.with_vjp([of_z_with_vjp], lambda g: [g * -1.0]), of_z_with_vjp
 
 
 def _finite(lengths: Array) -> Array:
@@ -71,7 +71,7 @@ def _finite(lengths: Array) -> Array:
 
 
 def _gain(covariance: Node, lengths: Node, columns: list[int], seen: list[int]) -> Node:
-    """covariance (covariance + length²)⁻¹, from the columns that the RBF has ``seen`` to others."""
+    """Returns the (``columns``, ``seen``) block of covariance (covariance + length²)⁻¹."""
     both, size = sorted({*seen, *columns}), lengths.shape[0]
     down, across = ([both.index(column) for column in each] for each in (columns, seen))
     white = _Whitening(_block(covariance, both, both), lengths.take(both))
@@ -98,7 +98,7 @@ def _block(matrices: Node, down: list[int], across: list[int]) -> Node:
 
 
 class _Whitening(Joint):
-    """The four results of the array function ``whiten``."""
+    """Its items are the gain, precision, width and height from the array function ``whiten``."""
 
     on_host = False
 

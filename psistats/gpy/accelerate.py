@@ -3,15 +3,18 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from psistats import backends
 from psistats.errors import type_name
 from psistats.gpy.inputs import is_distribution
-from psistats.gpy.kernels import gpy_kernels
+from psistats.gpy.unknown_kernel import gpy_kernels
 from psistats.program.arguments import ROW_GRADIENTS, USUAL_GRADIENTS
 from psistats.psicomp import PSICOMP, usual_gradients
 from psistats.system.machine import one_blas_thread, one_openmp_thread
+
+if TYPE_CHECKING:
+    from GPy.core import Model
 
 _Target = TypeVar("_Target")
 
@@ -23,7 +26,7 @@ class FitMethod:
     which name this class and its attributes.
     """
 
-    def __init__(self, model: Any, name: str) -> None:
+    def __init__(self, model: "Model", name: str) -> None:
         self.model, self.name = model, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -102,12 +105,12 @@ def install(kernel: Any, psicomp: Any) -> None:
     kernel.cache.reset()
 
 
-def _has_uncertain_inputs(model: Any) -> bool:
-    """Without them BLAS does all the work of a fit, and should keep its threads."""
+def _has_uncertain_inputs(model: "Model") -> bool:
+    """At certain inputs BLAS does all the work of a fit, and should keep its threads."""
     return any(map(is_distribution, vars(model).values()))
 
 
-def _never_moves_inputs(model: Any) -> bool:
+def _never_moves_inputs(model: "Model") -> bool:
     """Whether it is GPy's sparse GP with uncertain inputs that are data, and not parameters."""
     usual = sys.modules["GPy.core"].SparseGP._update_gradients
     is_usual = getattr(type(model), "_update_gradients", None) is usual

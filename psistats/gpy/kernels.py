@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from psistats.arrays import Array
 from psistats.backends.array_functions import scatter
-from psistats.covariances.base import MOST_DEPTH, Kernel, Product, Sum, refuse_depth
+from psistats.covariances.base import MOST_DEPTH, Kernel, Product, Sum, refuse_depth, unchecked_leaf
 from psistats.covariances.kernels import (
     RBF,
     Bias,
@@ -23,10 +22,10 @@ from psistats.covariances.kernels import (
     White,
 )
 from psistats.errors import type_name
-from psistats.gpy.unknown_kernel import GpyKernel
+from psistats.gpy.unknown_kernel import GpyKernel, gpy_kernels
 from psistats.results import Layout
 
-# By the name of GPy's class.
+# A twin is our class with the same formula as the GPy class of this name.
 TWINS: dict[str, Any] = {
     "Add": Sum,
     "Prod": Product,
@@ -43,19 +42,15 @@ TWINS: dict[str, Any] = {
     "White": White,
     "WhiteHeteroscedastic": White,
 }
+_RENAMED = {"inv_lengthscale": "lengthscale"}
 # A subclass or an object that defines any of these may be another function of its inputs.
 _COVARIANCE_METHODS = frozenset(
     {"K", "Kdiag", "K_of_r", "_scaled_dist", "_unscaled_dist", "_dot_product", "_slice_X"}
 )
 
 
-def gpy_kernels() -> Any:
-    """The module ``GPy.kern``, or None if GPy is not in use."""
-    return sys.modules.get("GPy.kern")
-
-
 def read_kernel(kern: Any, columns: int, are_cut: bool) -> tuple[Kernel, Layout] | None:
-    """GPy passes a psicomp columns that are cut to the kernel's active dimensions."""
+    """``are_cut`` says that the inputs hold only the active columns, as GPy passes them."""
     gpy = gpy_kernels()
     if not gpy or not isinstance(kern, gpy.Kern):
         return None
@@ -78,10 +73,8 @@ class GpyLayout(Layout):
 
     def __init__(self, kern: Any) -> None:
         gpy = gpy_kernels()
-        family = (
-            RBF if isinstance(kern, gpy.RBF) else Linear if isinstance(kern, gpy.Linear) else Sum
-        )
-        super().__init__(family)
+        family = Linear if isinstance(kern, gpy.Linear) else Sum
+        super().__init__(RBF if isinstance(kern, gpy.RBF) else family)
         # For each leaf: its number of our parameters, and what turns their gradient into GPy's.
         self._leaves: list[tuple[int, Callable[[Array, Any], Array] | None]] = []
         self._row_noises: list[tuple[Array, bool]] = []  # and whether it is inside a product
@@ -97,48 +90,37 @@ class GpyLayout(Layout):
                 own = [dims[dim] for dim in part._all_dims_active.tolist()]
                 combination.parts.append(self.convert(part, own, depth + 1, in_product))
             return combination
-        twin = TWINS.get(name)
+        twin: Any = TWINS.get(name)
         values = {each.name: np.asarray(each).tolist() for each in kern.parameters} if twin else {}
-        is_inverse, fix = getattr(kern, "use_invLengthscale", False), None
+        is_inverse, size, fix = getattr(kern, "use_invLengthscale", False), kern.size, None
         if is_inverse:
-            values = {
-                "lengthscale" if key == "inv_lengthscale" else key: each
-                for key, each in values.items()
-            }
+            values = {_RENAMED.get(key, key): each for key, each in values.items()}
             values["lengthscale"] = np.asarray(kern.lengthscale).tolist()
-        is_twin = (
-            twin and list(values) == list(twin.parameter_table) and len(set(dims)) == len(dims)
-        )
+        has_distinct_dims = len(set(dims)) == len(dims)
+        is_twin = bool(twin) and list(values) == list(twin.parameter_table) and has_distinct_dims
         # A lone RBF turns a gradient for the lengthscale into one for `inv_l` itself.
-        if is_inverse and bool(is_twin) != (depth == 0 and self.family is RBF):
-            fix = _scale_lengths(
-                (-np.power(values["lengthscale"], 3) / 2) ** (1 if is_twin else -1)
-            )
-        if name == "WhiteHeteroscedastic":
+        if is_inverse and is_twin != (depth == 0 and self.family is RBF):
+            dlength_dinverse = -np.power(values["lengthscale"], 3) / 2
+            fix = functools.partial(_scale_lengths, dlength_dinverse ** (1 if is_twin else -1))
+        if name == "WhiteHeteroscedastic":  # Its twin is 0, and `psi0` adds the noise.
             noise, values = np.array(values["variance"]), {"variance": [0.0]}
             self._row_noises.append((noise, in_product))
-            self._leaves.append(
-                (1, lambda _, dpsi0: dpsi0 if len(dpsi0) == len(noise) else 0 * noise)
-            )
-        else:
-            self._leaves.append((kern.size, fix))
+            size, fix = 1, functools.partial(_row_noise_gradient, noise)
+        self._leaves.append((size, fix))
         if not is_twin or name == "WhiteHeteroscedastic":
             self._without_twin.append(type(kern).__name__)
-        if not twin or not is_twin:
+        if not is_twin:
             return GpyKernel(kern, dims)
         if 0 in values.get("lengthscale", ()):  # gradients are divided by it
             values["lengthscale"] = [length or 5e-324 for length in values["lengthscale"]]
-        leaf = object.__new__(twin)
-        leaf.active_dims, leaf._foreign_name = dims, type(kern).__name__
-        for key, entries in values.items():
-            setattr(leaf, key, entries[0] if len(entries) == 1 else entries)
-        return leaf
+        values = {key: each[0] if len(each) == 1 else each for key, each in values.items()}
+        return unchecked_leaf(twin, type(kern).__name__, dims, values)
 
     def without_twin(self) -> list[str]:
         return self._without_twin
 
     def psi0(self, psi0: Array) -> Array:
-        """As in GPy, noise for each row counts where the inputs have just that many rows."""
+        """Adds heteroscedastic noise if, as GPy requires, it has one value for each row."""
         for noise, in_product in self._row_noises:
             if len(noise) == len(psi0):
                 if in_product or not isinstance(psi0, np.ndarray):
@@ -149,7 +131,7 @@ class GpyLayout(Layout):
     def gradients(self, found: Any, kern: Any, q: Any, dpsi0: Array, is_slab: bool) -> Any:
         theta, dgamma = found.theta, found.probability
         if self._row_noises:
-            self.psi0(dpsi0)
+            self.psi0(dpsi0)  # for its error
         if self.family is not Sum and len(kern.parameters) != len(self.family.parameter_table):  # type: ignore[attr-defined]
             raise TypeError(
                 f"{type_name(kern)} has more parameters than the GPy class that it extends, "
@@ -158,11 +140,8 @@ class GpyLayout(Layout):
         if theta is not None and any(fix for _, fix in self._leaves):
             parts = np.split(theta, list(itertools.accumulate(size for size, _ in self._leaves)))
             pairs = zip(self._leaves, parts, strict=False)
-            found = found._replace(
-                theta=np.concatenate(
-                    [fix(part, dpsi0) if fix else part for (_, fix), part in pairs]
-                )
-            )
+            fixed = [fix(part, dpsi0) if fix else part for (_, fix), part in pairs]
+            found = found._replace(theta=np.concatenate(fixed))
         # GPy cuts `binary_prob` to the active columns, and forgets to undo it for the gradient.
         if dgamma is not None and kern._sliced_X and hasattr(q, "gamma"):
             columns, width = kern._all_dims_active.tolist(), q.gamma.shape[1]
@@ -174,8 +153,12 @@ class GpyLayout(Layout):
         return [theta[:1], theta[1:]] if self.family is RBF else [theta]
 
 
-def _scale_lengths(factors: Any) -> Callable[[Array, Any], Array]:
-    return lambda dtheta, _: np.append(dtheta[0], dtheta[1:] * factors)
+def _scale_lengths(factors: Array, dtheta: Array, dpsi0: Array) -> Array:
+    return np.append(dtheta[0], dtheta[1:] * factors)
+
+
+def _row_noise_gradient(noise: Array, dtheta: Array, dpsi0: Array) -> Array:
+    return dpsi0 if len(dpsi0) == len(noise) else 0 * noise
 
 
 def _twin_name(kern: Any) -> str:

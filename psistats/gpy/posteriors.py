@@ -1,6 +1,8 @@
 """Reads the posterior of a fitted GPy model, or says why that model has none to read."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -8,9 +10,12 @@ from psistats.arrays import Array, as_array, require
 from psistats.cache import make_key
 from psistats.covariances.base import Kernel
 from psistats.errors import type_name
-from psistats.gpy.kernels import gpy_kernels
+from psistats.gpy.unknown_kernel import gpy_kernels
 from psistats.prediction.process import Process, is_stale, prepare, solve, stacked, symmetric
 from psistats.rows import blocks
+
+if TYPE_CHECKING:
+    from GPy.reduction import GP
 
 _ONE_BY_ONE = "it holds one GP for each {}; pass one of model.{}"
 _AS_EXACT = "pass a GPRegression on the same data and kernel"
@@ -35,8 +40,8 @@ _REFUSALS = {
 }
 
 
-def read_model(model: Any, include_noise: bool) -> Process | None:
-    """The posterior that ``model.predict`` uses."""
+def read_model(model: GP, include_noise: bool) -> Process | None:
+    """Returns the posterior that ``model.predict`` uses, or None if this is no GP of GPy's."""
     name = type(model).__name__
     for kind in type(model).__mro__:
         if kind.__module__.startswith("GPy.") and kind.__name__ in _REFUSALS:
@@ -51,13 +56,13 @@ def read_model(model: Any, include_noise: bool) -> Process | None:
     noise = _noise_variance(model) if include_noise else 0.0
 
     def build(kernel: Kernel) -> Process:
-        factor, cores = _factors(model, kernel, Z)
-        for label, array in ("Z", Z), ("woodbury_vector", weights), ("woodbury_inv", cores):
+        L, reductions = _factors(model, kernel, Z)
+        for label, array in ("Z", Z), ("woodbury_vector", weights), ("woodbury_inv", reductions):
             if array is not None:
                 require(label, array, "finite")
-        given = kernel, Z.copy(), weights.copy(), factor, cores, np.array(noise)
-        indices = _index_columns(model.kern, np.arange(Z.shape[1]))
-        return Process(*given, trend=trend, scale=scale, index_columns=tuple(indices), title=name)
+        indices = tuple(_index_columns(model.kern, np.arange(Z.shape[1])))
+        extras = {"trend": trend, "scale": scale, "index_columns": indices, "title": name}
+        return Process(kernel, Z.copy(), weights.copy(), L, reductions, np.array(noise), **extras)
 
     # GPy makes a new posterior at each change of the parameters.
     state = make_key([Z, weights, trend, scale, noise])
@@ -66,8 +71,8 @@ def read_model(model: Any, include_noise: bool) -> Process | None:
     return process
 
 
-def _factors(model: Any, kernel: Kernel, Z: Array) -> tuple[Array | None, Array | None]:
-    """The factor and the cores of a `Process`."""
+def _factors(model: GP, kernel: Kernel, Z: Array) -> tuple[Array | None, Array | None]:
+    """Returns the factor and the reductions of a `Process`. GPy's inverse is the last resort."""
     posterior = model.posterior
     if type(posterior).__name__ == "PosteriorExact" and posterior.woodbury_chol.ndim == 2:
         factor = np.array(posterior.woodbury_chol, order="C")
@@ -75,15 +80,15 @@ def _factors(model: Any, kernel: Kernel, Z: Array) -> tuple[Array | None, Array 
             return factor, None
     inverses = stacked(np.asarray(posterior.woodbury_inv))
     if len(inverses) == 1 and (found := _sparse_factors(model, kernel, Z)):
-        factor, core = found
+        factor, reduction = found
         rounding = 1e-14 * len(Z) * np.abs(inverses).max() * np.abs(factor).max() ** 2
-        if np.abs(factor.T @ inverses[0] @ factor - core).max() <= 1e-9 + rounding:
-            return factor, core[None]
+        if np.abs(factor.T @ inverses[0] @ factor - reduction).max() <= 1e-9 + rounding:
+            return factor, reduction[None]
     return None, inverses
 
 
-def _sparse_factors(model: Any, kernel: Kernel, Z: Array) -> tuple[Array, Array] | None:
-    """GPy's sparse regression drops the whitened form of its posterior, so it is found again."""
+def _sparse_factors(model: GP, kernel: Kernel, Z: Array) -> tuple[Array, Array] | None:
+    """Returns L and I - S = A (I + A)⁻¹, with A = L⁻¹ psi2 L⁻ᵀ / noise, which GPy does not keep."""
     method, factor = model.inference_method, model.posterior._K_chol
     is_plain = type(model.likelihood).__name__ == "Gaussian" and model.likelihood.variance.size == 1
     if type(method).__name__ != "VarDTC" or factor is None or not is_plain:
@@ -101,8 +106,8 @@ def _sparse_factors(model: Any, kernel: Kernel, Z: Array) -> tuple[Array, Array]
     return factor, symmetric(vectors * (values / (1 + values)) @ vectors.T)
 
 
-def _trend_and_scale(model: Any, columns: int, outputs: int) -> tuple[Any, Any]:
-    """Its mean function, and what undoes its normalizer."""
+def _trend_and_scale(model: GP, columns: int, outputs: int) -> tuple[Any, Any]:
+    """Returns the trend and the scale of a `Process`, from the mean function and the normalizer."""
     if model.mean_function is None and not model.normalizer:
         return None, None
     trend, scale, zeros = np.zeros((columns + 1, outputs)), None, np.zeros((1, outputs))
@@ -116,8 +121,9 @@ def _trend_and_scale(model: Any, columns: int, outputs: int) -> tuple[Any, Any]:
 
 
 def _affine(mapping: Any, model_name: str, columns: int) -> Array:
-    """(Q + 1, outputs): the slopes of a mean function, and then its constant."""
+    """Returns the mean function x @ A + b as (Q + 1, outputs), with b in the last row."""
     name = type(mapping).__name__
+    # The class must be GPy's own, because a subclass may be any function.
     kind = name if type(mapping).__module__.startswith("GPy.") and "f" not in vars(mapping) else ""
     if kind == "Constant":
         return np.vstack([np.zeros((columns, mapping.C.size)), mapping.C.values])
@@ -138,7 +144,7 @@ def _affine(mapping: Any, model_name: str, columns: int) -> Array:
     )
 
 
-def _noise_variance(model: Any) -> float:
+def _noise_variance(model: GP) -> float:
     likelihood = model.likelihood
     if type(likelihood).__name__ != "Gaussian" or np.size(likelihood.variance) != 1:
         raise ValueError(
@@ -156,15 +162,13 @@ def _index_columns(kern: Any, columns: Any) -> list[int]:
     return [int(columns[-1])] if isinstance(kern, by_output | gpy.EQ_ODE1 | gpy.EQ_ODE2) else []
 
 
-def _require_usual_prediction(model: Any, process: Process) -> None:
+def _require_usual_prediction(model: GP, process: Process) -> None:
     """A user's subclass may predict from more than its posterior, which only a trial can show."""
     methods = model.predict, model._raw_predict
     if all(getattr(method, "__module__", "").startswith("GPy.") for method in methods):
         return
-    Z = process.Z
-    mean = (
-        model.kern.K(Z[:3], Z) @ process.weights * (1 if process.scale is None else process.scale)
-    )
+    Z, scale = process.Z, 1 if process.scale is None else process.scale
+    mean = model.kern.K(Z[:3], Z) @ process.weights * scale
     if process.trend is not None:
         mean = mean + Z[:3] @ process.trend[:-1] + process.trend[-1]
     if not np.allclose(model.predict_noiseless(Z[:3])[0], mean, 1e-6, 1e-6 * np.abs(mean).max()):

@@ -24,8 +24,13 @@ _BOOKKEEPING = re.compile(
 _recent_copies, _MOST_COPIES = threading.local(), 8
 
 
+def gpy_kernels() -> Any:
+    """The module ``GPy.kern``, or None if GPy is not in use."""
+    return sys.modules.get("GPy.kern")
+
+
 class GpyKernel(Leaf):
-    """Only a `refilled` one may be evaluated: GPy's methods keep their state on the kernel."""
+    """Evaluate only a copy from `refilled`, because GPy's methods keep state on the kernel."""
 
     parameter_table: ClassVar = {}
 
@@ -116,7 +121,7 @@ class GpyKernel(Leaf):
 
 
 def _contents(value: Any) -> Iterator[Any]:
-    """All that a kernel holds. A user's code may read anything, so it equals nothing else."""
+    """Yields a kernel's state, for a key. A user's class may read anything, so never matches."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         yield from (value.dtype.str, np.array(value, order="C"))
     elif value is None or isinstance(value, numbers.Number | np.bool_ | str | slice):
@@ -125,12 +130,9 @@ def _contents(value: Any) -> Iterator[Any]:
         yield len(value)
         for item in value.items() if isinstance(value, dict) else value:
             yield from _contents(item)
-    elif isinstance(value, sys.modules["GPy.kern"].Kern) and type(value).__module__.startswith(
-        "GPy."
-    ):
+    elif isinstance(value, gpy_kernels().Kern) and type(value).__module__.startswith("GPy."):
         yield type(value)
-        yield from _contents(
-            [each for each in vars(value).items() if not _BOOKKEEPING.fullmatch(each[0])]
-        )
+        state = [each for each in vars(value).items() if not _BOOKKEEPING.fullmatch(each[0])]
+        yield from _contents(state)
     else:
         yield object()

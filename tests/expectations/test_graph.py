@@ -46,7 +46,7 @@ def test_gradients_match_differences(given, name):
 def test_a_gradient_that_would_be_dropped_raises_unless_it_is_stopped_on_purpose(given):
     matrix, line, _ = given
     upstream = Node(matrix.graph, matrix.shape)
-    for node in matrix.apply(matrix.shape, np.exp), matrix.with_each("width", line):
+    for node in matrix.apply(matrix.shape, np.exp), matrix.elementwise("width", line):
         with pytest.raises(NotImplementedError, match="has no vjp"):
             differentiate({node * line: upstream})
         assert matrix not in differentiate({node.with_vjp([line], lambda g: [None]): upstream})

@@ -290,3 +290,17 @@ def test_narrow_inputs_get_few_nodes_and_lose_nothing(variance, most):
 def test_a_narrow_peak_on_a_floor_keeps_all_the_nodes():
     kern, q = ps.Bias(100.0) + Unmixed(1.0, 0.01) + ps.RBF(1.0, 50.0), ps.Gaussian([[0.0]], 1.0)
     assert "1024 nodes" in ps.PSICOMP().plan(kern, [[0.3]], q).method
+
+
+def test_a_subclass_of_linear_has_a_width_only_if_it_changes_the_formula():
+    class Renamed(ps.Linear):
+        pass
+
+    class Bent(ps.Linear):
+        def covariance(self, X, Z):
+            return np.tanh(super().covariance(X, Z))
+
+    def method(kind):
+        return ps.PSICOMP().plan(Unmixed() + kind(), [[0.5]], ps.Gaussian([[0.0]], 1e-3)).method
+
+    assert method(Renamed) == method(ps.Linear) != method(Bent)

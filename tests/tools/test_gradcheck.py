@@ -47,8 +47,8 @@ def test_one_wrong_entry_in_a_backend_fails(monkeypatch, error):
 
 
 def test_differences_catch_a_fault_that_the_reference_shares(monkeypatch):
-    right = operands._share
-    monkeypatch.setattr(operands, "_share", lambda *arrays: 1.0001 * right(*arrays))
+    right = operands._joint_vjp
+    monkeypatch.setattr(operands, "_joint_vjp", lambda *arrays: 1.0001 * right(*arrays))
     # No other test has this structure, so its program is compiled with the fault in it.
     report = ps.checkgrad(ps.RBF() * ps.RBF(), *random_case(points=11, columns=2)[:2])
     assert failures(report) == ["RBF.lengthscale"] * 2
