@@ -58,7 +58,7 @@ def _by_copies(function: _OnHost, types: list[Any], *trees: Any) -> list[jax.Arr
 
 
 def _on_host(function: _OnHost, shapes: Sequence[Shape], *trees: Any) -> list[jax.Array]:
-    """Calls it with the `Operands` and any further trees, and refuses to be differentiated."""
+    """Calls ``function`` on the host. The first tree is the `Operands`. It has no derivative."""
     types = [jax.ShapeDtypeStruct(shape, trees[0].mean.dtype) for shape in shapes]
     cpu, other = (functools.partial(way, function, types) for way in (_in_buffers, _by_copies))
 
@@ -75,7 +75,7 @@ def _on_host(function: _OnHost, shapes: Sequence[Shape], *trees: Any) -> list[ja
 
 @jax.tree_util.register_static
 class _Names(tuple[str, ...]):
-    """Of the operands that are being differentiated."""
+    """The names of the operands that are being differentiated."""
 
 
 # Otherwise every eager call would compile its callback anew. Few, as each may keep GPs alive.
@@ -101,14 +101,14 @@ def _differentiable(operation: Operation) -> Callable[[Operands], list[jax.Array
         names = _Names(name for name, each in primals._asdict().items() if each and each.perturbed)
         operands = custom_vjp_primal_tree_values(primals)
         results = values(operands)
-        return results, (names, operands, results[-1:] if operation.keeps else [])
+        return results, (names, operands, results[-1:] if operation.has_residual else [])
 
     def backward(saved: Any, upstream: list[Any]) -> tuple[Operands | None]:
-        names, operands, kept = saved
-        upstream = upstream[: len(upstream) - len(kept)]
+        names, operands, residual = saved
+        upstream = upstream[: len(upstream) - len(residual)]
         used = [None if isinstance(each, SymbolicZero) else each for each in upstream]
         is_zero = not (names and jax.tree.leaves(used))
-        return (None if is_zero else gradients(names, operands, used + kept),)
+        return (None if is_zero else gradients(names, operands, used + residual),)
 
     function = jax.custom_vjp(lambda operands: values(operands))
     function.defvjp(forward, backward, symbolic_zeros=True)
@@ -138,9 +138,5 @@ class _Reader(Reader):
 
 
 _framework = Framework(_Reader)
-psicomputations, psi1, cross_psi2 = (
-    _framework.psicomputations,
-    _framework.psi1,
-    _framework.cross_psi2,
-)
-predict, rbf = _framework.predict, _framework.rbf
+psicomputations, psi1 = _framework.psicomputations, _framework.psi1
+cross_psi2, predict, rbf = _framework.cross_psi2, _framework.predict, _framework.rbf

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from psistats.arrays import as_array
+from psistats.arrays.labels import Names
 from psistats.arrays.tensors import tensors_in
 from psistats.bridge import batches
 from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework, Reader
@@ -23,7 +24,7 @@ __all__ = ["cross_psi2", "predict", "psi1", "psicomputations", "rbf"]
 
 _COUNT = len(Operands._fields)
 _OPERANDS = ", ".join(f"Tensor? {name}" for name in Operands._fields)
-# They wait for the stream and read the kernel on the host, which a CUDA graph cannot replay.
+# The calls wait for the stream and read the kernel on the host, which CUDA graphs cannot replay.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
@@ -99,9 +100,8 @@ class _OnGpu(Place):
 
 def _placed(operation: Operation, tensors: Sequence[Any]) -> tuple[Place, list[Any]]:
     """Where the operation runs, and views of the tensors that it can read there."""
-    if (device := Operands(*tensors[:_COUNT]).mean.device).type == "cuda" and not isinstance(
-        operation, Moments
-    ):
+    device = Operands(*tensors[:_COUNT]).mean.device
+    if device.type == "cuda" and not isinstance(operation, Moments):
         views = [None if each is None else each.detach().resolve_neg() for each in tensors]
         return _OnGpu(device), views
     return Place(), [None if each is None else each.numpy(force=True) for each in tensors]
@@ -169,9 +169,9 @@ class _Values(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.key = inputs[0]
-        kept = output[-1:] if _operation(ctx.key).keeps else ()
-        ctx.save_for_backward(*inputs[1:], *kept)
-        ctx.mark_non_differentiable(*kept)
+        residual = output[-1:] if _operation(ctx.key).has_residual else ()
+        ctx.save_for_backward(*inputs[1:], *residual)
+        ctx.mark_non_differentiable(*residual)
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -192,7 +192,7 @@ class _Values(torch.autograd.Function):
 
 
 class _Gradients(torch.autograd.Function):
-    """It is given the operands, and then the upstream gradients."""
+    """The backward pass. Its tensors are the operands, and then the upstream gradients."""
 
     jvp = backward = staticmethod(_refuse)
 
@@ -254,10 +254,10 @@ class _Reader(Reader):
         tensors = [each for each in tensors_in(values) if isinstance(each, Tensor)]
         self.dtypes += [each.dtype for each in tensors if each.is_floating_point()]
 
-    def snapshot(self, gp: Any, columns: int, q: Any, include_noise: bool) -> tuple[Any, ...]:
+    def snapshot(self, gp: Any, columns: int, names: Names, include_noise: bool) -> tuple[Any, ...]:
         if torch.compiler.is_compiling():  # each run of the graph reads the GPs anew
             return tuple(gp) if isinstance(gp, (list, tuple)) else (gp,)
-        return super().snapshot(gp, columns, q, include_noise)
+        return super().snapshot(gp, columns, names, include_noise)
 
     def apply(self, operation: Any, operands: Operands) -> list[Tensor]:
         if isinstance(operation, Moments):
@@ -278,9 +278,5 @@ class _Reader(Reader):
 
 _COMPILED_TYPES = (float, int, list, tuple, np.ndarray)
 _framework = Framework(_Reader)
-psicomputations, psi1, cross_psi2 = (
-    _framework.psicomputations,
-    _framework.psi1,
-    _framework.cross_psi2,
-)
-predict, rbf = _framework.predict, _framework.rbf
+psicomputations, psi1 = _framework.psicomputations, _framework.psi1
+cross_psi2, predict, rbf = _framework.cross_psi2, _framework.predict, _framework.rbf

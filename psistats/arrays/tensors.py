@@ -15,6 +15,10 @@ class Holder:
     _dtypes: tuple[str, ...] = ()  # of the floating tensors that it turned into NumPy arrays
 
 
+def dtypes_given_to(holder: Holder) -> tuple[str, ...]:
+    return holder._dtypes
+
+
 def tensors_in(value: Any, depth: int = _MOST_AXES) -> list[Any]:
     """``value`` if it is an array of either framework, or those that it nests in lists."""
     if type(value) in _PLAIN:

@@ -1,4 +1,4 @@
-"""Runs an operation on the batches that ``vmap`` makes, in as few calls as pays.
+"""Runs an operation on the batches that ``vmap`` makes, joining calls where that is faster.
 
 All arrays have the same number of leading batch axes, each of the batch's size or of size 1.
 """
@@ -14,13 +14,12 @@ from psistats.rows import blocks
 
 
 def result_shapes(operation: Operation, operands: Operands) -> list[Shape]:
-    """With the batch axes. Only the operands' shapes are read."""
+    """Returns the results' shapes with the batch axes. It reads only the operands' shapes."""
     batch, shapes = _split_shapes(operands)
     return [(*batch, *shape) for shape in operation.result_shapes(shapes)]
 
 
 def values(operation: Operation, place: Place, operands: Operands) -> list[Any]:
-    """In their `result_shapes`."""
     batch, shapes = _split_shapes(operands)
     at_once = operation.members_at_once(shapes) if _differ_only_in_inputs(operands) else 1
     parts = [
@@ -40,7 +39,7 @@ def gradients(
     upstream: Sequence[Any],
     wanted: dict[str, Shape],
 ) -> list[Any]:
-    """Those ``wanted``, in the shapes given there. Each is summed along its axes of size 1."""
+    """Returns the ``wanted`` gradients in those shapes, summed along any axis of size 1."""
     (batch, shapes), count = _split_shapes(operands, upstream), len(operands)
     are_summed = all(math.prod(wanted.get(name, ())[: len(batch)]) == 1 for name in SHARED_BY_ROWS)
     together = are_summed and _differ_only_in_inputs(operands)
@@ -53,12 +52,12 @@ def gradients(
     ]
     results = []
     for name, target in wanted.items():
-        own, leading = getattr(shapes, name), batch
+        shape, leading = getattr(shapes, name), batch
         if name not in SHARED_BY_ROWS:
-            own = shapes.mean[0], *own[1:]
+            shape = shapes.mean[0], *shape[1:]
         elif together:
-            leading, target = (len(parts),), (1, *own)
-        whole = _joined(place, [getattr(part, name) for part in parts], (*leading, *own))
+            leading, target = (len(parts),), (1, *shape)
+        whole = _joined(place, [getattr(part, name) for part in parts], (*leading, *shape))
         axes = tuple(axis for axis, size in enumerate(target) if size != whole.shape[axis])
         results.append((whole.sum(axes) if axes else whole).reshape(wanted[name]))
     return results
@@ -71,8 +70,8 @@ def _split_shapes(operands: Operands, upstream: Sequence[Any] = ()) -> tuple[Sha
     for array in given if axes else ():
         for axis in range(0 if array is None else axes):
             batch[axis] = array.shape[axis] if batch[axis] == 1 else batch[axis]
-    own = (None if array is None else tuple(array.shape[axes:]) for array in operands)
-    return tuple(batch), Operands(*own)
+    shapes = (None if array is None else tuple(array.shape[axes:]) for array in operands)
+    return tuple(batch), Operands(*shapes)
 
 
 def _differ_only_in_inputs(operands: Operands) -> bool:
@@ -83,13 +82,13 @@ def _differ_only_in_inputs(operands: Operands) -> bool:
 def _calls(
     place: Place, arrays: Sequence[Any], batch: Shape, at_once: int
 ) -> Iterator[tuple[int, list[Any]]]:
-    """Each call's number of members, and its arrays with one batch axis."""
+    """Yields each call's number of members, and its arrays with a single batch axis."""
 
     def flattened(array: Any) -> Any:
-        own = array.shape[len(batch) :]
+        shape = array.shape[len(batch) :]
         if math.prod(array.shape[: len(batch)]) == 1:
-            return array.reshape(1, *own)
-        return place.xp.broadcast_to(array, (*batch, *own)).reshape(math.prod(batch), *own)
+            return array.reshape(1, *shape)
+        return place.xp.broadcast_to(array, (*batch, *shape)).reshape(math.prod(batch), *shape)
 
     flat = [None if array is None else flattened(array) for array in arrays]
     for block in blocks(math.prod(batch), at_once):

@@ -4,20 +4,21 @@
 """
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from psistats import backends
 from psistats.arrays import tensors
-from psistats.arrays.labels import names_of, require_columns_in_step
+from psistats.arrays.labels import Names, names_of, require_columns_in_step
 from psistats.bridge.operations import Expectations, Moments, Operands, Operation, Shape
 from psistats.covariances.base import Combination, Kernel, Leaf, read_dims
 from psistats.inputs import (
     FullGaussian,
-    Gaussian,
     Inputs,
     SpikeAndSlab,
+    as_inputs,
     has_single_covariance,
+    names_of_inputs,
     read_inputs,
 )
 from psistats.prediction.moments import Prediction, read_ensemble
@@ -41,22 +42,20 @@ class Reader:
         self.theta: list[Any] = []  # the kernels' parameters, as vectors
 
     def convert(self, name: str, value: Any) -> Any:
-        """A floating array, from anything but a list that holds tensors."""
+        """Makes a floating-point array of anything but a list that holds tensors."""
         raise NotImplementedError
 
     def note_types(self, *values: Any) -> None:
-        """Adds to `dtypes` those that the results must hold."""
+        """Adds the floating types of these values to `dtypes`."""
         raise NotImplementedError
 
     def apply(self, operation: Operation, operands: Operands) -> list[Any]:
-        """Its differentiable results, in the widest of the `dtypes`."""
+        """Returns the operation's differentiable results, in the widest of the `dtypes`."""
         raise NotImplementedError
 
-    def snapshot(self, gp: Any, columns: int, q: Any, include_noise: bool) -> tuple[Any, ...]:
-        """The GPs as they are now, so that refitting one cannot change a pending gradient."""
-        return tuple(
-            read_ensemble(gp, columns, getattr(q, "_names", None), include_noise).processes
-        )
+    def snapshot(self, gp: Any, columns: int, names: Names, include_noise: bool) -> tuple[Any, ...]:
+        """Reads the GPs as they are now, so that refitting one cannot change a pending gradient."""
+        return tuple(read_ensemble(gp, columns, names, include_noise).processes)
 
     def array(self, name: str, value: Any) -> Any:
         if not (isinstance(value, (list, tuple)) and tensors.tensors_in(value)):
@@ -74,7 +73,7 @@ class Reader:
         return array
 
     def points(self, name: str, value: Any, columns: int | None = None) -> Any:
-        """The inputs' means, or with their ``columns`` the inducing points."""
+        """Reads the inputs' means (N, Q) or, if ``columns`` gives Q, inducing points (M, Q)."""
         array = self.array(name, value)
         shape, is_mean = tuple(array.shape), columns is None
         if len(shape) != 2 or (shape[1] == 0 if is_mean else shape[0] == 0 or shape[1] != columns):
@@ -83,16 +82,14 @@ class Reader:
         return array
 
     def per_entry(self, name: str, value: Any, mean: Any) -> Any:
-        """(N, Q), or (1, Q) if it is given once for all rows."""
+        """Returns (N, Q), or (1, Q) if the value is given once for all rows."""
         count, columns = mean.shape
         array = self.shaped(name, value, (count, columns), (columns,), ())
         return array if array.ndim == 2 else self.xp.broadcast_to(array, (1, columns))
 
     def inputs(self, q: Any) -> Operands:
         if not isinstance(q, Inputs):
-            rows = read_inputs(q)
-            mean, variance, on = rows.mean, rows.variance, rows.probability
-            q = Gaussian(mean, variance) if on is None else SpikeAndSlab(mean, variance, on)
+            q = as_inputs(read_inputs(q))
         self._note_holder(q, ["mean", "variance", "covariance", "binary_prob"])
         mean = self.points("mean", q.mean)
         if isinstance(q, FullGaussian):
@@ -105,7 +102,7 @@ class Reader:
         return Operands(mean=mean, variance=variance, probability=on)
 
     def kernel(self, kern: Any, columns: int, are_cut: bool) -> Any:
-        """Its outline. Its parameters are appended to `theta`."""
+        """Returns the kernel's outline (see `Expectations`), and adds its parameters to `theta`."""
         if not isinstance(kern, Kernel):
             kern, layout = read_kernel(kern, columns, are_cut)
             if unknown := layout.without_twin():
@@ -130,7 +127,7 @@ class Reader:
         return kern.walk(outline_of_leaf, outline_of_combination)
 
     def parameter(self, name: str, value: Any, per_dimension: bool) -> int:
-        """Its size, or 0 for a scalar. It is appended to `theta`."""
+        """Appends a parameter to `theta`, and returns its size, or 0 for a scalar."""
         array = self.array(name, value)
         self.theta.append(array.reshape(-1))
         size = operator.index(self.theta[-1].shape[0])  # never symbolic
@@ -141,11 +138,7 @@ class Reader:
         return 0 if size == 1 else size
 
     def expectations(
-        self,
-        operation: Expectations,
-        Zs: dict[str, Any],
-        rows: Operands,
-        weights: Any,
+        self, operation: Expectations, Zs: dict[str, Any], rows: Operands, weights: Any
     ) -> list[Any]:
         backends.check_name(operation.backend)
         count, columns = rows.mean.shape
@@ -164,9 +157,9 @@ class Reader:
         return self.apply(operation, operands)
 
     def _note_holder(self, holder: tensors.Holder, names: Iterable[str]) -> None:
-        """Its NumPy arrays are float64 whatever it was given, so they do not count."""
+        """Notes the types that a kernel or ``q`` was given. Its NumPy copies are all float64."""
         self.note_types(*tensors.tensors_in([getattr(holder, name, None) for name in names]))
-        self.dtypes += [getattr(self.xp, name) for name in holder._dtypes]
+        self.dtypes += [getattr(self.xp, name) for name in tensors.dtypes_given_to(holder)]
 
 
 class Framework:
@@ -230,7 +223,7 @@ class Framework:
         reader = self._reader(getattr(q, "mean", None))
         rows = reader.inputs(q)
         operation = Moments(
-            gps=reader.snapshot(gp, rows.mean.shape[1], q, include_noise),
+            gps=reader.snapshot(gp, rows.mean.shape[1], names_of_inputs(q), include_noise),
             psicomp=psicomp,
             between=bool(output_covariance),
             with_input=bool(input_output_covariance),
@@ -271,7 +264,7 @@ class Framework:
 
     def _expectations(
         self,
-        kernels: Sequence[Any],
+        kernels: list[Any],
         Zs: dict[str, Any],
         q: Any,
         outputs: Any,
@@ -280,8 +273,9 @@ class Framework:
     ) -> list[Any]:
         reader = self._reader(getattr(q, "mean", None))
         rows = reader.inputs(q)
-        for name, Z in Zs.items() if getattr(q, "_names", None) else ():
-            require_columns_in_step(name, names_of(Z), "q", q._names)
+        if names := names_of_inputs(q):
+            for name, Z in Zs.items():
+                require_columns_in_step(name, names_of(Z), "q", names)
         columns, are_cut = operator.index(rows.mean.shape[1]), len(kernels) == 1
         outlines = [reader.kernel(kern, columns, are_cut) for kern in kernels]
         operation = Expectations(tuple(outlines), outputs, backend, has_single_covariance(q))

@@ -1,6 +1,7 @@
 """The statistics and the moments as functions of arrays alone, with their adjoints.
 
-Here every array has one leading axis, for the members of a batch. Its size is 1 if they share it.
+Here every array has one leading axis, for the members of a ``vmap`` batch. That axis has size 1 if
+all the members share the array.
 """
 
 import functools
@@ -16,6 +17,7 @@ from psistats.inputs import (
     Inputs,
     SingleFullGaussian,
     SpikeAndSlab,
+    read_inputs,
     symmetric_where_close,
 )
 from psistats.prediction.moments import Prediction, moments, moments_vjp, read_ensemble
@@ -30,13 +32,13 @@ from psistats.program.arguments import (
 )
 from psistats.psicomp import PSICOMP, engine_of
 from psistats.rows import Rows
+from psistats.system.memory import BLOCK_BYTES, floats
 
 Shape = tuple[int, ...]
 
-# Members share a call through each row's psi2. Past this many entries, storing those costs more
-# than a call for each member does.
-_MOST_MEMBER_ENTRIES = 2**18
-_MOST_CALL_ENTRIES = 2**22
+# Members can share a call by keeping each row's psi2, and summing those afterwards. If one member's
+# take more than this, separate calls are faster.
+_MOST_MEMBER_BYTES = 2**21
 
 
 class Operands(NamedTuple):
@@ -55,7 +57,7 @@ SHARED_BY_ROWS = "theta", "Z", "other_Z"
 
 
 class Place:
-    """Where the arrays lie. This one is the host; another may have a GPU's array functions."""
+    """Says where the arrays are. This class is for the host, and a subclass may be for a GPU."""
 
     xp: Any = np
 
@@ -63,7 +65,7 @@ class Place:
         return PSICOMP(backend, cache=False)
 
     def adopt(self, result: Any) -> Any:
-        """A program's result as an array of `xp`."""
+        """Turns a program's result into an array of `xp`."""
         return result
 
     def to_host(self, array: Any) -> Any:
@@ -71,34 +73,34 @@ class Place:
 
 
 class Operation(Protocol):
-    """It is hashable, and holds nothing that is differentiated."""
+    """A differentiable function of `Operands`. It is hashable, and holds only constants."""
 
     @property
-    def keeps(self) -> bool:
-        """Whether its last result is for `gradients` alone, and comes back as its own upstream."""
+    def has_residual(self) -> bool:
+        """Whether its last result is only saved for `gradients`, which gets it as that upstream."""
 
     def __hash__(self) -> int: ...
 
     def result_shapes(self, shapes: Operands) -> list[Shape]:
-        """For one member. It raises for what can be refused without any values."""
+        """Returns one member's shapes. It raises any error that the shapes alone reveal."""
 
     def members_at_once(self, shapes: Operands) -> int:
-        """How many may share a call, if they differ only in their inputs."""
+        """How many members may share a call, if they differ only in their inputs."""
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
-        """Their entries, in any shape."""
+        """Returns the results. The caller reshapes them."""
 
     def gradients(
         self, place: Place, operands: Operands, members: int, upstream: list[Any], wanted: Any
     ) -> Operands:
-        """For the names in ``wanted``. ``upstream`` has None for a result that was not used."""
+        """Returns those named in ``wanted``. ``upstream`` has None for each unused result."""
 
 
 class Expectations(NamedTuple):
-    """Some of psi0, psi1 and psi2. Its fields are Python literals.
+    """Computes some of psi0, psi1 and psi2. Its fields are literals, so PyTorch can pass its repr.
 
-    A kernel's outline is its family's name with its parts' outlines, or with its active dimensions
-    and the size of each parameter, which is 0 for a scalar. A cross term has two.
+    A kernel's outline is (family name, the parts' outlines) for a sum or a product, and (family
+    name, active dimensions, parameter sizes) for a leaf. A scalar has size 0. A cross term has two.
     """
 
     outlines: tuple[Any, ...]
@@ -107,7 +109,7 @@ class Expectations(NamedTuple):
     single_covariance: bool = False  # whether it was given as float32
 
     @property
-    def keeps(self) -> bool:
+    def has_residual(self) -> bool:
         return False
 
     @property
@@ -122,16 +124,15 @@ class Expectations(NamedTuple):
         return [shape for shape, is_given in zip(every, self.outputs, strict=True) if is_given]
 
     def members_at_once(self, shapes: Operands) -> int:
-        entries = shapes.mean[0] * shapes.Z[0] * (shapes.other_Z or shapes.Z)[0]
         if self.asked.psi2 != SUMS:
             return 2**62
-        return _MOST_CALL_ENTRIES // max(entries, 1) if entries <= _MOST_MEMBER_ENTRIES else 1
+        size = floats(max(1, shapes.mean[0] * shapes.Z[0] * (shapes.other_Z or shapes.Z)[0]))
+        return BLOCK_BYTES // size if size <= _MOST_MEMBER_BYTES else 1
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
         arguments, outputs = self._arguments(place, operands, members), self._outputs(members)
-        found = (
-            engine_of(place.psicomp(self.backend)).program(arguments, outputs).forward(arguments)[0]
-        )
+        program = engine_of(place.psicomp(self.backend)).program(arguments, outputs)
+        found, _ = program.forward(arguments)
         results = [place.adopt(each) for each in found if each is not None]
         if outputs.psi2 != self.asked.psi2:
             by_member = members, operands.mean.shape[1], *results[-1].shape[1:]
@@ -150,23 +151,22 @@ class Expectations(NamedTuple):
             psi1 = _by_row(place, psi1, shape)[:, None]
         if psi2 is not None and outputs.psi2 == ROWS:
             psi2 = _by_row(place, psi2 if self.asked.psi2 == ROWS else psi2[:, None], shape)
-        used = [
-            None if each is None else as_array("upstream", each, True)
+        used = (
+            each if each is None else as_array("upstream", each, True)
             for each in (psi0, psi1, psi2)
-        ]
+        )
         outputs = Outputs(psi0 is not None, _if_used(psi1, ROWS), _if_used(psi2, outputs.psi2))
         engine = engine_of(place.psicomp(self.backend))
         if members == 1 and operands.variance.shape[1] == 1:
             pooled = engine.options.settings._replace(pools_variance=True)
             engine = engine.with_options(settings=pooled)
-        found = engine.program(arguments, outputs, warns=False).backward(
-            arguments, Statistics(*used), wanted
-        )
+        program = engine.program(arguments, outputs, warns=False)
+        found = program.backward(arguments, Statistics(*used), wanted)
         return Operands(**{name: place.adopt(getattr(found, name)) for name in wanted})
 
     def _outputs(self, members: int) -> Outputs:
-        psi0, psi1, psi2 = self.outputs
-        return Outputs(psi0, psi1, psi2 and (ROWS if members > 1 else psi2))
+        asked = self.asked
+        return asked._replace(psi2=ROWS) if members > 1 and asked.psi2 else asked
 
     def _arguments(self, place: Place, operands: Operands, members: int) -> Arguments:
         q = _inputs(place, operands, members, self.single_covariance)
@@ -178,11 +178,11 @@ class Expectations(NamedTuple):
             other_Z = read_side("Z_b", kernel, other_Z[0], q, columns)[2]
         if weights is not None:
             weights = read_weights(_by_row(place, weights, (members, count)), members * count)
-        return Arguments.of(kernel, Z, q._rows(), None, weights, other_Z=other_Z)
+        return Arguments.of(kernel, Z, read_inputs(q, True), None, weights, other_Z=other_Z)
 
 
 class Moments(NamedTuple):
-    """Those fields of a `Prediction` that were asked for. It runs on the host."""
+    """Computes a `Prediction`'s wanted fields on the host. Its residual is ``expanded`` (N,)."""
 
     gps: tuple[Any, ...]
     psicomp: PSICOMP | None
@@ -192,16 +192,14 @@ class Moments(NamedTuple):
     single_covariance: bool  # whether it was given as float32
 
     @property
-    def keeps(self) -> bool:
+    def has_residual(self) -> bool:
         return True
 
     def named(self, results: list[Any]) -> Prediction:
-        """With None for each field that is not among the results."""
-        mean, variance, *rest, _ = results
-        between, with_input = self.between, self.with_input
-        return Prediction(
-            mean, variance, rest[0] if between else None, rest[-1] if with_input else None
-        )
+        """Puts the results in a `Prediction`, with None for each field that is not wanted."""
+        mean, variance, *covariances, _ = results
+        between = covariances[0] if self.between else None
+        return Prediction(mean, variance, between, covariances[-1] if self.with_input else None)
 
     def result_shapes(self, shapes: Operands) -> list[Shape]:
         count, columns = shapes.mean
@@ -214,13 +212,11 @@ class Moments(NamedTuple):
         return 2**62
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
-        rows = _inputs(place, operands, members, self.single_covariance)._rows()
+        rows = read_inputs(_inputs(place, operands, members, self.single_covariance))
         ensemble = read_ensemble(self.gps, rows.mean.shape[1], None, self.include_noise)
-        flags, expanded = (
-            (self.include_noise, self.between, self.with_input),
-            np.zeros(len(rows.mean)),
-        )
-        found = moments(ensemble, rows, self.psicomp, *flags, expanded)
+        flags = self.include_noise, self.between, self.with_input
+        expanded = np.zeros(len(rows.mean))
+        found = moments(ensemble, rows, self.psicomp, *flags, expanded=expanded)
         return [*(each for each in found if each is not None), expanded]
 
     def gradients(
@@ -232,10 +228,8 @@ class Moments(NamedTuple):
             )
         shape, variance = (members, operands.mean.shape[1]), operands.variance
         variance = symmetric_where_close(variance) if variance.ndim == 4 else variance
-        # `values` has checked them.
-        rows = Rows(
-            *(as_array("q", _by_row(place, each, shape)) for each in (operands.mean, variance))
-        )
+        mean, variance = _by_row(place, operands.mean, shape), _by_row(place, variance, shape)
+        rows = Rows(as_array("q", mean), as_array("q", variance))  # `values` has checked them.
         ensemble = read_ensemble(self.gps, rows.mean.shape[1], None, self.include_noise)
         given = [None if each is None else _by_row(place, each, shape) for each in upstream]
         of_moments, expanded = self.named(given), given[-1]
@@ -263,7 +257,7 @@ def _template(outlines: tuple[Any, ...], columns: int) -> Kernel:
 
 
 def _inputs(place: Place, operands: Operands, members: int, single_covariance: bool) -> Inputs:
-    """The members' rows, one after another."""
+    """Joins the rows of all the members into one set of inputs."""
     shape, variance = (members, operands.mean.shape[1]), operands.variance
     mean = _by_row(place, operands.mean, shape)
     if variance.ndim == 4:
@@ -276,7 +270,7 @@ def _inputs(place: Place, operands: Operands, members: int, single_covariance: b
 
 
 def _by_row(place: Place, array: Any, shape: tuple[int, int]) -> Any:
-    """(members × N, ...), from (members or 1, N or 1, ...)."""
+    """Broadcasts (members or 1, N or 1, ...), and reshapes it to (members × N, ...)."""
     rest = array.shape[2:]
     if array.shape[:2] != shape:
         array = place.xp.broadcast_to(array, (*shape, *rest))

@@ -17,15 +17,7 @@ from psistats.arrays import Array
 from psistats.covariances.base import Kernel, Pair
 from psistats.covariances.kernels import Linear
 from psistats.errors import ApproximationWarning, warn
-from psistats.prediction.parts import (
-    ROUNDING,
-    Parts,
-    Request,
-    Upstream,
-    held_bytes,
-    pick,
-    regress,
-)
+from psistats.prediction.parts import ROUNDING, Parts, Request, Upstream, held_bytes, pick, regress
 from psistats.prediction.process import Ensemble, Member, Process
 from psistats.program.arguments import (
     PER_ROW,
@@ -82,7 +74,7 @@ def parts(request: Request, rows: Rows) -> Parts:
 
 
 def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
-    """It writes cov(x, f) as E[x fᵀ] - E x E fᵀ, so that no second derivatives are needed."""
+    """Writing cov(x, f) as E[x fᵀ] - E x E fᵀ avoids the second derivatives of psi1."""
     total, ensemble = rows.zeros(), request.ensemble
     mean = parts(request._replace(between=False, needs_jacobian=False), rows).mean
     moved = np.einsum("nde,ne->nd", upstream.covariance, mean)

@@ -94,7 +94,7 @@ def are_certain(rows: Rows) -> bool:
 
 
 def as_independent(rows: Rows) -> Rows:
-    """The same rows, with diagonal variances if their full covariances have no correlation."""
+    """Returns the rows with diagonal variances, if their full covariances have no correlation."""
     if rows.variance.ndim == 2:
         return rows
     variances = diagonal(rows.variance)

@@ -11,26 +11,18 @@ import numpy as np
 
 from psistats.arrays import Array, as_array, as_points
 from psistats.cache import make_key
+from psistats.covariances import kernels as ours
 from psistats.covariances.base import Kernel
-from psistats.covariances.kernels import (
-    RBF,
-    Bias,
-    Exponential,
-    Linear,
-    Matern32,
-    Matern52,
-    Stationary,
-    White,
-)
 from psistats.prediction.process import Process, is_stale, prepare, unwhiten
 
 if TYPE_CHECKING:
     from sklearn.gaussian_process import GaussianProcessRegressor
 
 _MOST_POWER = 8
+_BY_SMOOTHNESS = {0.5: ours.Exponential, 1.5: ours.Matern32, 2.5: ours.Matern52, math.inf: ours.RBF}
 
 
-class Matern(Stationary):
+class Matern(ours.Stationary):
     """The Matérn kernel of any smoothness ``nu``, computed through Bessel functions."""
 
     nu: float
@@ -66,8 +58,9 @@ def read_regressor(model: "GaussianProcessRegressor") -> Process | None:
     if not hasattr(model, "L_"):
         raise ValueError("this GaussianProcessRegressor is not fitted; call its fit first")
     terms = list(_summands(model.kernel_, module.kernels))
-    noise = sum(term.variance for term in terms if type(term) is White)
-    kern = functools.reduce(operator.add, [t for t in terms if type(t) is not White] or [Bias(0.0)])
+    noise = sum(term.variance for term in terms if type(term) is ours.White)
+    signal = [term for term in terms if type(term) is not ours.White]
+    kern = functools.reduce(operator.add, signal or [ours.Bias(0.0)])
     Z = as_points("X_train_", model.X_train_, "M")
     weights = as_array("alpha_", model.alpha_).reshape(len(Z), -1)
     trend, scale = np.zeros((Z.shape[1] + 1, weights.shape[1])), np.zeros(weights.shape[1])
@@ -106,15 +99,14 @@ def _convert(kernel: Any, sk: Any) -> Kernel:
         factors = [_convert(kernel.kernel, sk)] * int(kernel.exponent)
         return functools.reduce(operator.mul, factors)
     if kind is sk.ConstantKernel:
-        return Bias(kernel.constant_value)
+        return ours.Bias(kernel.constant_value)
     if kind is sk.WhiteKernel:
-        return White(kernel.noise_level)
+        return ours.White(kernel.noise_level)
     if kind is sk.DotProduct:
-        return Bias(kernel.sigma_0**2) + Linear()
+        return ours.Bias(kernel.sigma_0**2) + ours.Linear()
     if kind in (sk.RBF, sk.Matern):
         nu = getattr(kernel, "nu", math.inf)
-        family = {0.5: Exponential, 1.5: Matern32, 2.5: Matern52, math.inf: RBF}.get(nu, Matern)
-        leaf = family(1.0, np.squeeze(kernel.length_scale))
+        leaf = _BY_SMOOTHNESS.get(nu, Matern)(1.0, np.squeeze(kernel.length_scale))
         if isinstance(leaf, Matern):
             leaf.nu = float(nu)
         return leaf
