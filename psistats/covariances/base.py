@@ -342,9 +342,11 @@ class Pair(Sum):
 
 
 def unchecked_leaf(family: type[Leaf], title: str, dims: list[int], values: dict[str, Any]) -> Leaf:
-    """Makes a leaf that accepts any values, as the trial steps of a fit need."""
+    """Makes a leaf from a list for each parameter. A fit's trial steps may hold any values."""
     leaf = object.__new__(family)
-    vars(leaf).update(values, active_dims=dims, _foreign_name=title)
+    leaf.active_dims, leaf._foreign_name = dims, title
+    for name, entries in values.items():
+        setattr(leaf, name, entries[0] if len(entries) == 1 else entries)
     return leaf
 
 

@@ -67,7 +67,7 @@ class Mixture:
         def replace(leaf: Leaf) -> Kernel:
             if not (mixed := next(leaves)).rule:
                 return leaf
-            ones = {"variance": 1.0, "lengthscale": np.ones(len(mixed.given.slots[1])).squeeze()}
+            ones = {"variance": [1.0], "lengthscale": [1.0] * len(mixed.given.slots[1])}
             template = unchecked_leaf(RBF, "RBF", list(mixed.given.dims), ones)
             return Sum(*(template.refilled(iter(term)) for term in mixed.theta(theta).tolist()))
 

@@ -1,5 +1,6 @@
 """Moves a standard rule onto each row's distribution, and carries gradients back from it."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -21,8 +22,8 @@ GradientAt = Callable[[Array], Array]  # gives weight × the integrand's gradien
 class GaussianPlacement:
     """Holds ``points`` (N, P, dims), which are mean + deviation × node, and ``weights`` (N, P)."""
 
-    def __init__(self, rule: Rule, rows: Rows, dims: Indices, spread: Array) -> None:
-        self.nodes, self.rows, self.dims, self.spread = rule.nodes, rows, dims, spread
+    def __init__(self, rule: Rule, rows: Rows, dims: Indices, Zs: list[Array]) -> None:
+        self.nodes, self.rows, self.dims, self._Zs = rule.nodes, rows, dims, Zs
         self.weights = np.broadcast_to(rule.weights, (len(rows.mean), len(rule.weights)))
         self.points = rows.mean[:, None, dims] + self._offsets(rows)
 
@@ -30,6 +31,12 @@ class GaussianPlacement:
     def copies(dims: int) -> int:
         """The number of points that each node of the rule becomes."""
         return 1
+
+    @functools.cached_property
+    def spread(self) -> Array:
+        """The inducing points' standard deviation in each dimension. Only gradients need it."""
+        spread = np.concatenate(self._Zs)[:, self.dims].std(axis=0)
+        return np.where(spread > 0, spread, 1.0)
 
     def _offsets(self, rows: Rows) -> Array:
         self.deviation = np.sqrt(rows.variance[:, self.dims])
@@ -94,8 +101,8 @@ class SlabPlacement(GaussianPlacement):
     at Sobol points, so over the nodes every pattern gets its due.
     """
 
-    def __init__(self, rule: Rule, rows: Rows, dims: Indices, spread: Array) -> None:
-        super().__init__(rule, rows, dims, spread)
+    def __init__(self, rule: Rule, rows: Rows, dims: Indices, Zs: list[Array]) -> None:
+        super().__init__(rule, rows, dims, Zs)
         assert rows.probability is not None
         self.node_weights, probability = rule.weights[:, None], rows.probability[:, None, dims]
         self.enumerated = len(dims) <= _MOST_ENUMERATED_DIMS
@@ -167,8 +174,7 @@ class Integrator:
         self.count = self.copies * len(self.rule.weights)  # P, the points for each row
 
     def place(self, rows: Rows, Zs: list[Array]) -> GaussianPlacement:
-        spread = np.concatenate(Zs)[:, self.dims].std(axis=0)
-        return self._placement(self.rule, rows, self.dims, np.where(spread > 0, spread, 1.0))
+        return self._placement(self.rule, rows, self.dims, Zs)
 
     def chunks(self, points: Array, size: int, columns: int) -> Iterator[tuple[slice, Array]]:
         """Yields ``size`` of the P points at a time, also as kernel inputs (N size, Q)."""

@@ -113,7 +113,6 @@ class GpyLayout(Layout):
             return GpyKernel(kern, dims)
         if 0 in values.get("lengthscale", ()):  # gradients are divided by it
             values["lengthscale"] = [length or 5e-324 for length in values["lengthscale"]]
-        values = {key: each[0] if len(each) == 1 else each for key, each in values.items()}
         return unchecked_leaf(twin, type(kern).__name__, dims, values)
 
     def without_twin(self) -> list[str]:
