@@ -30,7 +30,7 @@ class RbfPosterior:
         kernel: tuple[Array, Array, Array],  # scales, precisions and linear variances
         Z: Array,
         weights: Array,
-        matrices: tuple[Array | None, Array | None, Array],  # the factor, cores and inverses
+        matrices: tuple[Array | None, Array | None, Array],  # the factor, reductions and inverses
         sizes: Array,
         pattern: Indices,
     ) -> None:

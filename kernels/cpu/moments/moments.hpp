@@ -74,8 +74,13 @@ class Moments : MomentsRow {
 
   void run(Index row, Index part, Index parts) {
     const Index at = row * outputs_, width = all_.between ? outputs_ : 1;
-    out_ = {all_.between,  all_.mean + at,  all_.slope + at * dims_, all_.nonlinear + at * width,
-            all_.own + at, all_.prior + at, all_.error + at};
+    out_ = {all_.between,
+            all_.mean + at,
+            all_.jacobian + at * dims_,
+            all_.nonlinear + at * width,
+            all_.expected_variance + at,
+            all_.prior_variance + at,
+            all_.error + at};
     const bool applies = load(row);
     for (Index a = 0, pair = 0; a < call_.gps; ++a)
       for (Index b = a; b < (out_.between ? call_.gps : a + 1); ++b) {
@@ -177,25 +182,25 @@ class Moments : MomentsRow {
       const Index output = first_output_[a] + d;
       out_.mean[output] = weighted_feature(model, 0, d);
       for (Index q = 0; q < dims_; ++q)
-        out_.slope[q * outputs_ + output] = weighted_feature(model, 1 + q, d);
-      out_.own[output] = prior - explained_[gp.pattern[d]];
-      out_.prior[output] = prior;
+        out_.jacobian[q * outputs_ + output] = weighted_feature(model, 1 + q, d);
+      out_.expected_variance[output] = prior - explained_[gp.pattern[d]];
+      out_.prior_variance[output] = prior;
       scale_rows<false>(model.weights.part(d, 1), variances(), model.vectors, scratch_);
       out_.error[output] =
           kRounding * (magnified + inner_product(scratch_[0], model.weights[d], model.vectors));
     }
   }
 
-  // Without a factor, psi1 and its slope are contracted with the explicit inverse too.
+  // Without a factor, psi1 and its Jacobian are contracted with the explicit inverse too.
   double magnified_rounding(const Expansion& model) const {
-    const Table slopes = model.features.part(1, dims_);
+    const Table jacobians = model.features.part(1, dims_);
     if (!model.gp.factor)
-      multiply<false>(covariance_.view(), slopes, model.vectors, scratch_.part(0, dims_));
+      multiply<false>(covariance_.view(), jacobians, model.vectors, scratch_.part(0, dims_));
     double sum = 0;
     for (Index m = 0; m < model.gp.points; ++m) {
       double square = lanes(variances())[m];
       for (Index q = 0; !model.gp.factor && q < dims_; ++q)
-        square += lanes(slopes[q])[m] * lanes(scratch_[q])[m];
+        square += lanes(jacobians[q])[m] * lanes(scratch_[q])[m];
       if (!model.gp.factor) square += lanes(model.features[0])[m] * lanes(model.features[0])[m];
       sum += model.gp.sizes[m] * square;
     }

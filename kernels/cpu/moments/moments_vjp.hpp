@@ -23,7 +23,7 @@ class MomentsVjp : MomentsRow {
         mixed_(workspace.table(outputs_, vectors_)),
         factors_{factor_table(workspace), factor_table(workspace)},
         products_{factor_table(workspace), factor_table(workspace)},
-        slopes_(dims_ * outputs_),
+        jacobians_(dims_ * outputs_),
         dweighted_((1 + dims_) * outputs_) {}
 
   // With few rows, threads share a row by its GPs, each of which has its own results.
@@ -34,14 +34,14 @@ class MomentsVjp : MomentsRow {
   void run(Index row, Index part, Index parts) {
     doutputs_ = all_.of_covariance + row * outputs_ * outputs_;
     const bool applies = load(row);
-    if (applies) compute_slopes();
+    if (applies) compute_jacobians();
     for (Index b = part; b < call_.gps; b += parts) {
       const Index at = (row * call_.gps + b) * dims_;
       dmean_ = all_.mean + at;
       std::fill_n(dmean_, dims_, applies ? 0 : NAN);
       if (!applies) continue;
       dcovariance_ = Square(dims_);
-      slopes_vjp(b, all_.of_mean + row * outputs_, all_.of_cross + row * dims_ * outputs_);
+      jacobians_vjp(b, all_.of_mean + row * outputs_, all_.of_cross + row * dims_ * outputs_);
       features_vjp(b);
       for (const Term& term : gps_[b].terms) within_gp_vjp(b, term);
       for (Index a = 0; a < call_.gps; ++a)
@@ -68,24 +68,25 @@ class MomentsVjp : MomentsRow {
     return {doutputs_ + first_output_[a] * outputs_ + first_output_[b], outputs_, 1};
   }
 
-  void compute_slopes() {
+  void compute_jacobians() {
     for (Index g = 0; g < call_.gps; ++g)
       for (Index d = 0; d < gps_[g].gp.outputs; ++d)
         for (Index q = 0; q < dims_; ++q)
-          slopes_[q * outputs_ + first_output_[g] + d] = weighted_feature(gps_[g], 1 + q, d);
+          jacobians_[q * outputs_ + first_output_[g] + d] = weighted_feature(gps_[g], 1 + q, d);
   }
 
-  // Backpropagates through covariance slope and slopeᵀ covariance slope to GP b's mean and slope.
-  void slopes_vjp(Index b, const double* of_mean, const double* of_cross) {
+  // Backpropagates through covariance Jacobian and slopeᵀ covariance Jacobian to GP b's mean and
+  // Jacobian.
+  void jacobians_vjp(Index b, const double* of_mean, const double* of_cross) {
     std::fill(std::copy_n(of_mean, outputs_, dweighted_.begin()), dweighted_.end(), 0.0);
     for (Index q = 0; q < dims_; ++q)
       for (Index d = first_output_[b]; d < first_output_[b] + gps_[b].gp.outputs; ++d) {
         double moved = 0;
-        for (Index e = 0; e < outputs_; ++e) moved += slopes_[q * outputs_ + e] * doutput(e, d);
+        for (Index e = 0; e < outputs_; ++e) moved += jacobians_[q * outputs_ + e] * doutput(e, d);
         const double direct = of_cross[q * outputs_ + d];
         for (Index r = 0; r < dims_; ++r) {
           dweighted_[(1 + r) * outputs_ + d] += covariance_(r, q) * (direct + 2 * moved);
-          dcovariance_(q, r) += (direct + moved) * slopes_[r * outputs_ + d];
+          dcovariance_(q, r) += (direct + moved) * jacobians_[r * outputs_ + d];
         }
       }
   }
@@ -260,9 +261,9 @@ class MomentsVjp : MomentsRow {
   Table dfeatures_, solved_;
   Table dterm_;  // the gradient for a term's log(psi1), then for its tilt
   Table sums_, batch_, mixed_;
-  Table factors_[2], products_[2];          // by side
-  std::vector<double> slopes_, dweighted_;  // by feature and output
-  std::vector<double> dvariances_;          // the gradient for the GP's variance, by matrix
+  Table factors_[2], products_[2];             // by side
+  std::vector<double> jacobians_, dweighted_;  // by feature and output
+  std::vector<double> dvariances_;             // the gradient for the GP's variance, by matrix
 };
 
 }  // namespace psi

@@ -74,7 +74,7 @@ def _at_landmarks(gp: FittedGP, prior: Prior, chosen: Indices | None = None) -> 
 
 def _gradient_for_sums(gp: FittedGP, new: Observations) -> Sums:
     """New rows have their own patterns of gaps, so the deficits I - S - m mᵀ are summed afresh."""
-    reductions, which = gp.process.cores, gp.process.matrix_of
+    reductions, which = gp.process.reductions, gp.process.matrix_of
     assert reductions is not None
     beta, means = gp.posterior.beta, gp.posterior.means
     deficits = np.empty((len(new.pattern_sizes), *reductions.shape[1:]))
