@@ -75,6 +75,12 @@ def test_imports_point_down(package, layers):
             assert level.get(target, level["__init__"]) >= level[own[0]], f"{own} imports {name}"
 
 
+def test_only_the_cuda_backend_knows_cuda():
+    for own, name in imports_within("psistats"):
+        if own[:2] != ("backends", "cuda"):
+            assert not name.startswith("psistats.backends.cuda"), f"{own} imports {name}"
+
+
 def test_the_modules_of_the_models_import_in_no_circle():
     needs = defaultdict(set)
     for own, name in imports_within("psistats.models"):

@@ -78,7 +78,7 @@ struct PsiPlan {
 };
 
 // A fitted GP whose kernel is a sum of RBFs, a linear kernel and constants. Output d has the
-// variance k(x, x) - |a|², or k(x, x) - aᵀ cores[pattern[d]] a, where factor a = k(Z, x).
+// variance k(x, x) - |a|², or k(x, x) - aᵀ reductions[pattern[d]] a, where factor a = k(Z, x).
 struct PsiPosterior {
   int64_t points, outputs, terms, matrices;  // M, D, T and K
   double bias;
@@ -89,8 +89,8 @@ struct PsiPosterior {
   const double* inducing;    // (M, Q)
   const double* weights;     // (M, D)
   const double* factor;      // (M, M), lower triangular; null is the identity
-  const double* cores;       // (K, M, M), symmetric; null is the identity
-  const double* inverses;    // (K, M, M): factor⁻ᵀ cores factor⁻¹
+  const double* reductions;  // (K, M, M), symmetric; null is the identity
+  const double* inverses;    // (K, M, M): factor⁻ᵀ reductions factor⁻¹
   const double* sizes;       // (M): a bound on the diagonals of `inverses`, for `error`
   const int64_t* pattern;    // (D)
 };
@@ -108,7 +108,7 @@ struct PsiMomentsCall {
 // row whose variance is too large for the method. `nonlinear` must start at 0.
 struct PsiMoments {
   int64_t between;  // whether `nonlinear` is (N, D, D), or else (N, D)
-  double *mean, *slope, *nonlinear, *own, *prior, *error;
+  double *mean, *jacobian, *nonlinear, *expected_variance, *prior_variance, *error;
 };
 
 struct PsiMomentsGradients {

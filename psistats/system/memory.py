@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 from psistats.errors import MemoryLimitError
 
+FLOAT_BYTES = 8
+DEFAULT_MEMORY_LIMIT, DEFAULT_DEVICE_LIMIT = 2**28, 2**29  # for a backend on the host, and a GPU
 OVERHEAD = 2**16  # This much is set aside for Python's own objects and NumPy's buffers.
+DEVICE_OVERHEAD = 2**20  # This much is set aside on a GPU, for the partial results of long sums.
 BLOCK_BYTES = 2**25  # A block of rows takes at most this much: larger ones miss the cache more.
 
 
 def floats(count: int) -> int:
     """The bytes that ``count`` float64 numbers take."""
-    return 8 * count
+    return FLOAT_BYTES * count
 
 
 class Memory(NamedTuple):
@@ -32,7 +35,7 @@ class Budget(NamedTuple):
     limit: int | None = None
 
     def rows(self, per_row: int, usual: int, parts: int = 1) -> int:
-        """How many rows fit in one of so many equal ``parts`` of the limit; at least 1.
+        """How many rows fit in the limit divided by ``parts``. It is at least 1.
 
         ``usual`` stands in for a limit that is higher or not set, as larger blocks are no faster.
         """

@@ -25,7 +25,7 @@ class TuningChoices(dict[str, dict[str, Any]]):
 
         @functools.wraps(function)
         def with_choices(*args: Any, **kwargs: Any) -> _Result:
-            token = tuned.set({**tuned.get({}), **self})
+            token = tuned.set({**tuned.get(), **self})
             try:
                 return function(*args, **kwargs)
             finally:
@@ -48,12 +48,8 @@ class TuningChoices(dict[str, dict[str, Any]]):
                 raise ValueError("it is not a psistats tuning file")
             if as_count("its version", stored.get("version")) > _VERSION:
                 raise ValueError(f"it has the newer version {stored['version']}; upgrade psistats")
-            return cls(
-                {
-                    key: _checked(key, value)
-                    for key, value in _items("choices", stored.get("choices"))
-                }
-            )
+            choices = _items("choices", stored.get("choices"))
+            return cls({signature: _checked(signature, choice) for signature, choice in choices})
         except ValueError as error:
             raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
 
@@ -83,7 +79,7 @@ def _checked(signature: str, choice: Any) -> dict[str, Any]:
 
 
 def _order(subscripts: str, steps: Any) -> list[list[int]]:
-    """Each step must take distinct operands of those left, and the last must leave one."""
+    """Checks a contraction order. Each step must take distinct operands, until one is left."""
     operands = subscripts.count(",") + 1
     for step in steps if isinstance(steps, list) else ():
         taken = isinstance(step, list) and [index for index in range(operands) if index in step]

@@ -26,7 +26,7 @@ class Expansion {
         weights(workspace.table(gp.outputs, vectors)),
         features(workspace.table(1 + dims, vectors)),
         whitened_(workspace.table(gp.points, divide_up(1 + dims, kLanes))),
-        core_product_(workspace.table(gp.points, whitened_.width)),
+        reduced_(workspace.table(gp.points, whitened_.width)),
         gram_(workspace.table(1 + dims, whitened_.width)),
         offsets_(workspace.table(dims, vectors)) {
     lay_out(gp.inducing, points);
@@ -87,7 +87,7 @@ class Expansion {
 
   // Returns featuresᵀ inverses[k] features, by way of the factor. Entry (0, 0) belongs to psi1.
   const Table& gram(Index k) {
-    const Table& product = times_core(k);
+    const Table& product = times_reduction(k);
     for (Index i = 0; i < gram_.width; ++i) {
       in_chunks<8>(0, gram_.count, [&](auto width, Index first) PSI_INLINED {
         constexpr int kWidth = decltype(width)::value;
@@ -104,8 +104,8 @@ class Expansion {
 
   // Writes inverses[k] features, in the layout of `features`. Call `gram(k)` first.
   void solve(const Table& out) const {
-    const Table x = core_product_;
-    if (!gp.cores) std::copy_n(whitened_.data, gp.points * x.width, x.data);
+    const Table x = reduced_;
+    if (!gp.reductions) std::copy_n(whitened_.data, gp.points * x.width, x.data);
     for (Index m = gp.points - 1; gp.factor && m >= 0; --m) {
       const double* line = gp.factor + m * gp.points;
       for (Index i = 0; i < x.width; ++i) {
@@ -172,19 +172,19 @@ class Expansion {
     }
   }
 
-  const Table& times_core(Index k) const {
-    for (Index i = 0; gp.cores && i < core_product_.width; ++i) {
+  const Table& times_reduction(Index k) const {
+    for (Index i = 0; gp.reductions && i < reduced_.width; ++i) {
       in_chunks<8>(0, gp.points, [&](auto width, Index first) PSI_INLINED {
         constexpr int kWidth = decltype(width)::value;
         Vec sums[kWidth] = {};
-        add_lines(gp.cores + k * gp.points * gp.points, first, gp.points, i, sums);
-        PSI_UNROLL for (int r = 0; r < kWidth; ++r) core_product_[first + r][i] = sums[r];
+        add_lines(gp.reductions + k * gp.points * gp.points, first, gp.points, i, sums);
+        PSI_UNROLL for (int r = 0; r < kWidth; ++r) reduced_[first + r][i] = sums[r];
       });
     }
-    return gp.cores ? core_product_ : whitened_;
+    return gp.reductions ? reduced_ : whitened_;
   }
 
-  const Table whitened_, core_product_;  // by point
+  const Table whitened_, reduced_;  // by point
   const Table gram_, offsets_;
 };
 
