@@ -27,7 +27,14 @@ from psistats.gpy.constructors import (
 )
 from psistats.inputs import FullGaussian, Gaussian, SpikeAndSlab
 from psistats.prediction import Posterior, predict
-from psistats.psicomp import PSICOMP, cross_psi2, psi1, psicomputations, psiDerivativecomputations
+from psistats.psicomp import (
+    PSICOMP,
+    cross_psi2,
+    psi1,
+    psi_covariance,
+    psicomputations,
+    psiDerivativecomputations,
+)
 from psistats.tools.choices import TuningChoices
 from psistats.tools.gradcheck import checkgrad
 from psistats.tools.profiler import profile
@@ -68,6 +75,7 @@ __all__ = [
     "profile",
     "psi1",
     "psiDerivativecomputations",
+    "psi_covariance",
     "psicomputations",
     "tune",
 ]

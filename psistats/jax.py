@@ -19,7 +19,7 @@ from psistats.bridge import batches
 from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework, Reader
 from psistats.bridge.operations import Operands, Operation, Place, Shape
 
-__all__ = ["cross_psi2", "predict", "psi1", "psicomputations", "rbf"]
+__all__ = ["cross_psi2", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
 
 # Takes the results' shapes, with any batch axes, and then trees of NumPy arrays.
 _OnHost = Callable[..., list[Any]]
@@ -140,3 +140,4 @@ class _Reader(Reader):
 _framework = Framework(_Reader)
 psicomputations, psi1 = _framework.psicomputations, _framework.psi1
 cross_psi2, predict, rbf = _framework.cross_psi2, _framework.predict, _framework.rbf
+psi_covariance = _framework.psi_covariance

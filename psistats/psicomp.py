@@ -384,6 +384,27 @@ def cross_psi2(
     return psi2 if per_row else psi2[0]
 
 
+def psi_covariance(
+    kern: Any,
+    Z: ArrayLike,
+    q: Any,
+    backend: str = "auto",
+    *,
+    per_row: bool = False,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """The covariance (M, M) of ``kern(Z, x)``, for inducing points ``Z`` (M, Q).
+
+    For one row that is psi2 - psi1ᵀ psi1, but it is formed directly, so it keeps its digits however
+    small the inputs' variances are. It is summed over the rows of ``q`` with ``weights`` (N,), or
+    with ``per_row`` is the terms of that sum, (N, M, M).
+    """
+    arguments, _ = read_arguments(kern, Z, q, weights)
+    outputs = Outputs(psi0=False, psi1=None, psi2=ROWS if per_row else SUMS, covariance=True)
+    covariance = _once(backend, arguments, outputs).psi2
+    return covariance if per_row else covariance[0]
+
+
 def _once(backend: str, arguments: Arguments, outputs: Outputs) -> Statistics:
     program = engine_of(PSICOMP(backend, cache=False)).program(arguments, outputs)
     return program.forward(arguments)[0]

@@ -20,7 +20,7 @@ from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework, Reader
 from psistats.bridge.operations import Expectations, Moments, Operands, Operation, Place
 from psistats.psicomp import PSICOMP
 
-__all__ = ["cross_psi2", "predict", "psi1", "psicomputations", "rbf"]
+__all__ = ["cross_psi2", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
 
 _COUNT = len(Operands._fields)
 _OPERANDS = ", ".join(f"Tensor? {name}" for name in Operands._fields)
@@ -280,3 +280,4 @@ _COMPILED_TYPES = (float, int, list, tuple, np.ndarray)
 _framework = Framework(_Reader)
 psicomputations, psi1 = _framework.psicomputations, _framework.psi1
 cross_psi2, predict, rbf = _framework.cross_psi2, _framework.predict, _framework.rbf
+psi_covariance = _framework.psi_covariance

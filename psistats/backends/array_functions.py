@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from psistats.arrays import Array
-from psistats.backends.reference import Whitening
+from psistats.backends.reference_algebra import Whitening
 
 _FEW_PRODUCTS = 2**16  # Up to this product of two operands' sizes, BLAS does not pay.
 

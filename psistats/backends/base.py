@@ -36,6 +36,8 @@ class Problem(NamedTuple):
     weights: Array | None = None  # (N, K); None is one column of ones
     per_row: bool = False
     left_Z: Array | None = None  # (I, Q) in place of Z, only if the backend `takes_left_Z`
+    # Each row's E[k_left] E[k_right] is subtracted. Only if the backend `takes_covariance`.
+    is_covariance: bool = False
 
     @property
     def weight_columns(self) -> int:
@@ -116,6 +118,13 @@ class Backend(abc.ABC):
     name: str
     forms: frozenset[Form] = frozenset(Form)
     takes_left_Z = False  # or else two sets of points come stacked, at up to four times the cost
+    takes_covariance = False  # or else the best backend on the host computes those problems
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A subclass with arithmetic of its own may never have heard of covariances.
+        if "takes_covariance" not in vars(cls) and {"forward", "forward_many"} & vars(cls).keys():
+            cls.takes_covariance = False
 
     @abc.abstractmethod
     def forward(self, problem: Problem, settings: Settings) -> Array:
@@ -229,7 +238,8 @@ class Backend(abc.ABC):
             if left is not right or t <= u:
                 scale = float(right.scales[u] * (left.scales[t] if left else 1))
                 sides = left_lengths[t], lengths[u]
-                yield (t, u), Problem(*sides, scale, Z, rows, weights, per_row, left_Z)
+                problem = Problem(*sides, scale, Z, rows, weights, per_row, left_Z)
+                yield (t, u), problem._replace(is_covariance=expectation.is_covariance)
 
     def verify(self, device: int | None = None) -> None:  # noqa: B027, as it is optional
         """Do any starting up that the constructor put off. Raises `BackendError` if it fails."""

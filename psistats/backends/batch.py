@@ -25,6 +25,7 @@ class Expectation(NamedTuple):
     right: RbfSum  # the very same object as `left` makes the result symmetric
     weights: Any = None  # (N, K); None is one column of ones
     per_row: bool = False
+    is_covariance: bool = False
 
     def shape(self, count: int) -> tuple[int, int, int]:
         """The shape of the result for ``count`` rows."""
@@ -40,6 +41,7 @@ class Batch:
 
     def __init__(self, rows: Rows, expectations: Sequence[Expectation]) -> None:
         self.rows, self.expectations = rows, expectations
+        self.has_covariances = any(each.is_covariance for each in expectations)
         self.prepared: Any = None  # A backend may cache its work here. Another may overwrite it.
 
     def fill(self, arrays: Sequence[Any]) -> tuple[Rows, list[Expectation]]:
@@ -51,6 +53,6 @@ class Batch:
         sides = (side for each in self.expectations for side in (each.left, each.right))
         sums: dict[Any, Any] = {side: side and RbfSum._make(map(at, side)) for side in sides}
         return Rows._make(map(at, self.rows)), [
-            Expectation(sums[each.left], sums[each.right], at(each.weights), each.per_row)
+            each._replace(left=sums[each.left], right=sums[each.right], weights=at(each.weights))
             for each in self.expectations
         ]

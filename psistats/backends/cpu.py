@@ -21,6 +21,7 @@ class CpuBackend(Backend):
     """Uses the widest instruction set there is, unless ``PSISTATS_SIMD`` names another."""
 
     name = "cpu"
+    takes_covariance = True
 
     def __init__(self, variant: str | None = None) -> None:
         supported = native.supported_variants()
@@ -75,7 +76,7 @@ class CpuBackend(Backend):
         # psi1 always takes the pair loop, so it is left out if there is a psi2.
         pairs = [each for each in batch.expectations if each.left] or batch.expectations
         plan = self._plan(*_without_results(Batch(batch.rows, pairs), arrays, True), settings)
-        return [name for name, bit in native.METHODS.items() if plan.methods & bit]
+        return [name for name, bit in native.PLANNED_METHODS.items() if plan.methods & bit]
 
     def forward(self, problem: Problem, settings: Settings) -> Array:
         return self.forward_many(*_as_batch(problem), settings)[0]
@@ -141,6 +142,7 @@ def _as_batch(problem: Problem) -> tuple[Batch, list[Array]]:
     weights = np.ones((len(rows.mean), 1)) if problem.weights is None else problem.weights
     arrays = [np.ones(1), np.array([problem.scale]), *lengths, problem.Z, weights]
     left_sum = None if left is None else RbfSum(scales=0, lengths=3 if left is right else 2, Z=4)
-    expectation = Expectation(left_sum, RbfSum(scales=1, lengths=3, Z=4), 5, problem.per_row)
+    right_sum = RbfSum(scales=1, lengths=3, Z=4)
+    expectation = Expectation(left_sum, right_sum, 5, problem.per_row, problem.is_covariance)
     places: Any = range(len(arrays), len(arrays) + len(rows.arrays()))
     return Batch(Rows(*places), [expectation]), [*arrays, *rows.arrays().values()]

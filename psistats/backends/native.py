@@ -12,7 +12,8 @@ from psistats.errors import BackendError
 from psistats.system.memory import FLOAT_BYTES
 
 OK, OVER_LIMIT, NO_MEMORY = range(3)
-METHODS = {"pair loop": 1, "matrix products": 2, "grid": 4}
+METHODS = {"pair loop": 1, "matrix products": 2, "grid": 4}  # that a caller may ask for
+PLANNED_METHODS = {**METHODS, "masked pair loop": 8}
 
 _LONG_WORK = 4e7  # multiply-adds that may take long enough for someone to press Ctrl-C
 _FEATURE_BITS = {"baseline": 0, "avx2": 1, "avx512": 2}  # slowest first

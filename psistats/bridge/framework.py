@@ -206,6 +206,20 @@ class Framework:
         Zs, outputs = {"Z_a": Z_a, "Z_b": Z_b}, (False, None, ROWS if per_row else SUMS)
         return self._expectations([kern_a, kern_b], Zs, q, outputs, backend, weights)[0]
 
+    def psi_covariance(
+        self,
+        kern: Any,
+        Z: Any,
+        q: Any,
+        backend: str = "auto",
+        *,
+        per_row: bool = False,
+        weights: Any = None,
+    ) -> Any:
+        """(M, M) or (N, M, M), as from `psistats.psi_covariance`, differentiable in every array."""
+        outputs = False, None, ROWS if per_row else SUMS
+        return self._expectations([kern], {"Z": Z}, q, outputs, backend, weights, True)[0]
+
     def predict(
         self,
         gp: Any,
@@ -270,6 +284,7 @@ class Framework:
         outputs: Any,
         backend: str,
         weights: Any,
+        is_covariance: bool = False,
     ) -> list[Any]:
         reader = self._reader(getattr(q, "mean", None))
         rows = reader.inputs(q)
@@ -278,5 +293,6 @@ class Framework:
                 require_columns_in_step(name, names_of(Z), "q", names)
         columns, are_cut = operator.index(rows.mean.shape[1]), len(kernels) == 1
         outlines = [reader.kernel(kern, columns, are_cut) for kern in kernels]
-        operation = Expectations(tuple(outlines), outputs, backend, has_single_covariance(q))
+        is_single = has_single_covariance(q)
+        operation = Expectations(tuple(outlines), outputs, backend, is_single, is_covariance)
         return reader.expectations(operation, Zs, rows, weights)

@@ -106,7 +106,8 @@ class Expectations(NamedTuple):
     outlines: tuple[Any, ...]
     outputs: tuple[bool, str | None, str | None]  # as in `Outputs`
     backend: str
-    single_covariance: bool = False  # whether it was given as float32
+    single_covariance: bool = False  # whether that of the inputs was given as float32
+    is_covariance: bool = False  # whether the kernel's covariance takes the place of psi2
 
     @property
     def has_residual(self) -> bool:
@@ -114,7 +115,7 @@ class Expectations(NamedTuple):
 
     @property
     def asked(self) -> Outputs:
-        return Outputs(*self.outputs)
+        return Outputs(*self.outputs, covariance=self.is_covariance)
 
     def result_shapes(self, shapes: Operands) -> list[Shape]:
         (count, columns), points = shapes.mean, shapes.Z[0]
@@ -155,7 +156,9 @@ class Expectations(NamedTuple):
             each if each is None else as_array("upstream", each, True)
             for each in (psi0, psi1, psi2)
         )
-        outputs = Outputs(psi0 is not None, _if_used(psi1, ROWS), _if_used(psi2, outputs.psi2))
+        outputs = outputs._replace(
+            psi0=psi0 is not None, psi1=_if_used(psi1, ROWS), psi2=_if_used(psi2, outputs.psi2)
+        )
         engine = engine_of(place.psicomp(self.backend))
         if members == 1 and operands.variance.shape[1] == 1:
             pooled = engine.options.settings._replace(pools_variance=True)

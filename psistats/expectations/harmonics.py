@@ -28,9 +28,11 @@ class Waves(NamedTuple):
 
     def average(self, mean: Node, variance: Node) -> Node:
         """For a Gaussian x, E wave(x) = exp(-variance frequency² / 2) wave(mean)."""
-        power = variance * (self.frequency * self.frequency * -0.5)
-        damping: Node = power.apply(power.shape, np.exp, vjp=lambda g: [g * damping])
-        return damping * self.at(mean)
+        return exp(variance * (self.frequency * self.frequency * -0.5)) * self.at(mean)
+
+    def sines(self, x: Node) -> Node:
+        """Returns sin(frequency x - phase)."""
+        return sin(x * self.frequency + self.phase * -1.0)
 
     def average_derivative(self, mean: Node, variance: Node) -> Node:
         earlier = self.phase + self.phase.graph.constant([-np.pi / 2])
@@ -120,6 +122,18 @@ def products(left: Waves, right: Waves, x: Column) -> Node:
             x.average(Waves(frequency.reshape(down * across), phase.reshape(down * across)))
         )
     return ((halves[0] + halves[1]) * 0.5).reshape(N, down, across)
+
+
+def exp(x: Node) -> Node:
+    return x.apply(x.shape, np.exp, vjp=lambda g: [g * exp(x)])
+
+
+def expm1(x: Node) -> Node:
+    return x.apply(x.shape, np.expm1, vjp=lambda g: [g * exp(x)])
+
+
+def sin(x: Node) -> Node:
+    return x.apply(x.shape, np.sin, vjp=lambda g: [g * x.apply(x.shape, np.cos)])
 
 
 def _numbers_and_phases(count: int) -> tuple[Any, Any]:

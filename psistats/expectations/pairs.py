@@ -52,9 +52,12 @@ class Side(NamedTuple):
 class ClosedForm:
     """Builds the expectations of one program."""
 
+    is_covariance = False
+
     def __init__(self, dispatch: Node, theta: Node, rows: InputNodes) -> None:
-        self.theta, self.rows, self.graph = theta, rows, theta.graph
-        self.primitive = functools.cache(functools.partial(Primitive, dispatch))  # by the rows
+        self.theta, self.rows, self.graph, self.rules = theta, rows, theta.graph, RULES
+        # There is one primitive for each set of rows.
+        self.primitive = functools.cache(functools.partial(Primitive, dispatch, self.is_covariance))
 
     def diagonal(self, spec: Spec) -> Node:
         """E k(x, x), (N or 1,). In a closed form the factors of a product are independent."""
@@ -90,8 +93,8 @@ class ClosedForm:
         return self.total([*whole, *([(summed := self.total(half)) + summed.T] if half else [])])
 
     def pair(self, left: Side, right: Side, reduction: Reduction) -> Node:
-        if rule := _rule_for(left, right):
-            return rule(self, left, right, reduction)
+        if kinds := _kinds_of(left, right):
+            return self.rules[kinds](self, left, right, reduction)
         return self.pair(right, left, reduction).T
 
     def total(self, nodes: Iterable[Node]) -> Node:
@@ -139,20 +142,21 @@ def _pairs_of_sides(
 def _all_pairs(left: Sum, right: Sum, Zs: tuple[Node, Node]) -> Iterator[tuple[Side, Side]]:
     """Every pair that `ClosedForm.sums` would build, with those within products."""
     for pair in _pairs_of_sides(left, right, Zs)[0]:
-        first, second = pair if _rule_for(*pair) else pair[::-1]
+        first, second = pair if _kinds_of(*pair) else pair[::-1]
         yield first, second
-        if _rule_for(first, second) is _by_factors:
-            for factors in itertools.chain.from_iterable(_paired_factors(first.term, second.term)):
+        if _kinds_of(first, second) == (Disjoint, Term):
+            for factors in itertools.chain.from_iterable(paired_factors(first.term, second.term)):
                 yield from _all_pairs(*factors, (first.Z, second.Z))
 
 
-def _rule_for(left: Side, right: Side) -> Callable[..., Node] | None:
-    """None if the table has the pair only in its other order."""
-    rule = RULES.get((type(left.term), type(right.term))) or RULES.get((type(left.term), Term))
+def _kinds_of(left: Side, right: Side) -> tuple[type, type] | None:
+    """The pair's key in a table of rules, or None if it has one only in its other order."""
+    kind = type(left.term)
+    key = next((each for each in [(kind, type(right.term)), (kind, Term)] if each in RULES), None)
     # The rules of a periodic term are for partners that read no other column.
-    if rule and type(left.term) is PeriodicTerm and right.term.columns - left.term.columns:
-        return _by_factors
-    return rule
+    if key and kind is PeriodicTerm and right.term.columns - left.term.columns:
+        return Disjoint, Term
+    return key
 
 
 def _constant_constant(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
@@ -176,22 +180,32 @@ def _linear_linear(form: ClosedForm, left: Side, right: Side, reduction: Reducti
     rows, down, across = form.rows, sorted(left.term.columns), sorted(right.term.columns)
     matrices = form.coefficients(left, down), form.coefficients(right, across)
     value = reduction.contract("iq,jr,nq,nr->ij", *matrices, rows.means(down), rows.means(across))
+    return form.total([value, *linear_covariances(form, left, right, reduction)])
+
+
+def linear_covariances(
+    form: ClosedForm, left: Side, right: Side, reduction: Reduction
+) -> list[Node]:
+    """The covariance of two linear terms, or nothing if they are independent."""
+    rows, down, across = form.rows, sorted(left.term.columns), sorted(right.term.columns)
     if rows.are_correlated:
-        return value + reduction.contract(
-            "iq,jr,nqr->ij", *matrices, rows.covariances(down, across)
-        )
+        matrices = form.coefficients(left, down), form.coefficients(right, across)
+        return [reduction.contract("iq,jr,nqr->ij", *matrices, rows.covariances(down, across))]
     if shared := sorted({*down} & {*across}):
         matrices = form.coefficients(left, shared), form.coefficients(right, shared)
-        return value + reduction.contract("iq,jq,nq->ij", *matrices, rows.variances(shared))
-    return value
+        return [reduction.contract("iq,jq,nq->ij", *matrices, rows.variances(shared))]
+    return []
 
 
-def _rbfs_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
+def rbfs_linear(
+    form: ClosedForm, left: Side, right: Side, reduction: Reduction, centred: bool = False
+) -> Node:
+    """With ``centred`` the linear term is of x - E x, which gives the pair's covariance."""
     einsum, (points, size), values = form.graph.einsum, left.Z.shape, []
     for term in left.term.terms:
         rbf, length = Side(Rbfs(terms=(term,)), left.Z), lengths(form.theta, [term], size)
         seen, read = sorted(term.columns), sorted(right.term.columns)
-        for tilt in tilts(form.rows, read, seen, length.reshape(size), left.Z):
+        for tilt in tilts(form.rows, read, seen, length.reshape(size), left.Z, centred):
             if reduction.per_row:
                 psi1 = form.rbfs(None, rbf, reduction, tilt.rows).T
                 moments = psi1 * einsum("nqc,iqc->niq", tilt.coefficients, tilt.basis)
@@ -211,13 +225,13 @@ def _rbfs_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction
 def _by_factors(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
     """Factors on disjoint columns are independent, so their expectations multiply row by row."""
     values = []
-    for pairs in _paired_factors(left.term, right.term):
+    for pairs in paired_factors(left.term, right.term):
         factors = (form.sums(*pair, (left.Z, right.Z), PER_ROW) for pair in pairs)
         values.append(functools.reduce(operator.mul, _smallest_first(factors)))
     return reduction.apply(form.total(values))
 
 
-def _paired_factors(left: Any, right: Any) -> Iterator[list[tuple[Sum, Sum]]]:
+def paired_factors(left: Any, right: Any) -> Iterator[list[tuple[Sum, Sum]]]:
     """Their product as a sum of products, in which each pair of sums has its own columns."""
     factors = left.factors if type(left) is Disjoint else ((left,),)
     cells, read = [columns_of(factor) for factor in factors], left.columns
@@ -229,20 +243,20 @@ def _paired_factors(left: Any, right: Any) -> Iterator[list[tuple[Sum, Sum]]]:
             yield pairs + [(ONE, piece) for piece, own in pieces if own.isdisjoint(read)]
 
 
-def _series_of(form: ClosedForm, side: Side) -> tuple[Series, Column]:
+def series_of(form: ClosedForm, side: Side) -> tuple[Series, Column]:
     """Returns a periodic term's Fourier series, and the column of the inputs that it reads."""
     x = Column.of(form.rows, min(side.term.columns), side.Z)
     return Series(form.theta, side.term, x, side.Z), x
 
 
 def _periodic_constant(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
-    series, x = _series_of(form, left)
+    series, x = series_of(form, left)
     value = reduction.contract("if,nf->i", series.coefficients, x.average(series.waves))
     return form.scaled(value.reshape(*value.shape, 1), right.term)
 
 
 def _periodic_periodic(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
-    series, x = _series_of(form, left)
+    series, x = series_of(form, left)
     other = Series(form.theta, right.term, x, right.Z)
     if replace(left.term, scale=()) == replace(right.term, scale=()):
         values, weights = series.on_circle(x)
@@ -253,7 +267,7 @@ def _periodic_periodic(form: ClosedForm, left: Side, right: Side, reduction: Red
 
 def _periodic_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
     """By Stein's lemma, E[x wave] = mean E wave + variance E wave'. The spike contributes 0."""
-    (series, x), columns = _series_of(form, left), list(left.term.columns)
+    (series, x), columns = series_of(form, left), list(left.term.columns)
     means = series.waves.average(x.mean, x.variance) * form.rows.mean.take(columns)
     means += series.waves.average_derivative(x.mean, x.variance) * x.variance
     linear = form.coefficients(right, columns).reshape(right.Z.shape[0])
@@ -263,7 +277,7 @@ def _periodic_linear(form: ClosedForm, left: Side, right: Side, reduction: Reduc
 
 def _periodic_rbfs(form: ClosedForm, left: Side, right: Side, reduction: Reduction) -> Node:
     """An RBF tilts the slab into another Gaussian, over which the waves are averaged."""
-    series, x = _series_of(form, left)
+    series, x = series_of(form, left)
     (column,), (points, size), values = left.term.columns, right.Z.shape, []
     for term in right.term.terms:
         rbf, slab = Side(Rbfs(terms=(term,)), right.Z), form.rows._replace(probability=None)
@@ -280,12 +294,12 @@ def _periodic_rbfs(form: ClosedForm, left: Side, right: Side, reduction: Reducti
     return reduction.contract("if,njf->ij", series.coefficients, form.total(values))
 
 
-RULES: dict[tuple[type, type], Callable[[ClosedForm, Side, Side, Reduction], Node]] = {
+RULES: dict[tuple[type, type], Callable[[Any, Side, Side, Reduction], Node]] = {
     (Constant, Constant): _constant_constant,
     (Constant, Rbfs): _constant_rbfs,
     (Constant, LinearTerm): _constant_linear,
     (Rbfs, Rbfs): ClosedForm.rbfs,
-    (Rbfs, LinearTerm): _rbfs_linear,
+    (Rbfs, LinearTerm): rbfs_linear,
     (LinearTerm, LinearTerm): _linear_linear,
     (PeriodicTerm, Constant): _periodic_constant,
     (PeriodicTerm, PeriodicTerm): _periodic_periodic,

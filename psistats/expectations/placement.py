@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from psistats.arrays import Array, Indices
-from psistats.backends.reference import covariance_root, leave_one_out
+from psistats.backends.reference_algebra import covariance_root, leave_one_out
 from psistats.expectations.rules import Rule, RuleSize, normal_rule, sobol_points
 from psistats.rows import Form, Rows, blocks
 

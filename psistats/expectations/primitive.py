@@ -14,12 +14,14 @@ from psistats.rows import Rows
 
 
 class Primitive(Joint):
-    """The node's inputs are the `Dispatch`, and then the arrays that its batch refers to."""
+    """The node's inputs are the `Dispatch`, and then the arrays that its batch refers to.
 
-    on_host = False
+    With ``is_covariance`` it gives covariances in the place of expectations. No GPU computes those.
+    """
 
-    def __init__(self, dispatch: Node, rows: InputNodes) -> None:
+    def __init__(self, dispatch: Node, is_covariance: bool, rows: InputNodes) -> None:
         super().__init__([dispatch])
+        self.on_host = self._is_covariance = is_covariance
         self._rows = Rows._make(map(self._position, rows))
         self._expectations: list[Expectation] = []
 
@@ -33,7 +35,8 @@ class Primitive(Joint):
     def expect(self, left: RbfSum | None, right: RbfSum, reduction: Reduction) -> Node:
         """Returns E[left right], (K or N, I, M). A ``left`` of None is the constant 1."""
         weights, per_row = reduction.weights, reduction.per_row
-        expectation = Expectation(left, right, self._position(weights), per_row)
+        position = self._position(weights)
+        expectation = Expectation(left, right, position, per_row, self._is_covariance)
         if expectation not in self._expectations:
             self._expectations.append(expectation)
         points = (self.inputs[1 + side.Z].shape[0] if side else 1 for side in (left, right))
@@ -51,7 +54,7 @@ class Primitive(Joint):
 
     def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
         batch = Batch(self._rows, [self._expectations[index] for index in used])
-        return lambda dispatch, *arrays: dispatch.backend.forward_many(
+        return lambda dispatch, *arrays: dispatch.backend_for(batch).forward_many(
             batch, arrays, dispatch.settings
         )
 
@@ -63,13 +66,14 @@ class Primitive(Joint):
         # Only the kernel's parameters are never on a device.
         sides = (side for each in self._expectations for side in (each.left, each.right) if side)
         parameters = {position for side in sides for position in (side.scales, side.lengths)}
-        makers = [(at - 1, np.zeros if at - 1 in parameters else functions.zeros) for at in wanted]
+        of_others = np.zeros if self.on_host else functions.zeros
+        makers = [(at - 1, np.zeros if at - 1 in parameters else of_others) for at in wanted]
 
         def gradients(dispatch: Any, *arrays: Any) -> Sequence[Any]:
             into: list[Any] = [None] * count
             for position, zeros in makers:
                 into[position] = zeros(arrays[position].shape)
-            backend, settings = dispatch.backend, dispatch.settings
+            backend, settings = dispatch.backend_for(batch), dispatch.settings
             if values:
                 found = backend.single_pass_many(
                     batch, arrays[:count], arrays[count:], into, settings

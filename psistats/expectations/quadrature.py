@@ -16,7 +16,7 @@ from psistats.expectations.graph import Joint, N, Node, memory_of
 from psistats.expectations.operands import InputNodes
 from psistats.expectations.placement import MOST_POINTS, GaussianPlacement, Integrator
 from psistats.expectations.rules import RuleSize
-from psistats.rows import Form, Rows
+from psistats.rows import Form, Rows, covariance_of
 from psistats.system.memory import Memory, floats
 
 PSI0, PSI1, PSI2 = range(3)
@@ -28,6 +28,8 @@ class Quadrature(Joint):
 
     With no ``size`` the inputs are certain, and psi1 holds the kernel's values at their means.
     """
+
+    is_centred = False  # whether each row's psi1 is taken from the values before psi2 squares them
 
     def __init__(
         self,
@@ -68,8 +70,10 @@ class Quadrature(Joint):
     def _statistics(self, used: list[int], kernel: Kernel, _: Array, *arrays: Array) -> list[Array]:
         sides, placed = self._place(kernel, arrays)
         totals = {which: np.zeros((len(placed.points), *self._shapes[which][1:])) for which in used}
+        centres = self._centres(sides, placed) if PSI2 in totals else []
         for chunk, X in self._integrator.chunks(placed.points, self._chunk, self._columns):
-            weights, values = placed.weights[:, chunk], _values(sides, X, len(placed.points))
+            weights = placed.weights[:, chunk]
+            values = _values(sides, X, len(placed.points), centres)
             weighted = weights[:, :, None] * values[0]
             if PSI0 in totals:
                 totals[PSI0] += np.sum(weights * kernel.diagonal(X).reshape(weights.shape), axis=1)
@@ -77,7 +81,23 @@ class Quadrature(Joint):
                 totals[PSI1] += weighted.sum(axis=1, keepdims=True)
             if PSI2 in totals:
                 totals[PSI2] += weighted.swapaxes(1, 2) @ values[-1]
+        if centres:
+            totals[PSI2][_are_certain(placed.rows)] = 0  # What is there is only rounding.
+            if PSI1 in totals:
+                totals[PSI1] += centres[0]
         return list(totals.values())
+
+    def _centres(self, sides: list[Any], placed: GaussianPlacement) -> list[Array]:
+        """Each side's psi1 (N, 1, M), or none. They are a minimum of psi2, so need no gradient."""
+        if not self.is_centred:
+            return []
+        centres = [np.zeros((len(placed.points), 1, len(Z))) for _, Z in sides]
+        for chunk, X in self._integrator.chunks(placed.points, self._chunk, self._columns):
+            for centre, values in zip(
+                centres, _values(sides, X, len(placed.points), []), strict=True
+            ):
+                centre += placed.weights[:, None, chunk] @ values
+        return centres
 
     def _gradients(
         self, given: list[int], wanted: list[int], kernel: Kernel, theta: Array, *arrays: Array
@@ -89,13 +109,14 @@ class Quadrature(Joint):
         squares = [squares[0] + squares[1]] if squares and len(sides) == 1 else squares
 
         has_dweights = placed.rows.probability is not None  # The weights depend on nothing else.
+        centres = self._centres(sides, placed) if squares else []
 
         def differentiate(points: Array) -> tuple[Array, Array, list[Array]]:
             dpoints, dweights = np.empty(points.shape), np.zeros(points.shape[:2])
             dtheta, dZs = np.zeros(len(theta)), [np.zeros(Z.shape) for _, Z in sides]
             for chunk, X in self._integrator.chunks(points, self._chunk, self._columns):
                 weights, dX, parts = placed.weights[:, chunk], np.zeros_like(X), []
-                values = _values(sides, X, len(points)) if squares or has_dweights else []
+                values = _values(sides, X, len(points), centres) if squares or has_dweights else []
                 for index, ((part, Z), dZ) in enumerate(zip(sides, dZs, strict=True)):
                     linear = upstream.get(PSI1, np.zeros(len(Z)))
                     quadratic = values[-1 - index] @ squares[index] if squares else 0.0
@@ -125,6 +146,12 @@ class Quadrature(Joint):
         return sides, self._integrator.place(rows, Zs)
 
 
-def _values(sides: list[Any], X: Array, count: int) -> list[Array]:
-    """Returns k(X, Z) for each side, as (N, P, M)."""
-    return [kernel.covariance(X, Z).reshape(count, -1, len(Z)) for kernel, Z in sides]
+def _values(sides: list[Any], X: Array, count: int, centres: list[Array]) -> list[Array]:
+    """Returns k(X, Z) for each side, as (N, P, M), less any ``centres``."""
+    values = [kernel.covariance(X, Z).reshape(count, -1, len(Z)) for kernel, Z in sides]
+    return list(map(np.subtract, values, centres)) if centres else values
+
+
+def _are_certain(rows: Rows) -> Any:
+    """(N,): whether each row has no variance at all."""
+    return ~covariance_of(rows).reshape(len(rows.mean), -1).any(axis=1)

@@ -24,29 +24,39 @@ class Tilt(NamedTuple):
 
 
 def tilts(
-    rows: InputNodes, columns: list[int], seen: list[int], lengths: Node, Z: Node
+    rows: InputNodes, columns: list[int], seen: list[int], lengths: Node, Z: Node, centred: bool
 ) -> Iterator[Tilt]:
-    """Yields the tilts of ``columns`` by an RBF that reads ``seen`` and has ``lengths`` (Q,)."""
+    """Yields the tilts of ``columns`` by an RBF that reads ``seen`` and has ``lengths`` (Q,).
+
+    With ``centred`` they are those of x - E x.
+    """
     graph, points = Z.graph, Z.shape[0]
     one = graph.constant([1.0])
     if rows.are_correlated:  # The tilted mean is mean + gain (z - mean), as in a Kalman filter.
         gain = _gain(rows.variance, lengths, columns, seen)
         moved = graph.einsum("nqr,nr->nq", gain, rows.mean.take(seen))
-        offset = (rows.mean.take(columns) + moved * -1.0).reshape(N, len(columns), 1)
+        offset = moved * -1.0 if centred else rows.mean.take(columns) + moved * -1.0
         basis = one.append(Z.take(seen)).reshape(points, 1, 1 + len(seen))
         basis = basis.broadcast(points, len(columns), 1 + len(seen))
-        yield Tilt(columns, rows, offset.append(gain), basis)
+        yield Tilt(columns, rows, offset.reshape(N, len(columns), 1).append(gain), basis)
         return
     # Of a spike-and-slab column only the slab counts: its probability times psi1 given the slab.
     for group in ([column] for column in columns) if rows.probability else [columns]:
         of_mean, of_z = mixing_weights(rows.variance.take(group), lengths.take(group))
-        parts = [of_mean * rows.mean.take(group), of_z]
-        tilted = rows
+        mean, tilted = rows.mean.take(group), rows
+        parts = [(of_z * -1.0 if centred else of_mean) * mean, of_z]
         if rows.probability:
-            parts = [part * rows.probability.take(group) for part in parts]
-            is_on = np.arange(Z.shape[1]) == group[0]
-            given_on = rows.probability * graph.constant(~is_on) + graph.constant(is_on)
-            tilted = rows._replace(probability=given_on)
+            on, is_this = rows.probability.take(group), np.arange(Z.shape[1]) == group[0]
+            parts, given_off = (
+                [part * on for part in parts],
+                rows.probability * graph.constant(~is_this),
+            )
+            tilted = rows._replace(probability=given_off + graph.constant(is_this))
+            if centred:  # The switch adds on (1 - on) mean (psi1 given the slab - given the spike).
+                switch = on * (one + on * -1.0) * mean
+                parts[0] += switch
+                spike, basis = rows._replace(probability=given_off), one.broadcast(points, 1, 1)
+                yield Tilt(group, spike, switch.reshape(N, 1, 1) * -1.0, basis)
         offset, gain = (part.reshape(N, len(group), 1) for part in parts)
         basis = one.append(Z.take(group).reshape(points, len(group), 1))
         yield Tilt(group, tilted, offset.append(gain), basis)

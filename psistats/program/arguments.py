@@ -25,6 +25,7 @@ class Outputs(NamedTuple):
     psi1: str | None = ROWS
     psi2: str | None = SUMS
     certain: bool = False  # the variances count as 0, so quadrature needs only the means
+    covariance: bool = False  # in the place of psi2 stands each row's psi2 - psi1ᵀ psi1
 
 
 SUMMED, PER_ROW = Outputs(), Outputs(psi2=ROWS)

@@ -29,7 +29,7 @@ def fit_blocks(
         batches = formulas.batches(arguments.cut(slice(rows)))
         rest = settings._replace(memory_limit=limit and max(1, limit - own))
         theirs = Footprint.largest(
-            dispatch.backend.footprint_many(batch, arrays, backward, rest)
+            dispatch.backend_for(batch).footprint_many(batch, arrays, backward, rest)
             for batch, arrays in batches
             for backward in (False, True)
         )

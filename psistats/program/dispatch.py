@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, cast
 
 from psistats import backends
-from psistats.backends import Backend, Settings
+from psistats.backends import Backend, Batch, Settings
 from psistats.backends.device import Device, GpuBackend
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.expectations.rules import RuleSize
@@ -39,6 +39,15 @@ class Dispatch(NamedTuple):
     backend: Backend
     settings: Settings
     reason: str  # why this backend was chosen
+
+    def backend_for(self, batch: Batch) -> Backend:
+        """The chosen backend, unless the batch has covariances and that cannot compute them."""
+        if self.backend.takes_covariance or not batch.has_covariances:
+            return self.backend
+        host = _host_backend()[0]
+        message = f"backend {self.backend.name!r} does not compute covariances of RBFs"
+        warn(f"{message}, so {host.name!r} computes those", FallbackWarning)
+        return host
 
     def device(self) -> Device:
         """The GPU to run on. The backend must be one that uses a GPU."""
@@ -109,6 +118,7 @@ def _automatic(
         count * points * (structure.other_points or points) * columns >= _LEAST_GPU_WORK
         and formulas.primitives
         and structure.outputs.psi2 == SUMS
+        and not structure.outputs.covariance
         and (gpu := backends.find_gpu(settings.device, structure.form))
     ):
         return _faster(gpu, settings)

@@ -10,6 +10,7 @@ from psistats.backends import Batch
 from psistats.backends.base import Order
 from psistats.covariances.base import Spec
 from psistats.covariances.mixtures import Mixture, has_mixtures
+from psistats.expectations.covariances import Covariances
 from psistats.expectations.graph import Graph, N, Node, differentiate, in_order, memory_of
 from psistats.expectations.operands import InputNodes, Reduction
 from psistats.expectations.pairs import ONE, ClosedForm
@@ -63,6 +64,7 @@ class Structure(NamedTuple):
         sizes = f"N={count} M={points} Q={self.Z[1]}"
         sums = f" sums={self.psi2_sums}" if (self.psi2_sums or 1) > 1 else ""
         ending = {ROWS: " per-row", None: " psi1"}.get(self.outputs.psi2, "")
+        ending += " covariance" * self.outputs.covariance
         return f"{self.spec.label}, {self.form.name.lower()}, {sizes}{sums}{ending}"
 
 
@@ -238,11 +240,12 @@ class Formulas:
     def _in_closed_form(self, spec: Spec, theta: Node) -> Statistics:
         outputs, nodes, terms = self._structure.outputs, self._nodes, self._terms(spec)
         closed = ClosedForm(self._dispatch, theta, self._rows)
+        pairs = Covariances(self._dispatch, closed) if outputs.covariance else closed
         Zs, (of_psi1, of_psi2) = (nodes.Z, nodes.other_Z or nodes.Z), self._reductions()
         return Statistics(
             closed.diagonal(spec) if outputs.psi0 else None,
             outputs.psi1 and closed.expect(ONE, terms[0], Zs, of_psi1),
-            outputs.psi2 and closed.expect(terms[0], terms[-1], Zs, of_psi2),
+            outputs.psi2 and pairs.expect(terms[0], terms[-1], Zs, of_psi2),
         )
 
     def _by_quadrature(self, rule: RuleSize, reason: str) -> Statistics:
@@ -256,6 +259,7 @@ class Formulas:
             values = rows.statistic(PSI1).reshape(N, nodes.Z.shape[0])
             psi2 = of_psi2.contract("ni,nj->ij", values, values)
         elif outputs.psi2:
+            rows.is_centred = outputs.covariance
             psi2 = of_psi2.apply(rows.statistic(PSI2))
         if not outputs.certain:
             self.method, self.nodes = rows.method, rows.rule.size

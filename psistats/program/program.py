@@ -106,7 +106,8 @@ class Program:
             demand = _demand(formulas, wanted, caller)
             blocking = fit_blocks(demand, formulas, arguments, dispatch, on_device)
             for batch, arrays in formulas.batches(arguments.cut(slice(blocking.rows))):
-                methods += dispatch.backend.methods(batch, arrays, blocking.dispatch.settings)
+                backend = dispatch.backend_for(batch)
+                methods += backend.methods(batch, arrays, blocking.dispatch.settings)
         used = blocking.footprint
         results = copies * max(tape.results.total(count) for tape in tapes)
         return Plan(
