@@ -140,4 +140,4 @@ def mean_score(model: BayesianGPLVM, table: Any) -> float:
         errors += np.nansum(centred(table.Y, block, mean) ** 2 + variance, axis=0)
     totals = ColumnTotals(table.counts, squares=0 * errors, log_scales=0 * errors)
     expectation = variational_expectations(totals, 1 / model.likelihood.variance.values, errors)[0]
-    return float(expectation - Prior().kl(rows, rows.zeros()).sum()) / len(table.Y)
+    return float(expectation - Prior().kl_and_grad(rows, rows.zeros()).sum()) / len(table.Y)

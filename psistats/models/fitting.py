@@ -74,11 +74,13 @@ class Trainable(ParamzModel):
             The most iterations, where a pass of minibatches over the rows counts as one.
         callback
             Called after each iteration with the fields ``model``, ``iteration``, ``bound`` and
-            ``seconds`` in one argument. A true result ends the fit.
+            ``seconds`` in one argument. A true result ends the fit. With minibatches it costs an
+            evaluation on all rows for each pass.
         checkpoint, checkpoint_every
             Where the model is saved at the start and at the end, and every so many seconds.
 
         After Ctrl-C or an error, the model and the checkpoint hold the best parameters so far.
+        Minibatches compare the start, the end, and the parameters at each callback and checkpoint.
         """
         result = self._fit(
             optimizer, start, messages, max_iters, callback, checkpoint, checkpoint_every, **options

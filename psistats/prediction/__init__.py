@@ -8,6 +8,7 @@ random x, the laws of total expectation and total variance give
 Three routes compute these, in the common form of `parts`: `by_statistics` from psi-statistics,
 `by_expansion` from a better conditioned form of them, and `by_quadrature` from m and v at nodes.
 `routes` chooses one for each row, and `moments` is the entry point, which adds the parts up.
+Our models build a `process.Process` themselves. `Posterior` builds one for any other GP.
 """
 
 from psistats.prediction.moments import Prediction, predict

@@ -2,10 +2,11 @@
 
 With C the input's covariance, and G (M, Q) the gradient of psi1 for the input's mean,
 
-    psi2 = psi1 psi1ᵀ + G C Gᵀ + R,
+    psi2 = psi1ᵀ psi1 + G C Gᵀ + R,
 
-where the remainder R falls as C². In E v(x) the first two terms need only 1 + Q triangular solves.
-Only R meets the explicit inverse, so little is lost to rounding. ``docs/maths.rst`` gives R.
+where psi1 is a row. For one RBF, R = psi1ᵀ psi1 ∘ (exp(δ) - 1) - G C Gᵀ, and δ is the logarithm of
+psi2 / psi1ᵀ psi1. R falls as C², and is summed from a series. In E v(x) the first two terms need
+only 1 + Q triangular solves. Only R meets the explicit inverse, so little is lost to rounding.
 """
 
 import math

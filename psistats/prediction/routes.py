@@ -67,7 +67,8 @@ def best_parts(request: Request, rows: Rows, for_gradients: bool = False) -> Out
     first = next(candidates)
     found, attempts = _run(first.route, first.request, rows), [first]
     if found.mean_error is None:
-        # This quick test allows for all D errors to add up in one direction.
+        # A quick test: is E v(x) at least 1,000 errors, plus one for each output? The errors of all
+        # D outputs may add up in one direction of their covariance.
         needed = found.error * (_MARGIN / _RELATIVE + request.ensemble.outputs)
         if np.count_nonzero(needed < found.expected_variance) == needed.size:
             return Outcome(found, attempts, None)

@@ -93,7 +93,9 @@ class Arguments(NamedTuple):
     mean: Array
     variance: Array
     probability: Array | None = None
-    psi1_weights: Array | None = None  # (N, K); None is one column of ones
+    # These are (N, K), each with its own K. None is one column of ones. A model passes Y as the
+    # first, and as the second a column for each pattern of missing values.
+    psi1_weights: Array | None = None
     psi2_weights: Array | None = None
 
     @classmethod

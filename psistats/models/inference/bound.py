@@ -40,7 +40,12 @@ def working_bytes(points: int, data: Observations, is_collapsed: bool) -> int:
 def collapsed(
     sums: Sums, Kuu: Array, noise: Array, jitter: float | None, data: Observations
 ) -> Collapsed:
-    """The value at the best q(u), and its gradients. That for psi2 is written over psi2."""
+    """The value at the best q(u), and its gradients. It overwrites ``sums.psi2`` to save memory.
+
+    In the terms of `inducing` and `likelihood`, each output adds
+
+        -½ [n log(2π / β) + Σ log s + β (Σ y² / s + psi0 - tr A - cᵀm) + log det(I + β A)].
+    """
     if not all(np.isfinite([array.min(), array.max()]).all() for array in (*sums, Kuu)):
         raise np.linalg.LinAlgError("the psi-statistics or Kuu overflow at these parameters")
     for amount in jitters_to_try(Kuu, jitter, data.total_rows):
@@ -54,30 +59,32 @@ def collapsed(
 
 def _collapsed(sums: Sums, factor: KuuFactor, noise: Array, data: Observations) -> Collapsed:
     beta = np.broadcast_to(1 / noise, data.pattern.shape)
-    # Once the rounding in β A rivals the I of I + β A, the value is noise and mostly too high.
+    # This is the rounding error of A, ε max diag(L⁻¹ diag(psi2) L⁻ᵀ). Once β times that rivals the
+    # I of I + β A, the value is noise and mostly too high.
     rounding = EPSILON * np.max(diagonal(sums.psi2) @ factor.inverse_T**2, axis=1)
     if np.max(beta * rounding[data.pattern]) > 1:
         raise np.linalg.LinAlgError("Kuu is too near singular")
 
     whitened, pattern_beta = WhitenedSums.of(sums, factor, data), np.bincount(data.pattern, beta)
     unexplained = sums.psi0 - diagonal(whitened.A).sum(axis=1)  # (K,): psi0 - tr A
-    doubled_dKuu = np.zeros(factor.L.shape)  # It comes to Σ (I - S - m mᵀ - β A) over the outputs.
+    whitened_dKuu = np.zeros(factor.L.shape)  # It comes to Σ (I - S - m mᵀ - β A) over the outputs.
     for patterns, _ in data.pattern_groups(patterns_at_once(len(factor.L))):
-        doubled_dKuu -= np.tensordot(pattern_beta[patterns], whitened.A[patterns], 1)
+        whitened_dKuu -= np.tensordot(pattern_beta[patterns], whitened.A[patterns], 1)
     posterior = InducingPosterior(factor, whitened, noise, data)
 
-    # Nothing can fail from here on, so psi2 will not be needed for another jitter.
+    deficits = sums.psi2  # Nothing can fail now, so no other jitter will need psi2 again.
     for patterns, summed, weighted in posterior.deficits():
-        doubled_dKuu += summed
-        sums.psi2[patterns] = weighted
+        whitened_dKuu += summed
+        deficits[patterns] = weighted
     # At the best q(u), the squared errors are these plus tr(I - S - m mᵀ) / β. That trace cancels
-    # against the same one in the KL term, which leaves only its log determinant.
+    # against the same one in the KL term, which leaves only its log determinant. The gradient for
+    # the noise is taken with q(u) held fixed, so it needs the trace back.
     errors = data.totals.squares + (unexplained[data.pattern] - posterior.explained)
     expectation, dlog_noise = variational_expectations(data.totals, beta, errors)
     return Collapsed(
         value=expectation - float(posterior.log_det) / 2,
-        dsums=gradient_for_sums(posterior, data.pattern, sums.psi2),
-        dKuu=factor.dKuu(doubled_dKuu),
+        dsums=gradient_for_sums(posterior, data.pattern, deficits),
+        dKuu=factor.dKuu(whitened_dKuu),
         dnoise=beta * (dlog_noise + posterior.deficit_traces() / 2),
         posterior=posterior,
         trace_term=float(pattern_beta @ unexplained / 2),
@@ -107,7 +114,10 @@ class Uncollapsed:
         return expectation - posterior.kl(), posterior.beta * dlog_noise
 
     def dKuu(self, sums: WhitenedSums) -> Array:
-        """The gradient for Kuu, which enters only through the factor that whitens the sums."""
+        """The gradient for Kuu, which enters only through the factor that whitens the sums.
+
+        Mirroring the lower triangle is the reverse mode of the Cholesky factor (Murray, 2016).
+        """
         posterior = self._posterior
         of_psi2 = np.tensordot(self._deficits, sums.A, ([0, 1], [0, 1]))
         lower = np.tril(of_psi2 + (posterior.beta[:, None] * posterior.means).T @ sums.c)

@@ -41,7 +41,7 @@ class WhitenedSums(NamedTuple):
         for patterns, _ in data.pattern_groups(patterns_at_once(len(factor.L))):
             some = factor.inverse @ sums.psi2[patterns] @ factor.inverse_T
             A[patterns] = (some + some.swapaxes(1, 2)) / 2
-        return cls(A, sums.psi1 @ factor.inverse_T)
+        return cls(A, sums.Y_psi1 @ factor.inverse_T)
 
     def toward(self, other: "WhitenedSums", share: float) -> "WhitenedSums":
         """The result of a natural-gradient step of that ``share`` of the way to ``other``."""
@@ -71,7 +71,7 @@ class InducingPosterior:
         for group in self._groups:
             self.means[group.columns], self.explained[group.columns] = group.means, group.explained
             self.log_det += np.broadcast_to(group.log_dets, group.columns.shape).sum()
-        self.weights = self.means @ factor.inverse  # (D, M): the mean at x is weights @ k(Z, x)
+        self.woodbury_vectors = self.means @ factor.inverse  # (D, M), which multiply k(Z, x)
 
     def deficits(self) -> Iterator[tuple[slice, Array, Array]]:
         """Yields k patterns, their outputs' Σ deficit (M, M), and Σ β deficit (k, M, M)."""

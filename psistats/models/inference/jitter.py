@@ -20,7 +20,7 @@ _LAST_RESORTS = (0.0, *np.logspace(-12, -3, 10))  # These are shares of Kuu's me
 class Jitter(NamedTuple):
     base: float  # what the user gave, or the default
     added: float  # what had to be added to that
-    share: float  # the part of both that follows Kuu's mean diagonal, as a share of it
+    relative: float  # the part of both that is proportional to Kuu's mean diagonal, over that
 
 
 class KuuFactor:
@@ -32,10 +32,10 @@ class KuuFactor:
         self.inverse = solve_triangular(self.L, identity, lower=True, check_finite=False)
         self.inverse_T = self.inverse.T.copy()
 
-    def dKuu(self, doubled: Array) -> Array:
-        """The gradient for Kuu, the jitter's part included, from Lᵀ (2 × gradient) L."""
-        dKuu = self.inverse_T @ doubled @ self.inverse / 2
-        return dKuu + self.jitter.share * dKuu.diagonal().mean() * np.eye(len(dKuu))
+    def dKuu(self, whitened: Array) -> Array:
+        """The gradient for Kuu, the jitter's part included, from ``whitened`` = 2 Lᵀ gradient L."""
+        dKuu = self.inverse_T @ whitened @ self.inverse / 2
+        return dKuu + self.jitter.relative * dKuu.diagonal().mean() * np.eye(len(dKuu))
 
 
 def jitters_to_try(Kuu: Array, given: float | None, rows: int) -> list[Jitter]:
@@ -51,5 +51,5 @@ def jitter_for_a_step(Kuu: Array, given: float | None, rows: int) -> Jitter:
 
 
 def _default_share(rows: int) -> float:
-    """This much costs the bound more than the rounding of psi2 could ever add to it."""
+    """A relative jitter of √(ε N) keeps the rounding of psi2 from inflating the bound."""
     return float(np.sqrt(EPSILON * rows))

@@ -56,7 +56,7 @@ class Prior(NamedTuple):
         if rows.probability is not None:
             require_uncertain("X.binary_prob", rows.probability)
 
-    def kl(self, rows: Rows, drows: Rows) -> Array:
+    def kl_and_grad(self, rows: Rows, drows: Rows) -> Array:
         """(N,): KL(q(x_n) ‖ p(x_n)). Its gradients are subtracted from ``drows``."""
         shift, on = rows.mean - self.mean, rows.probability
         variance, width = rows.variance, self.variance  # of the posterior and of the prior
@@ -103,12 +103,14 @@ class Latent:
         assert rows is not None
         return rows
 
-    def kl(self, parameters: Parameters, gradients: Parameters, blocks: list[slice]) -> float:
+    def kl_and_grad(
+        self, parameters: Parameters, gradients: Parameters, blocks: list[slice]
+    ) -> float:
         """KL(q(X) ‖ p(X)), added up in ``blocks``. It subtracts its part from the ``gradients``."""
         prior, rows, drows = self.prior, parameters.rows, gradients.rows
         if not (prior and rows and drows):
             return 0.0
-        return sum(prior.cut(at).kl(rows.cut(at), drows.cut(at)).sum() for at in blocks)
+        return sum(prior.cut(at).kl_and_grad(rows.cut(at), drows.cut(at)).sum() for at in blocks)
 
     def batch(self, rows: Indices) -> "Latent":
         prior, measured = self.prior, self.measured

@@ -36,4 +36,6 @@ def gradient_for_sums(posterior: InducingPosterior, pattern: Indices, deficits: 
     factor, beta = posterior.factor, posterior.beta
     for some in blocks(len(deficits), patterns_at_once(len(factor.L))):
         np.matmul(factor.inverse_T @ deficits[some], factor.inverse / 2, out=deficits[some])
-    return Sums(-np.bincount(pattern, beta) / 2, beta[:, None] * posterior.weights, deficits)
+    return Sums(
+        -np.bincount(pattern, beta) / 2, beta[:, None] * posterior.woodbury_vectors, deficits
+    )

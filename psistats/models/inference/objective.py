@@ -40,7 +40,7 @@ class Evaluation:
     parameters: Parameters
     value: float
     gradients: Parameters | None  # None once they have been dropped to save memory
-    posterior: InducingPosterior
+    posterior: InducingPosterior  # q(u)
     kernel: Kernel  # the model's kernel, or the mixture of RBFs that stood in for it
     trace_term: float
 
@@ -57,7 +57,7 @@ class Evaluation:
         return Process(
             kernel=self.kernel,
             Z=Z.copy(),
-            weights=np.ascontiguousarray(self.posterior.weights.T),
+            weights=np.ascontiguousarray(self.posterior.woodbury_vectors.T),
             factor=np.ascontiguousarray(self.posterior.factor.L),
             reductions=reductions,
             noise=self.parameters.noise.squeeze().copy(),
@@ -77,7 +77,10 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    """The bound as a function of the `Parameters`. All ranks call its methods together."""
+    """The bound as a function of the `Parameters`. All ranks call its methods together.
+
+    Under MPI, ``ranks.together()`` raises one rank's error on all. Otherwise it does nothing.
+    """
 
     data: Observations
     latent: Latent
@@ -90,13 +93,14 @@ class Objective:
         data, gradients = self.data, parameters.zeros()
         with data.ranks.together(), np.errstate(all="ignore"):
             data.require_unchanged()
-            rows = self.row_sums(parameters, bound.working_bytes(len(parameters.Z), data, True))
-            kernel, sums = rows.kernel, Sums(*data.ranks.sum(*rows.forward()))
-            found = bound.collapsed(sums, rows.Kuu(), parameters.noise, self.jitter, data)
-            shared = rows.backward(found.dsums, gradients.rows, wanted)
-            value, dnoise = -self.latent.kl(parameters, gradients, rows.blocks), 0 * found.dnoise
+            stream = self.row_sums(parameters, bound.working_bytes(len(parameters.Z), data, True))
+            kernel, sums = stream.kernel, Sums(*data.ranks.sum(*stream.forward()))
+            found = bound.collapsed(sums, stream.Kuu(), parameters.noise, self.jitter, data)
+            shared = stream.backward(found.dsums, gradients.rows, wanted)
+            value = -self.latent.kl_and_grad(parameters, gradients, stream.blocks)
+            dnoise = 0 * found.dnoise
             if data.ranks.rank == 0:  # Every rank has these terms, and they must be counted once.
-                rows.add_Kuu_gradients(found.dKuu, shared)
+                stream.add_Kuu_gradients(found.dKuu, shared)
                 value, dnoise = value + found.value, found.dnoise
             total, dtheta, dZ, dnoise = self._finite_sums(value, shared.theta, shared.Z, dnoise)
         self._fill_shared(gradients, dtheta, dZ, dnoise)
@@ -112,15 +116,15 @@ class Objective:
         """
         data, gradients = self.data, parameters.zeros()
         with data.ranks.together():
-            rows, factor = self._for_a_step(parameters)
+            stream, factor = self._for_a_step(parameters)
             spare = q_sums._replace(A=q_sums.A.copy())
             terms = bound.Uncollapsed(InducingPosterior(factor, spare, parameters.noise, data))
-            own, shared = rows.single_pass(terms.dsums, gradients.rows, wanted)
+            own, shared = stream.single_pass(terms.dsums, gradients.rows, wanted)
             sums = WhitenedSums.of(own, factor, data)
             for array in sums.A, sums.c, shared.theta, shared.Z:
                 array *= scale
-            rows.add_Kuu_gradients(terms.dKuu(sums), shared)
-            kl = self.latent.kl(parameters, gradients, rows.blocks)
+            stream.add_Kuu_gradients(terms.dKuu(sums), shared)
+            kl = self.latent.kl_and_grad(parameters, gradients, stream.blocks)
             by_rows = (scale * part for part in (kl, own.psi0, *data.local_totals()[0]))
             dtheta, dZ, A, c, total_kl, psi0, *totals = self._finite_sums(
                 shared.theta, shared.Z, sums.A, sums.c, *by_rows
@@ -131,8 +135,8 @@ class Objective:
 
     def whitened_sums(self, parameters: Parameters) -> WhitenedSums:
         """An estimate of the whole data's sums from this `batch`, for the first q(u) of a fit."""
-        rows, factor = self._for_a_step(parameters)
-        sums = WhitenedSums.of(rows.forward(), factor, self.data)
+        stream, factor = self._for_a_step(parameters)
+        sums = WhitenedSums.of(stream.forward(), factor, self.data)
         scale = self.data.total_rows / self.data.total(len(self.data.Y))
         return WhitenedSums(*self._finite_sums(scale * sums.A, scale * sums.c))
 
@@ -179,9 +183,9 @@ class Objective:
         )
 
     def _for_a_step(self, parameters: Parameters) -> tuple[RowSums, KuuFactor]:
-        rows = self.row_sums(parameters, bound.working_bytes(len(parameters.Z), self.data, False))
-        Kuu = rows.Kuu()
-        return rows, KuuFactor(Kuu, jitter_for_a_step(Kuu, self.jitter, self.data.total_rows))
+        stream = self.row_sums(parameters, bound.working_bytes(len(parameters.Z), self.data, False))
+        Kuu = stream.Kuu()
+        return stream, KuuFactor(Kuu, jitter_for_a_step(Kuu, self.jitter, self.data.total_rows))
 
     def _fill_shared(self, gradients: Parameters, dtheta: Array, dZ: Array, dnoise: Array) -> None:
         """Adds up the gradients for each use of a kernel's leaf, and of a shared noise variance."""

@@ -31,7 +31,7 @@ class Sums(NamedTuple):
     """Sums over the rows where Y is observed, each weighted by 1 / noise scale; or gradients."""
 
     psi0: Array  # (K,), over the rows that have each pattern's columns
-    psi1: Array  # (D, M): Yᵀ psi1
+    Y_psi1: Array  # (D, M): Yᵀ psi1
     psi2: Array  # (K, M, M), over the same rows as psi0
 
 
@@ -75,6 +75,7 @@ class RowSums:
             wanted = _BY_ROW | {STATISTICS} if by_row else USUAL_GRADIENTS
             self._program.plan(self._arguments, caller=memory, wanted=wanted)
         self._memory = memory
+        # On a GPU this keeps Y on the device between evaluations. Otherwise it does nothing.
         self._residence = Residence(self._program, self._arguments, memory, data)
 
     def forward(self) -> Sums:
@@ -170,7 +171,7 @@ class RowSums:
     def _add(self, block: slice, part: Statistics, sums: Sums) -> None:
         weights = self._data.weights
         sums.psi0[...] += part.psi0.sum() if weights is None else part.psi0 @ weights[block]
-        sums.psi1[...] += part.psi1[:, 0]
+        sums.Y_psi1[...] += part.psi1[:, 0]
         sums.psi2[...] += part.psi2
 
     def _take_rows(self, block: slice, gradients: Gradients, drows: Rows | None) -> None:
@@ -185,4 +186,4 @@ class RowSums:
         if weights is not None:
             for block in blocks(len(dpsi0), 1 + OVERHEAD // floats(len(self._data.pattern))):
                 dpsi0[block] = weights[block] @ dsums.psi0
-        return Statistics(dpsi0, dsums.psi1[:, None], dsums.psi2)
+        return Statistics(dpsi0, dsums.Y_psi1[:, None], dsums.psi2)

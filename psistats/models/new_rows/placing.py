@@ -51,7 +51,7 @@ def _place_block(gp: FittedGP, search: LandmarkSearch, new: NewRows, max_iters: 
     def evaluate(which: Indices, rows: Rows) -> tuple[Array, Rows]:
         drows = rows.zeros()
         expectations = row_sums(rows, which).row_values(dsums, drows)
-        return expectations - new.prior.cut(which).kl(rows, drows), drows
+        return expectations - new.prior.cut(which).kl_and_grad(rows, drows), drows
 
     row_sums(_at_landmarks(gp, new.prior))  # This refuses a low memory limit before any is taken.
     first = _at_landmarks(gp, new.prior, search.likeliest(new, 1)[:, 0])

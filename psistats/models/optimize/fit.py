@@ -54,7 +54,7 @@ class Fit:
         self.objective, self.constraints = start.objective, constraints
         self._ranks, self._hooks, self._every = start.objective.data.ranks, hooks, checkpoint_every
         self.best = self._latest = start.without_gradients()
-        self._unevaluated: Parameters | None = None
+        self._pending: Parameters | None = None
         self._has_callback = any(self._ranks.collect(hooks.callback is not None))
         self._display = choose_display(messages and self._ranks.rank == 0)
         self._began = self._last_saved = time.monotonic()
@@ -96,13 +96,13 @@ class Fit:
     def count_failure(self, error: Exception) -> None:
         self.failures, self.last_failure = self.failures + 1, error.with_traceback(None)
 
-    def reach(self, parameters: Parameters) -> None:
+    def set_pending(self, parameters: Parameters) -> None:
         """Notes a minibatch optimiser's parameters. Their exact bound is computed on demand."""
-        self._unevaluated = parameters
+        self._pending = parameters
 
-    def catch_up(self) -> None:
-        """Computes the exact bound at the parameters last given to `reach`, if it has not yet."""
-        reached, self._unevaluated = self._unevaluated, None
+    def evaluate_pending(self) -> None:
+        """Computes the exact bound on all rows, if any parameters are pending."""
+        reached, self._pending = self._pending, None
         if reached:
             agreed = reached.copy()
             agreed.shared[:] = self._ranks.first(agreed.shared)  # Ranks may round differently.
@@ -112,7 +112,7 @@ class Fit:
         """Writes the checkpoint, unless the latest parameters are worse than earlier ones."""
         is_late = time.monotonic() - self._last_saved >= self._every
         if self._hooks.save and self._ranks.first(is_late):
-            self.catch_up()
+            self.evaluate_pending()
             if self._latest.parameters is self.best.parameters:
                 self._hooks.write(self._latest)
                 self._hooks.save()
@@ -121,7 +121,7 @@ class Fit:
     def end_iteration(self) -> None:
         self.iterations += 1
         if self._has_callback:
-            self.catch_up()
+            self.evaluate_pending()
             self._hooks.write(self._latest)
             callback = self._hooks.callback
             if any(self._ranks.collect(bool(callback and callback(self.iterations, self.seconds)))):
@@ -150,5 +150,5 @@ class Fit:
             self.show()
         finally:
             self._display.end(status)
-            self.catch_up()  # An interrupted fit keeps its gains.
+            self.evaluate_pending()  # An interrupted fit keeps its gains.
         return ending._replace(status=status), goes_on

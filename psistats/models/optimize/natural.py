@@ -12,6 +12,7 @@ from psistats.rows import Rows
 
 LEAST_PROBABILITY = 1e-10
 _MEAN, _LOG_VARIANCE, _LOGIT = range(3)
+_MOST_PRECISION_LOST = 0.7  # A step lowers a precision by at most this share, so it stays positive.
 # The gradient says little about what lies further off than these, in each coordinate.
 _LONGEST_STEPS = np.array([0.5, 3.0, 1.0])
 
@@ -48,10 +49,12 @@ def moved(rows: Rows, step: Array) -> Rows:
 
 
 def natural_step(rows: Rows, drows: Rows, rate: float, longest: Array) -> Rows:
-    """The rows after one step. A ``rate`` of 1 is exact for a diagonal Gaussian likelihood."""
+    """The rows after one step. A ``rate`` of 1 is exact for a diagonal Gaussian likelihood.
+
+    It takes 1 / S ← 1 / S - 2 rate dS, and then mean ← mean + rate S dmean.
+    """
     step = rate * inverse_fisher(rows) * gradient(rows, drows)
-    # It is the precision that moves in a straight line, and it must stay positive.
-    widening = 1 / (1 - np.minimum(step[_LOG_VARIANCE], 0.7 * rate))
+    widening = 1 / (1 - np.minimum(step[_LOG_VARIANCE], _MOST_PRECISION_LOST * rate))
     step[_MEAN] *= widening
     step[_LOG_VARIANCE] = np.log(widening)
     return moved(rows, step.clip(-longest, longest))

@@ -18,11 +18,11 @@ from psistats.models.optimize.fit import Ending, Fit
 from psistats.models.optimize.lbfgs import MAX_ITERS_REACHED
 
 _ADAM_RATE, _INDUCING_RATE, _ROW_RATE = 0.03, 0.3, 0.7
-_ROWS_A_POINT = 60  # The running average of q(u) spans at least this many rows for each point.
-_LAST_COOLING = 0.02  # The rates fall to this share over the second half of the steps.
+_ROWS_A_POINT = 60  # q(u) averages at least this many rows for each point, up to one whole pass.
+_LAST_COOLING = 0.02  # Adam's and q(u)'s rates fall to this share over the last half of the steps.
 _STEPS_COMPARED = 20  # The estimates of at least this many steps are averaged to judge progress.
 _RECOVERY = 1.2  # Halved rates grow back by this factor each time that the bound has risen.
-_STEPS_TO_SETTLE = 500
+_STEPS_TO_SETTLE, _STEPS_TO_GIVE_UP, _FIRST_BATCHES = 500, 20, 3
 
 
 class Svi:
@@ -43,18 +43,19 @@ class Svi:
                 done += 1
                 cooling = min(1.0, 2 * (1 - done / total) + _LAST_COOLING)
                 estimates.append(state.try_step(np.sort(rows), cooling))
-                if fit.failures - failures == done == min(total, _STEPS_COMPARED):
+                have_all_failed = fit.failures - failures == done
+                if have_all_failed and done == min(total, _STEPS_TO_GIVE_UP):
                     raise fit.last_failure  # No step has worked, so their length is not at fault.
-                fit.reach(state.parameters)
+                fit.set_pending(state.parameters)
                 fit.save_if_due()
                 if done % batches == 0:
                     if len(estimates) >= _STEPS_COMPARED:
                         state.review(float(np.mean(estimates)))
                         estimates.clear()
-                    fit.evaluations += 1
+                    fit.evaluations += 1  # A pass counts as one evaluation.
                     fit.end_iteration()
                 fit.show(done % batches / batches, state.bound if state.bound > -math.inf else None)
-        fit.catch_up()
+        fit.evaluate_pending()
         stalled = "Stalled: the passes did not improve the bound"
         status = MAX_ITERS_REACHED if fit.best.value > first_bound else stalled
         return Ending(status, is_settled=total >= _STEPS_TO_SETTLE)
@@ -70,12 +71,13 @@ class _State:
         self._last_sound = parameters.shared.copy()  # A failed step goes back to these.
         self._rate_scale, self._adam = 1.0, _Adam()
         self._spread = objective.data.moments(objective.inputs(parameters).mean, 1.0)[1]
-        count = len(objective.data.Y)
-        rows = np.sort(generator.permutation(count)[: math.ceil(min(1.0, 3 / batches) * count)])
+        # q(u) starts from the rows of a few batches.
+        count, share = len(objective.data.Y), min(1.0, _FIRST_BATCHES / batches)
+        rows = np.sort(generator.permutation(count)[: math.ceil(share * count)])
         self._q_sums = objective.batch(rows).whitened_sums(parameters.batch(rows))
 
     def review(self, bound: float) -> None:
-        """Halves the rates if the estimated bound has fallen since the last review."""
+        """If the estimated bound has fallen, it halves Adam's rate and divides q(X)'s by √2."""
         has_risen, self.bound = bound > self.bound, bound
         self._rate_scale = min(1.0, self._rate_scale * (_RECOVERY if has_risen else 0.5))
 
@@ -92,8 +94,8 @@ class _State:
         self._last_sound = here.shared
 
         batch_size = batch.data.total_rows / self._batches
-        share = min(_INDUCING_RATE, batch_size / (_ROWS_A_POINT * len(here.Z))) * cooling
-        self._q_sums = self._q_sums.toward(found.sums, max(share, 1 / self._batches))
+        q_rate = min(_INDUCING_RATE, batch_size / (_ROWS_A_POINT * len(here.Z))) * cooling
+        self._q_sums = self._q_sums.toward(found.sums, max(q_rate, 1 / self._batches))
         prior, every, drows = batch.latent.prior, self.parameters.rows, found.gradients.rows
         if prior and every and here.rows and drows:
             longest = natural.longest_steps(here.rows, prior.variance)
