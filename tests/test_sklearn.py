@@ -162,6 +162,8 @@ def test_a_table_from_a_filtered_frame_loses_its_stored_index(short_pilots):
         np.testing.assert_array_equal(quick().fit(table).embedding_, plain.embedding_)
         np.testing.assert_array_equal(BayesianGPLVM(table, 1).Y, frame)
         np.testing.assert_array_equal(ps.Gaussian(table, 1.0).mean, frame)
+    with pytest.raises(TypeError, match="dates or times in 'day'"):
+        quick().fit(pyarrow.table({"a": Y[:, 0], "day": np.arange(60).astype("datetime64[D]")}))
 
 
 @pytest.mark.parametrize("convert", [np.array, sparse.csr_array])

@@ -24,7 +24,12 @@ def data_columns(name: str, value: Any) -> Any:
     for label in column_labels(value):
         if isinstance(label, str) and _STORED_INDEX.fullmatch(label):
             raise ValueError(f"{name} has the column {label!r}, which holds row labels; drop it")
-    for label, dtype in zip(column_labels(value), getattr(value, "dtypes", ()), strict=False):
-        if hasattr(dtype, "is_temporal") and dtype.is_temporal():
+    arrow_types = getattr(getattr(value, "schema", None), "types", ())
+    dtypes = getattr(value, "dtypes", arrow_types)
+    for label, dtype in zip(column_labels(value), dtypes, strict=False):
+        is_arrow_time = dtypes is arrow_types and str(dtype).startswith(
+            ("date", "time", "duration")
+        )
+        if is_arrow_time or (hasattr(dtype, "is_temporal") and dtype.is_temporal()):
             raise TypeError(f"{name} holds dates or times in {label!r}; expected real numbers")
     return value

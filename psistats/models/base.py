@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats.arrays import Array
@@ -16,7 +15,6 @@ from psistats.models.adapter.constraints import (
     set_constraints,
     to_masks,
 )
-from psistats.models.adapter.model import PARAMZ_ATTRIBUTES
 from psistats.models.adapter.parts import Group, KernelParameters, LatentSpace, Parameter
 from psistats.models.data import arguments
 from psistats.models.data.outputs import SparseRows
@@ -35,7 +33,8 @@ from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
 # A pickle holds a model's other attributes as they are: those that paramz shows, and a user's own.
-_REBUILT = PARAMZ_ATTRIBUTES - {"optimization_runs", "sampling_runs", "preferred_optimizer"} | {
+_SHOWN = {"optimization_runs", "sampling_runs", "preferred_optimizer"}
+_REBUILT = parts.PARAMZ_ATTRIBUTES - _SHOWN | {
     *("_elbo", "_ranks", "_shapes", "_seed", "_accepted", "_kept_constraints", "_ready"),
     *("X", "Z", "kern", "likelihood"),
 }
@@ -144,9 +143,7 @@ class SparseGP(Trainable):
         is read-only. Changes that have not been evaluated yet are evaluated first.
         """
         with self._together():
-            is_current = np.array_equal(self._evaluation().parameters.flat, parts.values_in(self))
-            if not all(self._ranks.collect(is_current)):
-                self.parameters_changed()
+            self._evaluate_direct_writes()
             saved.write(path, self._saved_as, self._evaluation(), to_masks(self), self._seed)
 
     @classmethod
@@ -159,25 +156,31 @@ class SparseGP(Trainable):
         return self._evaluation().process
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
+        own = {
             **pickles.to_state(self._elbo),
             "name": self.name,
             "seed": self._seed,
             "updates": self.update_model(),
             "parts": list(self.parameters),  # Each holds its own constraints.
-            "attributes": {key: value for key, value in vars(self).items() if key not in _REBUILT},
+        }
+        return {key: value for key, value in vars(self).items() if key not in _REBUILT} | {
+            pickles.KEY: own
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = old_pickles.upgrade(state) if "_data" in state else state
+    def __setstate__(self, given: dict[str, Any]) -> None:
+        attributes = dict(given) if pickles.KEY in given else old_pickles.upgrade(given)
+        state = attributes.pop(pickles.KEY)
         pickles.require_readable(state.get("version", 0))
         kern = next(part for part in state["parts"] if isinstance(part, KernelParameters))
         elbo = pickles.from_state(state, KernelTemplate(kern.to_kernel()))
+        for part in state["parts"]:
+            if part.has_parent():  # It is one of paramz's own, which a subclass has linked.
+                part._disconnect_parent()
         self._in_init_ = True  # Until this is unset, paramz evaluates nothing.
         Trainable.__init__(self, state["name"], elbo, state["parts"])
         if "constraints" in state:
             set_constraints(self, state["constraints"])
-        self.__dict__.update(state["attributes"], _seed=state["seed"], _in_init_=False)
+        self.__dict__.update(attributes, _seed=state["seed"], _in_init_=False)
         self.initialize_parameter()
         if not state["updates"]:
             self.update_model(False)

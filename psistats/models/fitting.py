@@ -18,7 +18,7 @@ from psistats.models.adapter.runs import ParamzOptimizer, Run, record
 from psistats.models.data.arguments import read_number
 from psistats.models.optimize.diagnosis import diagnose
 from psistats.models.optimize.fit import Fit, Hooks
-from psistats.models.optimize.schedule import choose_optimizers
+from psistats.models.optimize.schedule import choose_optimizers, name_of
 from psistats.models.starts.restart import fresh_parameters
 from psistats.system.machine import one_blas_thread
 
@@ -106,7 +106,7 @@ class Trainable(ParamzModel):
         """
         if parallel and self._ranks.size > 1:
             raise ValueError("parallel=True does not work across ranks")
-        self._turn_updates_on()
+        self._bring_up_to_date()
         checkpoint = kwargs.pop("checkpoint", None) if parallel else kwargs.get("checkpoint")
         earlier = len(self.optimization_runs)
         draws = [earlier + number if number else None for number in range(num_restarts)]
@@ -140,8 +140,10 @@ class Trainable(ParamzModel):
                 raise TypeError(f"callback is of type {type_name(callback)}; expected a function")
             iterations = None if max_iters is None else as_count("max_iters", max_iters)
             every = read_number("checkpoint_every", checkpoint_every, "finite and non-negative")
-            self._turn_updates_on()
+            self._bring_up_to_date()
             data, stream = self._elbo.data, [self._seed, len(self.optimization_runs)]
+            if type(optimizer) is Run:  # The record of one of our fits asks for another like it.
+                optimizer, iterations = name_of(optimizer.opt_name), optimizer.max_iters
             optimizers = choose_optimizers(
                 optimizer or self.preferred_optimizer,
                 iterations,
@@ -185,20 +187,23 @@ class Trainable(ParamzModel):
     def _new_fit(
         self, callback: Any, checkpoint: Path | None, messages: bool, checkpoint_every: float
     ) -> Fit:
+        def constraint_sizes() -> dict[Any, int]:
+            return {key: len(places) for key, places in self.constraints.items()}
+
         def report(iteration: int, seconds: float) -> bool:
-            written = self._evaluation().parameters.flat
+            written, constraints = self._evaluation().parameters.flat, constraint_sizes()
             wants_stop = callback(Progress(self, iteration, self.log_likelihood(), seconds))
-            if not np.array_equal(written, self._evaluation().parameters.flat):
+            has_moved = not np.array_equal(written, self._evaluation().parameters.flat)
+            if has_moved or constraints != constraint_sizes():
                 warn("the fit ignores its callback's changes to the model", UserWarning)
             return bool(wants_stop)
 
         save = None if checkpoint is None else functools.partial(self.save, checkpoint)
         first = self._evaluation()
         hooks = Hooks(self._elbo.value_and_grad, self._write, save, callback and report)
-        if any(
-            getattr(type(self), name) is not vars(ParamzModel)[name] for name in _OBJECTIVE_METHODS
-        ):
-            # A subclass has changed the objective, so each evaluation must pass through the model.
+        methods = (getattr(getattr(self, name), "__func__", None) for name in _OBJECTIVE_METHODS)
+        if list(methods) != [vars(ParamzModel)[name] for name in _OBJECTIVE_METHODS]:
+            # The user has changed the objective, so each evaluation must pass through the model.
             first = self._as_reported(first.parameters)
             hooks = hooks._replace(
                 evaluate=self._as_reported, write=lambda found: self._move_to(found.parameters)
@@ -247,6 +252,7 @@ class Trainable(ParamzModel):
             with self._together():
                 diagnose(self._evaluation())
 
-    def _turn_updates_on(self) -> None:
+    def _bring_up_to_date(self) -> None:
         if not self.update_model():
             self.update_model(True)
+        self._evaluate_direct_writes()

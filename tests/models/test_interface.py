@@ -81,6 +81,7 @@ def altered(row, column, value):
         ({"Y": Y[None]}, r"Y has shape \(1, 30, 4\)"),
         ({"Y": Y * 1e80}, "fourth powers do not fit"),
         ({"Y": [Y, Y]}, "list of matrices.*MRD"),
+        ({"Y": [Y.tolist(), Y[:, :2].tolist()]}, "list of matrices.*MRD"),
         ({"Y": Y * 1e200}, "the squares of Y overflow"),
         ({"Y": pd.DataFrame({"a": [1.0, 2.0], "b": ["x", "y"]})}, "Y holds text"),
         ({"input_dim": 0}, "input_dim is 0"),

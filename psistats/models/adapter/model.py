@@ -20,11 +20,6 @@ from psistats.models.inference.parameters import Parameters
 from psistats.models.optimize.gradient_check import GradientCheck
 from psistats.system.machine import one_blas_thread
 
-# The attributes that paramz gives a model. It sets the ones that are spelt out only when needed.
-PARAMZ_ATTRIBUTES = frozenset(vars(paramz.Model("model"))) | {
-    *["_parent_", "_parent_index_", "_fixes_", "_fail_count", "_gradient_array_", "_cache_version"]
-}
-
 
 class ParamzModel(Branch, paramz.Model):
     """A model whose ``parts`` hold the `Parameters` of the objective ``elbo``, in their order."""
@@ -36,9 +31,11 @@ class ParamzModel(Branch, paramz.Model):
     def __init__(self, name: str, elbo: Objective, parts: Sequence[Part]) -> None:
         super().__init__(name)
         self._elbo, self._ranks = elbo, elbo.data.ranks
-        self.__dict__.update({part.name: part for part in parts})
-        self.link_parameters(*parts)
         rows = rows_of(parts[0]) if isinstance(parts[0], LatentSpace) else None
+        # Users may rename the parts, and link further ones after them.
+        roles = ["X"] * bool(rows) + ["Z", "kern", "likelihood"]
+        self.__dict__.update(zip(roles, parts, strict=False))
+        self.link_parameters(*parts)
         of_rows = {name: array.shape for name, array in rows.arrays().items()} if rows else {}
         sizes = {"theta": (self.kern.size,), "noise": (self.likelihood.size,)}
         self._shapes = {**of_rows, "Z": self.Z.shape, **sizes}
@@ -65,6 +62,7 @@ class ParamzModel(Branch, paramz.Model):
             ready, self._ready = self._ready, None
             evaluation = ready or self._evaluate()
             assert evaluation.gradients is not None
+            self.param_array[:] = evaluation.parameters.flat  # It may lack a write to `values`.
             self.gradient[:] = evaluation.gradients.flat
             self._accepted, self._kept_constraints = evaluation.without_gradients(), None
         except BaseException:
@@ -102,6 +100,18 @@ class ParamzModel(Branch, paramz.Model):
             self.parameters_changed()
         assert self._accepted is not None
         return self._accepted
+
+    def _evaluate_direct_writes(self) -> None:
+        """Evaluates what paramz was not told of: writes to ``values`` or to ``param_array``."""
+        accepted, present = self._evaluation().parameters.flat, self._present_parameters()
+        if len(accepted) == len(present.flat):
+            np.copyto(present.flat, self.param_array, where=self.param_array != accepted)
+        else:
+            self._accepted = None  # A parameter has been linked since.
+        if not all(self._ranks.collect(np.array_equal(accepted, present.flat))):
+            self.param_array[:] = present.flat
+            self._spread_values()
+            self.parameters_changed()
 
     def _evaluate(self) -> Evaluation:
         parameters = self._present_parameters()

@@ -1,6 +1,7 @@
 """The parts of a model that users hold: ``X``, ``Z``, ``kern``, ``likelihood`` and their arrays."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,11 @@ from psistats.models.adapter.changes import Branch, Part
 from psistats.models.adapter.constraints import Positive, from_plain, set_constraints, to_plain
 from psistats.models.inference.kernel import KernelTemplate, values_of
 from psistats.rows import Rows
+
+# The attributes that paramz gives a model. It sets the ones that are spelt out only when needed.
+PARAMZ_ATTRIBUTES = frozenset(vars(paramz.Model("model"))) | {
+    *["_parent_", "_parent_index_", "_fixes_", "_fail_count", "_gradient_array_", "_cache_version"]
+}
 
 
 class Parameter(Part, paramz.Param):
@@ -89,15 +95,15 @@ class KernelParameters(Group):
     A kernel object that is used twice has one set of parameters.
     """
 
-    def __init__(self, kernel: Kernel, *parts: Part) -> None:
+    def __init__(self, kernel: Kernel, *parts: Part, name: str = "kern") -> None:
         template = KernelTemplate(kernel)
         by_leaf = {
-            name: [Parameter(*each) for each in values_of(leaf).items()]
-            for name, leaf in template.leaves.items()
+            key: [Parameter(*each) for each in values_of(leaf).items()]
+            for key, leaf in template.leaves.items()
         }
         if not parts and isinstance(kernel, Combination):
-            parts = tuple(Group(name, *own) for name, own in by_leaf.items())
-        super().__init__("kern", *(parts or by_leaf.popitem()[1]))
+            parts = tuple(Group(key, *own) for key, own in by_leaf.items())
+        super().__init__(name, *(parts or by_leaf.popitem()[1]))
         self._template = template
 
     def to_kernel(self) -> Kernel:
@@ -122,6 +128,7 @@ def to_state(part: Parameter | Group) -> dict[str, Any]:
         own = {to_plain(key): np.flatnonzero(np.isin(places, at)) for key, at in held}
         return {"name": part.name, "values": part.values.copy(), "constraints": own}
     state: dict[str, Any] = {"name": part.name, "parts": list(part.parameters)}
+    state["attributes"] = users_attributes(vars(part))
     if isinstance(part, KernelParameters):
         state["kernel"] = _as_tree(part.to_kernel())
     return {**state, "is_latent": isinstance(part, LatentSpace)}
@@ -135,8 +142,19 @@ def from_state(state: dict[str, Any]) -> Any:
         set_constraints(parameter, constraints)
         return parameter
     if "kernel" in state:
-        return KernelParameters(_kernel_from(state["kernel"]), *state["parts"])
-    return (LatentSpace if state["is_latent"] else Group)(state["name"], *state["parts"])
+        group: Group = KernelParameters(
+            _kernel_from(state["kernel"]), *state["parts"], name=state["name"]
+        )
+    else:
+        group = (LatentSpace if state["is_latent"] else Group)(state["name"], *state["parts"])
+    group.__dict__.update(state["attributes"])
+    return group
+
+
+def users_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of a group that are neither paramz's nor ours."""
+    known = PARAMZ_ATTRIBUTES | attributes["_added_names_"] | {"_template"}
+    return {name: value for name, value in attributes.items() if name not in known}
 
 
 def _as_tree(kernel: Kernel) -> Any:

@@ -90,7 +90,7 @@ def centred(Y: Any, rows: Any, offset: Array | float) -> Array:
 
 def read_outputs(name: str, value: Any, may_borrow: bool = True) -> Any:
     """`SparseRows`, or an array with NaN for the gaps, which is new unless it is borrowed."""
-    if isinstance(value, list | tuple) and value and len(getattr(value[0], "shape", ())) == 2:
+    if _leading_axes(value) == 3 and isinstance(value, list | tuple):
         raise ValueError(
             f"{name} is a list of matrices; expected one, (N, D). Join views of the same rows with "
             "numpy.hstack, or give each its own kernel in GPy's MRD with psistats.accelerate"
@@ -101,6 +101,13 @@ def read_outputs(name: str, value: Any, may_borrow: bool = True) -> Any:
     if can_borrow(outputs):
         return outputs if may_borrow else np.array(outputs)
     return as_array(name, outputs).copy()
+
+
+def _leading_axes(value: Any, depth: int = 3) -> int:
+    """The number of axes, going by the first entry of each list. It stops at that ``depth``."""
+    if depth and isinstance(value, list | tuple) and value:
+        return 1 + _leading_axes(value[0], depth - 1)
+    return len(getattr(value, "shape", ()))
 
 
 def _with_nan(value: Any, depth: int = 2) -> Any:

@@ -43,11 +43,28 @@ def worded(wording: Wording | None) -> Iterator[None]:
 
 
 def diagnose(fitted: Evaluation) -> None:
-    """Warns of the first fault that it finds."""
-    if words := _wording.get():
-        faults = (find(fitted, words) for find in (_has_outliers, _explains_nothing, _lacks_points))
-        if fault := next(filter(None, faults), None):
+    """Warns if the fit is poor. A few extreme rows may be the cause of that, or else the signal."""
+    if not (words := _wording.get()):
+        return
+    of_noise, of_points = _explains_nothing(fitted, words), _lacks_points(fitted, words)
+    if of_noise or of_points:
+        is_of_jitter = len(fitted.parameters.Z) > 2 * _dimensions_in_use(fitted) and _is_of_jitter(
+            fitted
+        )
+        if fault := _has_outliers(fitted, words) or of_noise or (not is_of_jitter and of_points):
             warn(fault, FitWarning)
+
+
+def _dimensions_in_use(fitted: Evaluation) -> int:
+    relevance = fitted.objective.relevance(fitted.parameters, standardized=True)
+    return int(np.sum(relevance > _RELEVANT * relevance.max()))
+
+
+def _is_of_jitter(fitted: Evaluation) -> bool:
+    """At very low noise the trace term is the jitter's, and more points cannot lower it."""
+    data, jitter = fitted.objective.data, fitted.posterior.factor.jitter
+    precision = (fitted.posterior.beta * data.totals.counts).sum() / data.typical_noise_scale
+    return (jitter.base + jitter.added) * precision / 2 >= _JITTER_SHARE * fitted.trace_term
 
 
 def _has_outliers(fitted: Evaluation, words: Wording) -> str | None:
@@ -88,16 +105,10 @@ def _lacks_points(fitted: Evaluation, words: Wording) -> str | None:
     data, points, leaves = fitted.objective.data, len(fitted.parameters.Z), fitted.kernel.leaves()
     if points >= data.total_rows or not any(leaf.is_nonlinear for leaf in leaves):
         return None
-    relevance = fitted.objective.relevance(fitted.parameters, standardized=True)
-    relevant = int(np.sum(relevance > _RELEVANT * relevance.max()))
-    cost = fitted.trace_term / data.count
-    # At very low noise the trace term is the jitter's, and more points would only lower the noise.
-    jitter, precisions = fitted.posterior.factor.jitter, fitted.posterior.beta * data.totals.counts
-    of_jitter = (jitter.base + jitter.added) * precisions.sum() / data.typical_noise_scale / 2
-    is_costly = cost > _MOST_TRACE_TERM and of_jitter < _JITTER_SHARE * fitted.trace_term
+    relevant, cost = _dimensions_in_use(fitted), fitted.trace_term / data.count
     if points <= 2 * relevant:  # A curve needs two points beside the centre; a plane needs one.
         reason = f"they cannot describe a curve in each of the {relevant} dimensions in use"
-    elif is_costly and not any(leaf.is_white_noise for leaf in leaves):
+    elif cost > _MOST_TRACE_TERM and not any(leaf.is_white_noise for leaf in leaves):
         reason = (
             f"what they miss of the process costs {cost:.2g} nats for each value of {words.data}"
         )

@@ -61,6 +61,11 @@ def choose_optimizers(
     return [other(choice, iterations, options)]
 
 
+def name_of(title: str) -> str:
+    """The name by which users choose the optimiser that has this title in a run's record."""
+    return _MINIBATCH if title == Svi.name else _LBFGS_NAMES[0]
+
+
 def options_for_a_picture(rows: int, max_iters: int | None) -> dict[str, Any]:
     """The arguments of ``optimize`` for the estimator, which never follows batches with L-BFGS."""
     if rows < _ROWS_FOR_BATCHES:

@@ -11,9 +11,15 @@ from typing import Any
 import numpy as np
 
 from psistats.models.adapter import parts
-from psistats.models.adapter.constraints import FIXED, Positive, from_plain, to_plain
-from psistats.models.adapter.model import PARAMZ_ATTRIBUTES
+from psistats.models.adapter.constraints import (
+    FIXED,
+    Positive,
+    from_plain,
+    set_constraints,
+    to_plain,
+)
 from psistats.models.adapter.runs import Run
+from psistats.models.storage import pickles
 
 _OLD_ATTRIBUTES = """
     X Z kern likelihood _accepted _bound _covariate_spread _data _deviations _given
@@ -23,14 +29,14 @@ _OLD_ATTRIBUTES = """
 
 
 class _Record:
-    """Stands in for any class. It keeps an object's attributes, or a named tuple's ``fields``."""
+    """Stands in for any class, and keeps an object's attributes."""
 
-    fields: tuple[Any, ...]
 
-    def __new__(cls, *fields: Any) -> "_Record":
-        record = super().__new__(cls)
-        record.fields = fields
-        return record
+class _Fields(tuple[Any, ...]):
+    """Stands in for any named tuple."""
+
+    def __new__(cls, *fields: Any) -> "_Fields":
+        return super().__new__(cls, fields)
 
 
 def _parameter(name: str, values: Any, constraints: dict[Any, Any]) -> parts.Parameter:
@@ -39,16 +45,22 @@ def _parameter(name: str, values: Any, constraints: dict[Any, Any]) -> parts.Par
 
 
 class _Array(np.ndarray[Any, Any]):
-    """Stands in for a parameter of version 1, where only the model held the constraints."""
+    """Becomes the present-day parameter once it has been given its state of version 1."""
 
-    def __setstate__(self, state: Any) -> None:
-        of_array, attributes = state
+    def __setstate__(self: Any, state: Any) -> None:
+        of_array, old = state
         super().__setstate__(of_array)
-        self.name = attributes["_name"]
+        twin = parts.Parameter(old["_name"], self)
+        self.__class__ = parts.Parameter
+        vars(self).update(vars(twin), _original_=self)
+        self.__init__(old["_name"], self)
+        if old.get("_parent_") is None:  # Otherwise the model holds the constraints.
+            set_constraints(self, _constraints_of(old))
 
 
-def _as_part(part: Any) -> Any:
-    return _parameter(part.name, np.array(part), {}) if isinstance(part, _Array) else part
+def _constraints_of(old: dict[str, Any]) -> dict[Any, Any]:
+    constraints = old["_index_operations"]["constraints"].items()
+    return {from_plain(to_plain(key)): places for key, places in constraints}
 
 
 class _Group(_Record):
@@ -56,12 +68,17 @@ class _Group(_Record):
 
     is_latent = False
 
-    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+    def __setstate__(self: Any, old: dict[str, Any]) -> None:
         kind = parts.LatentSpace if self.is_latent else parts.Group
-        self.__class__ = parts.KernelParameters if "_template" in state else kind
-        self._in_init_ = True
-        self.__init__(state.get("_template", state["_name"]), *map(_as_part, state["parameters"]))
-        self._in_init_ = False
+        self.__class__, self._in_init_ = (
+            parts.KernelParameters if "_template" in old else kind,
+            True,
+        )
+        if "_template" in old:
+            self.__init__(old["_template"], *old["parameters"], name=old["_name"])
+        else:
+            self.__init__(old["_name"], *old["parameters"])
+        vars(self).update(parts.users_attributes(old), _in_init_=False)
         self.initialize_parameter()
 
 
@@ -82,16 +99,16 @@ class _MinibatchRun(_Record):
 
 _GROUPS = {"Group": _Group, "LatentSpace": _LatentSpace, "KernelParameters": _Group}
 _STAND_INS: dict[str, dict[str, Any]] = {
-    "bound": {"Bound": _Record},
+    "bound": {"Bound": _Fields},
     "kernel_parameters": _GROUPS,
     "lbfgs": {"Lbfgs": Run},
     "minibatch": {"MinibatchRun": _MinibatchRun},
-    "observations": dict.fromkeys(("Known", "Observations", "Totals"), _Record),
+    "observations": {"Known": _Fields, "Observations": _Record, "Totals": _Fields},
     "outputs": {"SparseRows": _Record},
     "parameters": {"Parameter": _Array, "_parameter": _parameter, "Positive": Positive},
-    "priors": {"Prior": _Record},
+    "priors": {"Prior": _Fields},
     "ranks": {"Ranks": _Record},
-    "streaming": {"Sums": _Record},
+    "streaming": {"Sums": _Fields},
 }
 _STAND_INS["parameters"].update(_GROUPS)
 for _name, _members in _STAND_INS.items():
@@ -102,13 +119,13 @@ for _name, _members in _STAND_INS.items():
 def upgrade(old: dict[str, Any]) -> dict[str, Any]:
     """The state that a pickle of today would have, from a model's attributes in an old one."""
     data, measured = vars(old["_data"]), old.get("_given") or old.get("_inputs")
-    covariates, noise_scale = data["known"].fields if "known" in data else (None, None)
+    covariates, noise_scale = data.get("known", (None, None))
     prior = None if measured else {"pi": old.get("_pi")}
     if "_prior" in old:
-        prior = dict(zip(("mean", "variance", "pi"), old["_prior"].fields, strict=True))
-    constraints = old["_index_operations"]["constraints"].items()
-    known = PARAMZ_ATTRIBUTES.union(_OLD_ATTRIBUTES.split())
-    return {
+        prior = dict(zip(("mean", "variance", "pi"), old["_prior"], strict=True))
+    known = parts.PARAMZ_ATTRIBUTES.union(_OLD_ATTRIBUTES.split())
+    known -= {"optimization_runs", "preferred_optimizer"}
+    state = {
         "Y": getattr(data["Y"], "matrix", data["Y"]),
         "offset": data["offset"],
         "output_names": data.get("names"),
@@ -127,11 +144,7 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
         "name": old["_name"],
         "seed": old.get("_seed", 0),
         "updates": old["_update_on"],
-        "parts": [_as_part(part) for part in old["parameters"]],
-        "constraints": {from_plain(to_plain(key)): places for key, places in constraints},
-        "attributes": {
-            name: value
-            for name, value in old.items()
-            if name not in known or name in ("optimization_runs", "preferred_optimizer")
-        },
+        "parts": list(old["parameters"]),
+        "constraints": _constraints_of(old),
     }
+    return {name: value for name, value in old.items() if name not in known} | {pickles.KEY: state}

@@ -13,6 +13,7 @@ from psistats.models.inference.objective import Objective
 from psistats.rows import Rows
 
 VERSION = 3
+KEY = "_psistats"  # The state lies under this key, beside the model's other attributes.
 
 
 def require_readable(version: int) -> None:

@@ -73,3 +73,13 @@ def test_data_that_is_fitted_exactly_is_not_told_to_use_more_points(points):
     model = BayesianGPLVM(np.tile(NOISE[:7], (10, 1)), 2, points, seed=0)
     model.optimize(max_iters=300)
     assert model.likelihood.variance[0] < 1e-5
+
+
+@pytest.mark.filterwarnings("error::psistats.errors.FitWarning")
+def test_a_narrow_peak_that_is_fitted_well_is_no_outlier():
+    x = np.linspace(0, 1, 100)[:, None]
+    y = np.exp(-((x - 0.5) ** 2) / (2 * 0.015**2)) + 0.002 * NOISE[:100, :1]
+    model = SparseGPRegression(x, y, ps.RBF(0.1, 0.02), Z=x, noise_variance=1e-4)
+    model.Z.fix()
+    model.optimize()
+    assert model.likelihood.variance[0] < 1e-5

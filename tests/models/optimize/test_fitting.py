@@ -215,6 +215,37 @@ def test_a_callback_that_changes_the_model_is_told_that_this_is_ignored():
         build("gplvm").optimize(max_iters=1, callback=lambda at: at.model.Z.__iadd__(1) is None)
 
 
+def test_a_callback_that_fixes_a_parameter_is_told_too():
+    with pytest.warns(UserWarning, match="ignores its callback's changes"):
+        build("gplvm").optimize(max_iters=1, callback=lambda at: at.model.Z.fix() is None)
+
+
+def test_an_objective_that_is_assigned_to_one_model_is_used():
+    model, penalty = build("gplvm"), 1e4
+    model.objective_function = lambda: penalty * np.sum(model.Z.values**2) - model.log_likelihood()
+
+    def gradients():
+        found = -model.gradient
+        found[model._raveled_index_for(model.Z)] += 2 * penalty * model.Z.values.ravel()
+        return found
+
+    model.objective_function_gradients = gradients
+    model.optimize(max_iters=30)
+    assert np.abs(model.Z).max() < 0.1
+
+
+@pytest.mark.parametrize("name", ["lbfgsb", "minibatch"])
+def test_a_fit_starts_from_direct_writes_and_may_be_asked_for_by_its_record(name):
+    model = build("gplvm")
+    model.Z.fix(), model.likelihood.variance.fix()
+    model.Z.values[:] = Z = model.Z.values + 0.1
+    model.param_array[-1] = 0.7
+    run = model.optimize(name, max_iters=2)
+    assert (model.Z.values.tolist(), model.likelihood.variance[0]) == (Z.tolist(), 0.7)
+    again = model.optimize(run)
+    assert (again.opt_name, again.iterations) == (run.opt_name, 2)
+
+
 def test_a_subclass_may_add_a_term_to_the_objective():
     class Penalised(SparseGPRegression):
         def log_likelihood(self):

@@ -1,5 +1,6 @@
 """Pickles of every version open with the same bound, and new ones name only public classes."""
 
+import copy
 import io
 import pickle
 import subprocess
@@ -8,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import paramz
 import pytest
 
 import psistats as ps
 import psistats.models
 from psistats.models.storage import pickles
-from tests.models.problems import KINDS, assert_close, build, informed
+from tests.models.problems import KINDS, arrays, assert_close, build, informed
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"  # `write_models.py` shows what they hold.
 
@@ -100,3 +102,49 @@ def test_a_pickle_keeps_updates_off_and_changes_that_wait():
     assert not twin.update_model()
     model.update_model(True)
     assert twin.log_likelihood() == model.log_likelihood()
+
+
+class Extended(psistats.models.BayesianGPLVM):
+    """A user's subclass with a parameter of its own, which edits its state in the usual way."""
+
+    def __init__(self, Y):
+        super().__init__(Y, 2, 4, seed=0)
+        self.w, self.log = paramz.Param("w", np.ones(2)), sys.stderr
+        self.link_parameter(self.w)
+        self.w.constrain_bounded(0.0, 2.0, warning=False)
+
+    def __getstate__(self):
+        state = super().__getstate__()
+        state.pop("log", None)
+        return {**state, "tag": 7}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_what_users_have_added_or_renamed_is_kept(duplicate):
+    model = Extended(arrays()[0])
+    model.likelihood.name, model.kern.name, model.kern.note = "Gaussian_noise", "rbf", "mine"
+    twin = duplicate(model)
+    assert (twin.tag, twin.kern.note, hasattr(twin, "log")) == (7, "mine", False)
+    assert str(twin) == str(model)
+    assert twin.w is twin.parameters[-1]
+    assert twin.Gaussian_noise is twin.likelihood
+    for each in model, twin:
+        each.optimize(max_iters=2)
+    assert twin.log_likelihood() == model.log_likelihood()
+
+
+def test_a_parameter_may_be_linked_to_a_model_that_is_built():
+    model = build("gplvm")
+    first = model.log_likelihood()
+    model.link_parameter(paramz.Param("w", np.ones(2)))
+    model.optimize(max_iters=2)
+    assert model.log_likelihood() > first
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_old_pickles_of_protocol_0_open_with_their_aliases_and_lone_parameters(version):
+    model, noise, lone, bound = pickle.loads((FIXTURES / f"aliases_v{version}.pickle").read_bytes())
+    assert_close(model.log_likelihood(), bound, 1e-10)
+    assert model.alias is model.kern.variance
+    assert (model.kern.name, noise.values.shape, lone.is_fixed) == ("rbf", (1,), True)
+    assert pickle.loads(pickle.dumps(model)).alias.values == model.kern.variance.values
