@@ -30,7 +30,10 @@ def kernel_values(kern, theta, X, Z):
     rest = iter(theta)
 
     def of_leaf(leaf):
-        own = [np.array([next(rest) for _ in range(np.size(each))]) for each in leaf.parameter_values().values()]
+        own = [
+            np.array([next(rest) for _ in range(np.size(each))])
+            for each in leaf.parameter_values().values()
+        ]
         dims = list(leaf.columns_of(X.shape[1]))
         x, z = X[:, None, dims], Z[:, dims]
         if type(leaf) is ps.Linear:
@@ -42,7 +45,9 @@ def kernel_values(kern, theta, X, Z):
             return own[0] * np.exp(-np.sum((x - z) * (x - z) / (own[1] * own[1]), axis=2) / 2)
         return np.full((len(X), len(Z)), own[0] * (type(leaf) is ps.Bias))
 
-    return kern.walk(of_leaf, lambda whole, parts: math.prod(parts) if type(whole) is Product else sum(parts))
+    return kern.walk(
+        of_leaf, lambda whole, parts: math.prod(parts) if type(whole) is Product else sum(parts)
+    )
 
 
 def cholesky(matrix):
@@ -82,6 +87,8 @@ def covariance_and_gradients(kern, Z, rows, upstream, degree):
         for place in itertools.product(*map(range, array.shape[by_row:])):
             at, moved = (slice(None),) * by_row + place, array.copy()
             moved[at] += 1e-60j
-            change = np.sum(upstream * covariances(kern, degree, **{**wide, name: moved}).imag, (1, 2))
+            change = np.sum(
+                upstream * covariances(kern, degree, **{**wide, name: moved}).imag, (1, 2)
+            )
             gradients[name][at] = 1e60 * (change if by_row else change.sum())
     return covariances(kern, degree, **wide).real.astype(float), gradients

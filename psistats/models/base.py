@@ -19,6 +19,7 @@ from psistats.models.adapter.parts import Group, KernelParameters, LatentSpace, 
 from psistats.models.data import arguments
 from psistats.models.data.outputs import SparseRows
 from psistats.models.fitting import Trainable
+from psistats.models.inference.jitter import JitterRule
 from psistats.models.inference.kernel import KernelTemplate, own_kernel
 from psistats.models.inference.latent import Latent, with_covariates
 from psistats.models.inference.objective import Objective
@@ -66,14 +67,23 @@ class SparseGP(Trainable):
         backend: str | PSICOMP,
     ) -> None:
         psicomp = backend if isinstance(backend, PSICOMP) else PSICOMP(backend, cache=False)
-        if jitter is not None:
-            jitter = arguments.read_number("jitter", jitter, "finite and non-negative")
+        rule = (
+            jitter if isinstance(jitter, JitterRule) else JitterRule(jitter)
+        )  # `load` has a rule.
+        if rule.given is not None:
+            rule = rule._replace(
+                given=arguments.read_number("jitter", rule.given, "finite and non-negative")
+            )
         kernel = own_kernel(kernel, Z.shape[1])
-        for what, value in ("jitter", jitter), ("Z's shape", Z.shape), ("the kernel", repr(kernel)):
+        for what, value in (
+            ("jitter", rule.given),
+            ("Z's shape", Z.shape),
+            ("the kernel", repr(kernel)),
+        ):
             first.data.ranks.require_same(what, value)
         likelihood = Group("likelihood", Parameter("variance", noise))
         shared = [Parameter("Z", Z), KernelParameters(kernel), likelihood]
-        elbo = Objective(first.data, latent, KernelTemplate(kernel), psicomp, jitter)
+        elbo = Objective(first.data, latent, KernelTemplate(kernel), psicomp, rule)
         super().__init__(
             type(self).__name__, elbo, [LatentSpace.of(rows), *shared] if rows else shared
         )

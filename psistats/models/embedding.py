@@ -138,6 +138,8 @@ def mean_score(model: BayesianGPLVM, table: Any) -> float:
     for block in row_blocks(table.Y):
         mean, variance = model.predict(as_inputs(rows.cut(block)), include_noise=False)
         errors += np.nansum(centred(table.Y, block, mean) ** 2 + variance, axis=0)
-    totals = ColumnTotals(table.counts, squares=0 * errors, log_scales=0 * errors)
+    totals = ColumnTotals(
+        table.counts, squares=0 * errors, log_scales=0 * errors, weights=table.counts
+    )
     expectation = variational_expectations(totals, 1 / model.likelihood.variance.values, errors)[0]
     return float(expectation - Prior().kl_and_grad(rows, rows.zeros()).sum()) / len(table.Y)

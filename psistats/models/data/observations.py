@@ -56,6 +56,7 @@ class ColumnTotals(NamedTuple):
     counts: Array  # Σ 1
     squares: Array  # Σ y² / s
     log_scales: Array  # Σ log s
+    weights: Array  # Σ 1 / s
 
 
 class Observations:
@@ -125,7 +126,7 @@ class Observations:
     def local_totals(self) -> tuple[ColumnTotals, float]:
         """The totals of this process's rows alone, and the sum of all their y²."""
         squares, square = np.zeros(len(self.pattern)), 0.0
-        by_pattern = np.zeros((2, len(self.pattern_sizes)))
+        by_pattern = np.zeros((3, len(self.pattern_sizes)))
         for block in row_blocks(self.Y):
             values, scale = self.values[block], self.side.cut(block).noise_scale
             unscaled = values if scale is None else values * scale[:, None]
@@ -134,8 +135,9 @@ class Observations:
             seen = np.ones((len(values), 1)) if self._is_complete else self.weights[block] > 0
             by_pattern[0] += seen.sum(axis=0)
             by_pattern[1] += 0 if scale is None else np.log(scale) @ seen
-        counts, log_scales = by_pattern[:, self.pattern]
-        return ColumnTotals(counts, squares, log_scales), square
+            by_pattern[2] += seen.sum(axis=0) if scale is None else (1 / scale) @ seen
+        counts, log_scales, weights = by_pattern[:, self.pattern]
+        return ColumnTotals(counts, squares, log_scales, weights), square
 
     def total(self, part: Any) -> Array:
         """A sum over the whole data, from its ``part`` for this process's rows."""

@@ -6,7 +6,6 @@
 given one, which makes this a sum over rows that a minibatch can estimate (Hensman et al., 2013).
 """
 
-import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.models.data.observations import ColumnTotals, Observations
 from psistats.models.inference.inducing import InducingPosterior, WhitenedSums, patterns_at_once
-from psistats.models.inference.jitter import EPSILON, KuuFactor, jitters_to_try
+from psistats.models.inference.jitter import EPSILON, KuuFactor
 from psistats.models.inference.likelihood import gradient_for_sums, variational_expectations
 from psistats.models.inference.sums import Sums
 from psistats.rows import diagonal
@@ -37,27 +36,13 @@ def working_bytes(points: int, data: Observations, is_collapsed: bool) -> int:
     return floats(points**2 * (10 + 8 * held) + 12 * points * len(data.pattern))
 
 
-def collapsed(
-    sums: Sums, Kuu: Array, noise: Array, jitter: float | None, data: Observations
-) -> Collapsed:
+def collapsed(sums: Sums, factor: KuuFactor, noise: Array, data: Observations) -> Collapsed:
     """The value at the best q(u), and its gradients. It overwrites ``sums.psi2`` to save memory.
 
     In the terms of `inducing` and `likelihood`, each output adds
 
         -½ [n log(2π / β) + Σ log s + β (Σ y² / s + psi0 - tr A - cᵀm) + log det(I + β A)].
     """
-    if not all(np.isfinite([array.min(), array.max()]).all() for array in (*sums, Kuu)):
-        raise np.linalg.LinAlgError("the psi-statistics or Kuu overflow at these parameters")
-    for amount in jitters_to_try(Kuu, jitter, data.total_rows):
-        with contextlib.suppress(np.linalg.LinAlgError):
-            return _collapsed(sums, KuuFactor(Kuu, amount), noise, data)
-    raise np.linalg.LinAlgError(
-        f"the Cholesky factorisation fails with any reasonable jitter, at a noise variance of "
-        f"{noise.min():.3g} and a kernel variance of {Kuu.diagonal().mean():.3g}"
-    )
-
-
-def _collapsed(sums: Sums, factor: KuuFactor, noise: Array, data: Observations) -> Collapsed:
     beta = np.broadcast_to(1 / noise, data.pattern.shape)
     # This is the rounding error of A, ε max diag(L⁻¹ diag(psi2) L⁻ᵀ). Once β times that rivals the
     # I of I + β A, the value is noise and mostly too high.
@@ -81,11 +66,12 @@ def _collapsed(sums: Sums, factor: KuuFactor, noise: Array, data: Observations) 
     # the noise is taken with q(u) held fixed, so it needs the trace back.
     errors = data.totals.squares + (unexplained[data.pattern] - posterior.explained)
     expectation, dlog_noise = variational_expectations(data.totals, beta, errors)
+    dKuu, through_jitter = factor.gradients(whitened_dKuu)
     return Collapsed(
         value=expectation - float(posterior.log_det) / 2,
-        dsums=gradient_for_sums(posterior, data.pattern, deficits),
-        dKuu=factor.dKuu(whitened_dKuu),
-        dnoise=beta * (dlog_noise + posterior.deficit_traces() / 2),
+        dsums=gradient_for_sums(posterior, data.pattern, deficits, sums.squares is not None),
+        dKuu=dKuu,
+        dnoise=beta * (dlog_noise + posterior.deficit_traces() / 2) + through_jitter,
         posterior=posterior,
         trace_term=float(pattern_beta @ unexplained / 2),
     )
@@ -121,4 +107,4 @@ class Uncollapsed:
         posterior = self._posterior
         of_psi2 = np.tensordot(self._deficits, sums.A, ([0, 1], [0, 1]))
         lower = np.tril(of_psi2 + (posterior.beta[:, None] * posterior.means).T @ sums.c)
-        return posterior.factor.dKuu(-lower - np.tril(lower, -1).T)
+        return posterior.factor.gradients(-lower - np.tril(lower, -1).T)[0]

@@ -40,8 +40,9 @@ class WhitenedSums(NamedTuple):
         A = np.empty(sums.psi2.shape)
         for patterns, _ in data.pattern_groups(patterns_at_once(len(factor.L))):
             some = factor.inverse @ sums.psi2[patterns] @ factor.inverse_T
+            some += 0.0 if sums.squares is None else sums.squares[patterns]
             A[patterns] = (some + some.swapaxes(1, 2)) / 2
-        return cls(A, sums.Y_psi1 @ factor.inverse_T)
+        return cls(A, sums.Y_psi1 @ factor.inverse_T if sums.squares is None else sums.Y_psi1)
 
     def toward(self, other: "WhitenedSums", share: float) -> "WhitenedSums":
         """The result of a natural-gradient step of that ``share`` of the way to ``other``."""

@@ -86,6 +86,8 @@ class Latent:
     names: Names
     deviations: Array  # (Q,): the standard deviations of the measured inputs, or else of the prior
     is_certain: bool = False  # whether the inputs are data with no variance
+    # For inputs that are data, the sum over columns of their mean variance over their spread².
+    uncertainty: float = 1.0
 
     @classmethod
     def of(
@@ -93,7 +95,9 @@ class Latent:
     ) -> "Latent":
         if measured is not None:
             is_certain = prior is None and not measured.variance.any()
-            return cls(prior, measured, names, data.moments(measured.mean)[1], is_certain)
+            spread, variance = data.moments(measured.mean)[1], data.moments(measured.variance)[0]
+            shares = np.divide(variance, spread**2, out=np.sign(variance), where=spread**2 > 0)
+            return cls(prior, measured, names, spread, is_certain, 1.0 if prior else shares.sum())
         assert prior is not None
         return cls(prior, None, names, np.sqrt(prior.pooled(data).variance) * np.ones(Q))
 

@@ -27,15 +27,18 @@ def variational_expectations(
     return float(-terms.sum() / 2), (beta * squared_errors - totals.counts) / 2
 
 
-def gradient_for_sums(posterior: InducingPosterior, pattern: Indices, deficits: Array) -> Sums:
+def gradient_for_sums(
+    posterior: InducingPosterior, pattern: Indices, deficits: Array, is_whitened: bool = False
+) -> Sums:
     """The gradient of E log p(Y | F) for the sums of psi-statistics, in which it is linear.
 
     ``pattern`` (D,) groups the outputs of the rows in question. ``deficits`` (K, M, M) holds each
-    pattern's Σ β (I - S - m mᵀ), and is overwritten with the gradient for psi2.
+    pattern's Σ β (I - S - m mᵀ), and is overwritten with the gradient for psi2. ``is_whitened``
+    says that the sums are those of `whitening`.
     """
     factor, beta = posterior.factor, posterior.beta
+    dsquares = deficits / 2 if is_whitened else None
+    dY_psi1 = beta[:, None] * (posterior.means if is_whitened else posterior.woodbury_vectors)
     for some in blocks(len(deficits), patterns_at_once(len(factor.L))):
         np.matmul(factor.inverse_T @ deficits[some], factor.inverse / 2, out=deficits[some])
-    return Sums(
-        -np.bincount(pattern, beta) / 2, beta[:, None] * posterior.woodbury_vectors, deficits
-    )
+    return Sums(-np.bincount(pattern, beta) / 2, dY_psi1, deficits, dsquares)

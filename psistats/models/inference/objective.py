@@ -6,6 +6,7 @@
 and `latent` gives the third.
 """
 
+import contextlib
 import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,18 +16,20 @@ import numpy as np
 from psistats.arrays import Array, Indices, require
 from psistats.arrays.labels import Names
 from psistats.covariances.base import Kernel
-from psistats.errors import ParameterError
+from psistats.errors import FallbackWarning, MemoryLimitError, ParameterError, warn
 from psistats.models.data.observations import ColumnTotals, Observations
 from psistats.models.inference import bound
 from psistats.models.inference.inducing import InducingPosterior, WhitenedSums
-from psistats.models.inference.jitter import KuuFactor, jitter_for_a_step
+from psistats.models.inference.jitter import JitterRule, KuuFactor
 from psistats.models.inference.kernel import KernelTemplate, relevance
 from psistats.models.inference.latent import Latent, with_covariates
 from psistats.models.inference.parameters import ALL, Parameters
-from psistats.models.inference.sums import RowSums, Sums
+from psistats.models.inference.sums import RowSums, Sums, Task
+from psistats.models.inference.whitening import WhiteningSums, rounding_matters
 from psistats.prediction.process import Process
 from psistats.psicomp import PSICOMP, engine_of
 from psistats.rows import Rows
+from psistats.system.memory import Memory
 
 # An evaluation raises these at parameters that are merely bad. Any other error is a fault.
 BAD_STEP = ParameterError, np.linalg.LinAlgError
@@ -43,6 +46,7 @@ class Evaluation:
     posterior: InducingPosterior  # q(u)
     kernel: Kernel  # the model's kernel, or the mixture of RBFs that stood in for it
     trace_term: float
+    is_whitened: bool  # whether its sums were those of `whitening`
 
     def without_gradients(self) -> "Evaluation":
         return replace(self, gradients=None)
@@ -86,16 +90,15 @@ class Objective:
     latent: Latent
     template: KernelTemplate
     psicomp: PSICOMP
-    jitter: float | None
+    jitter: JitterRule
 
     def value_and_grad(self, parameters: Parameters, wanted: frozenset[str] = ALL) -> Evaluation:
         """The bound on all rows, at the best q(u). Gradients not ``wanted`` may be incomplete."""
         data, gradients = self.data, parameters.zeros()
         with data.ranks.together(), np.errstate(all="ignore"):
             data.require_unchanged()
-            stream = self.row_sums(parameters, bound.working_bytes(len(parameters.Z), data, True))
-            kernel, sums = stream.kernel, Sums(*data.ranks.sum(*stream.forward()))
-            found = bound.collapsed(sums, stream.Kuu(), parameters.noise, self.jitter, data)
+            task = self.task(parameters, bound.working_bytes(len(parameters.Z), data, True))
+            stream, found = self._collapse(task, parameters.noise)
             shared = stream.backward(found.dsums, gradients.rows, wanted)
             value = -self.latent.kl_and_grad(parameters, gradients, stream.blocks)
             dnoise = 0 * found.dnoise
@@ -104,8 +107,16 @@ class Objective:
                 value, dnoise = value + found.value, found.dnoise
             total, dtheta, dZ, dnoise = self._finite_sums(value, shared.theta, shared.Z, dnoise)
         self._fill_shared(gradients, dtheta, dZ, dnoise)
-        posterior, trace_term = found.posterior, found.trace_term
-        return Evaluation(self, parameters, float(total), gradients, posterior, kernel, trace_term)
+        return Evaluation(
+            self,
+            parameters,
+            float(total),
+            gradients,
+            found.posterior,
+            stream.kernel,
+            found.trace_term,
+            is_whitened=isinstance(stream, WhiteningSums),
+        )
 
     def estimate(
         self, parameters: Parameters, q_sums: WhitenedSums, scale: float, wanted: frozenset[str]
@@ -160,8 +171,8 @@ class Objective:
             units[:columns] = self.latent.deviations
         return relevance(self.template.at(parameters.theta), units)[:columns]
 
-    def row_sums(self, parameters: Parameters, reserved: int, by_row: bool = False) -> RowSums:
-        """Prepares the sums at these parameters, or raises a `ParameterError`."""
+    def task(self, parameters: Parameters, reserved: int, by_row: bool = False) -> Task:
+        """The sums to take at these parameters. It raises a `ParameterError` for bad ones."""
         kernel, Z, prior = self.template.at(parameters.theta), parameters.Z, self.latent.prior
         try:
             require("Z", Z, "finite")
@@ -171,21 +182,54 @@ class Objective:
                 prior.require_finite_kl(parameters.rows)
         except ValueError as error:
             raise ParameterError(str(error)) from None
-        return RowSums(
+        engine, inputs, is_certain = (
             engine_of(self.psicomp),
-            kernel,
-            Z,
             self.inputs(parameters),
-            self.data,
-            reserved=reserved,
-            is_certain=self.latent.is_certain,
-            by_row=by_row,
+            self.latent.is_certain,
+        )
+        return Task(engine, kernel, Z, inputs, self.data, is_certain, Memory(reserved), by_row)
+
+    def _collapse(self, task: Task, noise: Array) -> tuple[RowSums, bound.Collapsed]:
+        """The bound with the least jitter that works, and the stream whose sums it took."""
+        data, plain = self.data, RowSums(task)
+        Kuu, totals_of = _require_finite(plain.Kuu()), functools.lru_cache(1)(self._totals)
+        for jitter in self.jitter.to_try(Kuu, noise, data, self.latent.uncertainty):
+            stream, factor = plain, None
+            with contextlib.suppress(np.linalg.LinAlgError):
+                factor = KuuFactor(Kuu, jitter)
+            if not (factor := data.agreed(factor)):  # All processes must whiten alike.
+                continue
+            if self.jitter.version > 1 and data.agreed(rounding_matters(factor, noise, data)):
+                if not (whitening := self._whitening(task, factor)):
+                    return replace(self, jitter=self.jitter._replace(version=1))._collapse(
+                        task, noise
+                    )
+                stream = whitening
+            sums = totals_of(stream)
+            with contextlib.suppress(np.linalg.LinAlgError):
+                return stream, bound.collapsed(sums, factor, noise, data)
+        raise np.linalg.LinAlgError(
+            f"the Cholesky factorisation fails with any reasonable jitter, at a noise variance of "
+            f"{noise.min():.3g} and a kernel variance of {Kuu.diagonal().mean():.3g}"
         )
 
+    def _whitening(self, task: Task, factor: KuuFactor) -> WhiteningSums | None:
+        """None, with a warning, if the memory limit leaves no room for it in some process."""
+        stream = None
+        try:
+            stream = WhiteningSums(task, factor)
+        except MemoryLimitError as error:
+            warn(f"the bound is computed in a less accurate form, because {error}", FallbackWarning)
+        return None if self.data.total(stream is None) else stream
+
+    def _totals(self, stream: RowSums) -> Sums:
+        return Sums(*map(_require_finite, self.data.ranks.sum(*stream.forward().arrays())))
+
     def _for_a_step(self, parameters: Parameters) -> tuple[RowSums, KuuFactor]:
-        stream = self.row_sums(parameters, bound.working_bytes(len(parameters.Z), self.data, False))
+        reserved = bound.working_bytes(len(parameters.Z), self.data, False)
+        stream = RowSums(self.task(parameters, reserved))
         Kuu = stream.Kuu()
-        return stream, KuuFactor(Kuu, jitter_for_a_step(Kuu, self.jitter, self.data.total_rows))
+        return stream, KuuFactor(Kuu, self.jitter.for_a_step(Kuu, self.data))
 
     def _fill_shared(self, gradients: Parameters, dtheta: Array, dZ: Array, dnoise: Array) -> None:
         """Adds up the gradients for each use of a kernel's leaf, and of a shared noise variance."""
@@ -197,3 +241,9 @@ class Objective:
         if not all(np.isfinite(total).all() for total in totals):
             raise np.linalg.LinAlgError("the bound or its gradient overflows at these parameters")
         return totals
+
+
+def _require_finite(array: Array) -> Array:
+    if not np.isfinite([array.min(), array.max()]).all():
+        raise np.linalg.LinAlgError("the psi-statistics or Kuu overflow at these parameters")
+    return array

@@ -28,35 +28,47 @@ _BY_ROW = ROW_GRADIENTS | {"psi1_weights", "psi2_weights"}
 
 
 class Sums(NamedTuple):
-    """Sums over the rows where Y is observed, each weighted by 1 / noise scale; or gradients."""
+    """Sums over the rows where Y is observed, each weighted by 1 / noise scale; or gradients.
+
+    With ``squares`` they are those of `whitening`: ``Y_psi1`` is whitened, and ``psi2`` holds only
+    the covariances.
+    """
 
     psi0: Array  # (K,), over the rows that have each pattern's columns
     Y_psi1: Array  # (D, M): Yᵀ psi1
     psi2: Array  # (K, M, M), over the same rows as psi0
+    squares: Any = None  # (K, M, M): Σ φ φᵀ, where φ is a row's whitened psi1
+
+    def arrays(self) -> list[Array]:
+        return [array for array in self if array is not None]
+
+
+class Task(NamedTuple):
+    """The sums to take, over this process's rows of ``data`` with these ``inputs`` (N, Q + C)."""
+
+    engine: Engine
+    kernel: Kernel
+    Z: Array
+    inputs: Rows
+    data: Observations
+    is_certain: bool
+    reserved: Memory  # the caller's own, which counts against the limit
+    by_row: bool  # whether `RowSums.row_values` may be called
 
 
 class RowSums:
-    """Computes `Sums` for this process's rows of ``data``, whose ``inputs`` (N, Q + C) are given.
+    """Computes the `Sums` of a `Task`, with psi2 as a whole unless a subclass has other outputs."""
 
-    The caller's ``reserved`` bytes count against the memory limit. Only with ``by_row`` may
-    `row_values` be called.
-    """
-
-    def __init__(
-        self,
-        engine: Engine,
-        kernel: Kernel,
-        Z: Array,
-        inputs: Rows,
-        data: Observations,
-        *,
-        reserved: int,
-        is_certain: bool,
-        by_row: bool = False,
-    ) -> None:
-        weights = np.ones((len(data.Y), 1)) if by_row and data.weights is None else data.weights
-        self._data, self._arguments = data, Arguments.of(kernel, Z, inputs, data.values, weights)
-        self._program = engine.program(self._arguments, Outputs(psi1=SUMS, certain=is_certain))
+    def __init__(self, task: Task, outputs: Outputs | None = None) -> None:
+        self._task, self._data = task, task.data
+        engine, kernel, Z, data = task.engine, task.kernel, task.Z, task.data
+        outputs = outputs or Outputs(psi1=SUMS, certain=task.is_certain)
+        weights = (
+            np.ones((len(data.Y), 1)) if task.by_row and data.weights is None else data.weights
+        )
+        values = data.values if outputs.psi1 == SUMS else None
+        self._arguments = Arguments.of(kernel, Z, task.inputs, values, weights)
+        self._program = engine.program(self._arguments, outputs)
         self._mixture = mixture = self._program.formulas.mixture
         # If a mixture of RBFs stands in for the kernel, Kuu must come from that mixture too.
         # Otherwise a fit could raise the bound by widening the difference between the two.
@@ -67,12 +79,10 @@ class RowSums:
         of_sums = len(Z) * (len(data.pattern) + len(data.pattern_sizes) * len(Z))
         of_Kuu = (10 + 2 * len(kernel.leaves())) * len(Z) * sum(Z.shape)
         of_kl = 4 + 7 * Z.shape[1]
-        memory = Memory(
-            fixed=reserved + floats(of_sums + of_Kuu) + 4 * OVERHEAD,
-            per_row=floats(of_kl) + data.bytes_to_read_a_row,
-        )
+        fixed = floats(of_sums + of_Kuu) + 4 * OVERHEAD
+        memory = task.reserved.plus(Memory(fixed, floats(of_kl) + data.bytes_to_read_a_row))
         if self._is_limited:  # Planning refuses a limit that is too low, before memory is taken.
-            wanted = _BY_ROW | {STATISTICS} if by_row else USUAL_GRADIENTS
+            wanted = _BY_ROW | {STATISTICS} if task.by_row else USUAL_GRADIENTS
             self._program.plan(self._arguments, caller=memory, wanted=wanted)
         self._memory = memory
         # On a GPU this keeps Y on the device between evaluations. Otherwise it does nothing.
@@ -106,14 +116,18 @@ class RowSums:
     def row_values(self, dsums: Sums, drows: Rows) -> Array:
         """(N,): each row's part of the sums' inner product with ``dsums``. It fills ``drows``."""
         weights: Any = self._arguments.psi2_weights
-        upstream, values = self._upstream(dsums), np.empty(len(drows.mean))
+        values = np.zeros(len(drows.mean))
+        upstream = self._upstream(dsums, values)
 
         def take(block: slice, results: Results) -> None:
             gradients, statistics = results.gradients, results.statistics
             self._take_rows(block, gradients, drows)
             # The sums are linear in their weights, so a row's part is its weights × their gradient.
-            values[block] = upstream.psi0[block] * statistics.psi0
-            values[block] += np.einsum("nd,nd->n", gradients.psi1_weights, self._data.values[block])
+            values[block] += upstream.psi0[block] * statistics.psi0
+            if gradients.psi1_weights is not None:
+                values[block] += np.einsum(
+                    "nd,nd->n", gradients.psi1_weights, self._data.values[block]
+                )
             values[block] += np.einsum("nk,nk->n", gradients.psi2_weights, weights[block])
 
         self._program.single_pass(self._arguments, upstream, _BY_ROW, Consumer(take, self._memory))
@@ -180,8 +194,11 @@ class RowSums:
             found = getattr(gradients, name)  # Its further columns are those of the covariates.
             target[block] = 0.0 if found is None else found[:, : target.shape[1]]
 
-    def _upstream(self, dsums: Sums) -> Statistics:
-        """The same gradients in the shapes of a program's results, where psi0 is by row."""
+    def _upstream(self, dsums: Sums, values: Array | None = None) -> Statistics:
+        """The same gradients in the shapes of a program's results, where psi0 is by row.
+
+        A subclass adds to the rows' ``values`` whatever part of them the program cannot give.
+        """
         weights, dpsi0 = self._data.weights, np.full(len(self._data.Y), dsums.psi0[0])
         if weights is not None:
             for block in blocks(len(dpsi0), 1 + OVERHEAD // floats(len(self._data.pattern))):

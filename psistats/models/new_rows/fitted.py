@@ -36,6 +36,7 @@ class FittedGP:
     def __init__(self, evaluation: Evaluation) -> None:
         self.objective, self.parameters = evaluation.objective, evaluation.parameters
         self.posterior, self.process = evaluation.posterior, evaluation.process
+        self.is_whitened = evaluation.is_whitened
         self.columns = len(self.objective.latent.deviations)
         self.budget, data = engine_of(self.objective.psicomp).budget, self.objective.data
         self.offset, count = data.offset, min(data.total_rows, _LANDMARKS)

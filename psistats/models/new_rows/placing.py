@@ -8,14 +8,16 @@ from psistats.arrays import Array, Indices
 from psistats.errors import MemoryLimitError
 from psistats.models.data.observations import Observations
 from psistats.models.data.outputs import OutputTable
+from psistats.models.inference.kernel import relevance
 from psistats.models.inference.latent import Prior
 from psistats.models.inference.likelihood import gradient_for_sums
 from psistats.models.inference.parameters import Parameters
 from psistats.models.inference.sums import RowSums, Sums
+from psistats.models.inference.whitening import WhiteningSums
 from psistats.models.new_rows.fitted import FittedGP, NewRows
 from psistats.models.new_rows.landmarks import LandmarkSearch
 from psistats.models.optimize import natural, row_wise
-from psistats.rows import Rows, blocks
+from psistats.rows import Rows, blocks, covariance_of
 from psistats.system.memory import floats
 
 _ROUNDING = 4e-15  # This is the error of an entry of psi2, as a share of the largest it can be.
@@ -46,7 +48,8 @@ def _place_block(gp: FittedGP, search: LandmarkSearch, new: NewRows, max_iters: 
     def row_sums(rows: Rows, which: Indices | None = None) -> RowSums:
         at = Parameters.of(rows, gp.parameters.Z, gp.parameters.theta, gp.parameters.noise)
         some = objective if which is None else objective.batch(which)
-        return some.row_sums(at, reserved, by_row=True)
+        task = some.task(at, reserved, by_row=True)
+        return WhiteningSums(task, gp.posterior.factor) if gp.is_whitened else RowSums(task)
 
     def evaluate(which: Indices, rows: Rows) -> tuple[Array, Rows]:
         drows = rows.zeros()
@@ -57,7 +60,8 @@ def _place_block(gp: FittedGP, search: LandmarkSearch, new: NewRows, max_iters: 
     first = _at_landmarks(gp, new.prior, search.likeliest(new, 1)[:, 0])
     dsums = _gradient_for_sums(gp, data)
     longest = natural.longest_steps(first, new.prior.variance)
-    return row_wise.maximize_rows(first, evaluate, longest, _rounding(gp, data, dsums), max_iters)
+    rounding = _rounding(gp, data, dsums, first)
+    return row_wise.maximize_rows(first, evaluate, longest, rounding, max_iters)
 
 
 def _at_landmarks(gp: FittedGP, prior: Prior, chosen: Indices | None = None) -> Rows:
@@ -83,14 +87,22 @@ def _gradient_for_sums(gp: FittedGP, new: Observations) -> Sums:
         shares = np.bincount(which[columns], beta[columns])
         deficit[...] = sum(shares[each] * reductions[each] for each in np.flatnonzero(shares))
         deficit -= (beta[columns] * means[columns].T) @ means[columns]
-    return gradient_for_sums(gp.posterior, new.pattern, deficits)
+    return gradient_for_sums(gp.posterior, new.pattern, deficits, gp.is_whitened)
 
 
-def _rounding(gp: FittedGP, new: Observations, dsums: Sums) -> Array:
+def _rounding(gp: FittedGP, new: Observations, dsums: Sums, rows: Rows) -> Array:
     """(N,): the likely error of each row's value, which is mostly that of its psi2."""
     largest = gp.process.kernel.diagonal(gp.process.Z).max()
-    by_pattern = _ROUNDING * np.array([np.linalg.norm(largest**2 * each) for each in dsums.psi2])
-    return (np.ones((len(new.Y), 1)) if new.weights is None else new.weights[:]) @ by_pattern
+    weights = np.ones((len(new.Y), 1)) if new.weights is None else new.weights[:]
+    of_psi2 = weights @ [np.linalg.norm(largest**2 * each) for each in dsums.psi2]
+    if not gp.is_whitened:
+        return _ROUNDING * of_psi2
+    # Then only the covariance is magnified, and that is about the variance of f over q(x).
+    slopes = relevance(gp.process.kernel, np.ones(gp.process.Z.shape[1]))[: gp.columns]
+    share = np.minimum(1, covariance_of(rows) @ slopes**2 / largest)
+    return _ROUNDING * (
+        share * of_psi2 + largest * weights @ np.linalg.norm(dsums.squares, axis=(1, 2))
+    )
 
 
 def _bytes_for_a_row(gp: FittedGP) -> int:

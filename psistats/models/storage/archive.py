@@ -15,7 +15,7 @@ from psistats.models.data.outputs import SparseRows
 from psistats.models.mpi.ranks import Ranks
 from psistats.system.files import replacing
 
-FORMAT, VERSION = "psistats.models", 2
+FORMAT, VERSION = "psistats.models", 3
 Arrays = Mapping[str, Any]
 
 

@@ -140,7 +140,7 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
         "input_names": old.get("_input_names"),
         "columns": (measured or old["X"]).mean.shape[1],
         "psicomp": old["_psicomp"],
-        "jitter": old["_jitter"],
+        "jitter": {"given": old["_jitter"], "version": 1},
         "name": old["_name"],
         "seed": old.get("_seed", 0),
         "updates": old["_update_on"],

@@ -7,6 +7,7 @@ from typing import Any
 from psistats.models.adapter import parts
 from psistats.models.data.observations import Observations, SideInformation
 from psistats.models.data.outputs import OutputTable, SparseRows, can_borrow
+from psistats.models.inference.jitter import JitterRule
 from psistats.models.inference.kernel import KernelTemplate
 from psistats.models.inference.latent import Latent, Prior
 from psistats.models.inference.objective import Objective
@@ -44,7 +45,7 @@ def to_state(objective: Objective) -> dict[str, Any]:
         "input_names": latent.names,
         "columns": len(latent.deviations),
         "psicomp": objective.psicomp,
-        "jitter": objective.jitter,
+        "jitter": objective.jitter._asdict(),
     }
 
 
@@ -57,4 +58,4 @@ def from_state(state: dict[str, Any], template: KernelTemplate) -> Objective:
     latent = Latent.of(
         data, prior and Prior(**prior), measured and Rows(**measured), state["input_names"], columns
     )
-    return Objective(data, latent, template, state["psicomp"], state["jitter"])
+    return Objective(data, latent, template, state["psicomp"], JitterRule(**state["jitter"]))

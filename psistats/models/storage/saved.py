@@ -10,6 +10,7 @@ import numpy as np
 from psistats.arrays.labels import Names
 from psistats.expectations.rules import RuleSize
 from psistats.inputs import Gaussian
+from psistats.models.inference.jitter import JitterRule
 from psistats.models.inference.objective import Evaluation, Objective
 from psistats.models.mpi.ranks import Ranks
 from psistats.models.storage import archive, encoding
@@ -58,7 +59,7 @@ def write(path: str | os.PathLike[str], kind: str, at: Evaluation, masks: Masks,
         "noise_variance": parameters.noise.squeeze().tolist(),
         "per_column_noise": parameters.noise.size > 1,
         "center": bool(data.offset.any()),
-        "jitter": objective.jitter,
+        "jitter": objective.jitter.given,
     }
     if not objective.latent.measured:
         arguments["input_dim"] = rows.mean.shape[1]
@@ -74,6 +75,7 @@ def write(path: str | os.PathLike[str], kind: str, at: Evaluation, masks: Masks,
         "covariate_names": data.side.covariate_names,
         "constraints": constraints,
         "seed": seed,
+        "jitter_rule": objective.jitter.version,
     }
     archive.write(path, header, shared, own, data.ranks)
 
@@ -86,6 +88,9 @@ def read(path: str | os.PathLike[str], backend: str | PSICOMP, ranks: Ranks) -> 
     with archive.blame(path):
         if header["version"] == 1:
             header.update(dict.fromkeys(names), rule={"nodes": header["nodes"]}, seed=0)
+        if (version := header["jitter_rule"] if header["version"] > 2 else 1) not in (1, 2):
+            raise ValueError(f"its jitter rule is {version!r}")
+        jitter = JitterRule(header["arguments"].get("jitter"), version)
         rule = encoding.decode_rule(header["rule"])
         if rule != RuleSize() and not encoding.encode_rule(psicomp):
             psicomp = with_options(psicomp, rule=rule)
@@ -95,6 +100,12 @@ def read(path: str | os.PathLike[str], backend: str | PSICOMP, ranks: Ranks) -> 
         keys = enumerate(header["constraints"])
         masks = {tuple(key): arrays.pop(f"constraint{number}") for number, key in keys}
         kernel = encoding.decode_kernel(header["kernel"])
-        arguments = {**arrays, **header["arguments"], "kernel": kernel, "backend": psicomp}
+        arguments = {
+            **arrays,
+            **header["arguments"],
+            "kernel": kernel,
+            "backend": psicomp,
+            "jitter": jitter,
+        }
         columns = {key: header[key] for key in names}
         return SavedModel(header["model"], arguments, prior, masks, int(header["seed"]), **columns)
