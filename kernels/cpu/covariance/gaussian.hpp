@@ -12,6 +12,7 @@ namespace psi {
 
 class GaussianCovariance : public Gaussian {
  public:
+  static constexpr Index kBlockRows = 32 * kLanes;
   GaussianCovariance(const Geometry& geometry, Workspace& workspace, Index vectors)
       : Gaussian(geometry, workspace, vectors),
         shortfalls_(geometry, workspace, 1, vectors + 1),
@@ -28,7 +29,8 @@ class GaussianCovariance : public Gaussian {
   PSI_NOINLINE void evaluate(const Strip& strip, const Table values) const {
     for_each_tile<true>(strip, [&](Index first, Index group, const Vec* X) PSI_INLINED {
       PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
-        const Ends ends = ends_of(strip, first + pair, group);
+        const Ends ends =
+            ends_of(strip.point[kLeft][first + pair], strip.point[kRight][first + pair], group);
         PSI_UNROLL for (int i = 0; i < kGroup; ++i) values[first + pair][group + i] =
             ends.covariance(i, X[pair * kGroup + i]);
       }
@@ -46,20 +48,39 @@ class GaussianCovariance : public Gaussian {
     const Table weights = pair_weights_;
     const SideTables sums = point_sums_, product_sums = product_sums_;
     for_each_tile<true>(strip, [&](Index j, Index group, const Vec* X) PSI_INLINED {
-      const Ends ends[] = {ends_of(strip, j, group), ends_of(strip, j + 1, group)};
-      Vec of_covariance[2][kGroup], of_product[2][kGroup];
-      PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
-        PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
-          const Vec gap_term = X[pair * kGroup + i], value = ends[pair].covariance(i, gap_term);
-          const Vec gradient = upstream(j + pair, group + i, value);
-          const Vec weight = gradient * ends[pair].E[kLeft][i] * ends[pair].E[kRight][i];
-          weights[j + pair][group + i] = fma(weight, gap_term, weight);
-          of_covariance[pair][i] = gradient * value;
-          of_product[pair][i] = gradient * ends[pair].mean(kLeft, i) * ends[pair].mean(kRight, i);
+      const Index *left = strip.point[kLeft] + j, *right = strip.point[kRight] + j;
+      const auto add = [&](auto shares_left) PSI_INLINED {
+        const Ends ends[] = {ends_of(left[0], right[0], group),
+                             ends_of(left[!shares_left], right[1], group)};
+        Vec *to_covariance[2][2], *to_product[2][2];  // by pair and side
+        PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
+          PSI_UNROLL for (const Side side : {kLeft, kRight}) {
+            to_covariance[pair][side] = sums[side][strip.point[side][j + pair]] + group;
+            to_product[pair][side] = product_sums[side][strip.point[side][j + pair]] + group;
+          }
         }
-      }
-      add_to_points(strip, j, group, of_covariance, sums);
-      add_to_points(strip, j, group, of_product, product_sums);
+        PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
+          Vec of_covariance[2], of_product[2], of_psi2[2];
+          PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
+            const Ends& at = ends[pair];
+            const Vec gap_term = X[pair * kGroup + i], value = at.covariance(i, gap_term);
+            const Vec product = at.mean(kLeft, i) * at.mean(kRight, i);
+            const Vec psi2 = fma(at.E[kLeft][i], gap_term, at.E[kLeft][i]) * at.E[kRight][i];
+            const Vec gradient = upstream(j + pair, group + i, value);
+            of_covariance[pair] = gradient * value;
+            of_product[pair] = gradient * product;
+            of_psi2[pair] = gradient * psi2;
+          }
+          PSI_UNROLL for (int pair = 0; pair < 2; ++pair) weights[j + pair][group + i] =
+              of_psi2[pair];
+          add_to_points(to_covariance, i, of_covariance, shares_left);
+          add_to_points(to_product, i, of_product, shares_left);
+        }
+      };
+      if (left[0] == left[1])
+        add(std::true_type{});
+      else
+        add(std::false_type{});
     });
     pairs_vjp(strip, shared);
   }
@@ -73,25 +94,17 @@ class GaussianCovariance : public Gaussian {
   }
 
  private:
-  // Adds the weights of the pairs j and j + 1 to the sums of their points.
-  static PSI_INLINE void add_to_points(const Strip& strip, Index j, Index group,
-                                       const Vec (&weights)[2][kGroup], const SideTables& sums) {
-    PSI_UNROLL for (int pair = 0; pair < 2; ++pair) {
-      Vec* right = sums[kRight][strip.point[kRight][j + pair]] + group;
-      PSI_UNROLL for (int i = 0; i < kGroup; ++i) right[i] += weights[pair][i];
-    }
-    Vec *left = sums[kLeft][strip.point[kLeft][j]] + group,
-        *next = sums[kLeft][strip.point[kLeft][j + 1]] + group;
-    if (left == next) {  // Adding to one place twice would wait for the first store.
-      PSI_UNROLL for (int i = 0; i < kGroup; ++i) left[i] += weights[0][i] + weights[1][i];
-    } else {
-      PSI_UNROLL for (int i = 0; i < kGroup; ++i) left[i] += weights[0][i],
-          next[i] += weights[1][i];
-    }
+  // Adds two pairs' weights to their points' sums. Adding to one place twice would wait for a
+  // store.
+  static PSI_INLINE void add_to_points(Vec* const (&sums)[2][2], int i, const Vec (&weights)[2],
+                                       bool shares_left) {
+    sums[0][kRight][i] += weights[0];
+    sums[1][kRight][i] += weights[1];
+    sums[0][kLeft][i] += shares_left ? weights[0] + weights[1] : weights[0];
+    if (!shares_left) sums[1][kLeft][i] += weights[1];
   }
 
-  PSI_INLINE Ends ends_of(const Strip& strip, Index j, Index group) const {
-    const Index left = strip.point[kLeft][j], right = strip.point[kRight][j];
+  PSI_INLINE Ends ends_of(Index left, Index right, Index group) const {
     return {{exponents_[kLeft][left] + group, exponents_[kRight][right] + group},
             {shortfalls_[kLeft][left] + group, shortfalls_[kRight][right] + group}};
   }

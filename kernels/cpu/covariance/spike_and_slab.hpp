@@ -28,12 +28,10 @@ class SpikeAndSlabCovariance {
         degrees_(workspace.doubles(dims_)),
         history_(workspace.table(problem_.backward * dims_, kHistory * kGroup)),
         gap_sums_(workspace.table(problem_.backward * dims_, vectors)),
-        totals_(workspace.table(2, vectors)) {
-    for (SideTables* table : {&E_, &D_, &jumps_, &means_})
-      *table = SideTables(geometry, workspace, dims_, vectors);
-    for (SideTables* table : {&slab_sums_, &product_sums_, &djumps_, &dmeans_})
-      *table = SideTables(geometry, workspace, problem_.backward * dims_, vectors);
-  }
+        gap_factor_(workspace.table(dims_, vectors)),
+        totals_(workspace.table(2, vectors)),
+        factors_(geometry, workspace, dims_ * kFactors, vectors),
+        sums_(geometry, workspace, problem_.backward * dims_ * kFactors, vectors) {}
 
   void load(const Block& block) {
     block_ = block;
@@ -47,6 +45,7 @@ class SpikeAndSlabCovariance {
       degrees_[q] = series_degree(-kHalfLog2e * widest, true);
       for (Index i = 0; i < block.vectors; ++i) {
         slab_weight_[q][i] = probability_[q][i] * widths_.height[q][i];
+        gap_factor_[q][i] = slab_weight_[q][i] * dimension.gap_scale * widths_.blur[q][i];
         switch_variance_[q][i] = probability_[q][i] * (1 - probability_[q][i]);
         geometry_.for_each_side([&](Side side) { compute_factors(side, q, i); });
       }
@@ -63,8 +62,7 @@ class SpikeAndSlabCovariance {
 
   void begin_backward() {
     gap_sums_.clear();
-    for (const SideTables* table : {&slab_sums_, &product_sums_, &djumps_, &dmeans_})
-      table->clear();
+    sums_.clear();
   }
 
   template <class Upstream>
@@ -85,12 +83,14 @@ class SpikeAndSlabCovariance {
 
   void end_backward(SharedGradients& shared) {
     for (Index q = 0; q < dims_ && !geometry_.cancelled(); ++q) {
-      sum_over_pairs(geometry_, block_, slab_sums_, dims_, q, totals_[0]);
-      sum_over_pairs(geometry_, block_, product_sums_, dims_, q, totals_[1]);
+      const Index step = dims_ * kFactors, first = q * kFactors;
+      sum_over_pairs(geometry_, block_, sums_, step, first + kOfSlab, totals_[0]);
+      sum_over_pairs(geometry_, block_, sums_, step, first + kOfProduct, totals_[1]);
       dimension_vjp(geometry_, block_, widths_, q,
-                    {totals_[0], gap_sums_[q], slab_weight_[q], slab_sums_, dims_, q}, shared);
+                    {totals_[0], gap_sums_[q], slab_weight_[q], sums_, step, first + kOfSlab},
+                    shared);
       means_vjp(geometry_, block_, widths_, q,
-                {totals_[1], nullptr, slab_weight_[q], product_sums_, dims_, q}, shared);
+                {totals_[1], nullptr, slab_weight_[q], sums_, step, first + kOfProduct}, shared);
       for (Index i = 0; i < block_.vectors; ++i) {
         add_to_rows(problem_.gradients.probability, q, i, totals_[0][i] * widths_.height[q][i]);
         geometry_.for_each_side([&](Side side) { factors_vjp(side, q, i, shared); });
@@ -99,6 +99,21 @@ class SpikeAndSlabCovariance {
   }
 
  private:
+  // A point has these in each dimension, where the jump is p - k. The backward pass sums the
+  // gradients for the last two. In the place of the first two it sums the upstream gradient times
+  // the slab's covariance, and times the product of the slab's means.
+  enum Factor { kE, kD, kJump, kMean, kFactors, kOfSlab = kE, kOfProduct = kD };
+
+  // One point's factors or sums in dimension q, for one group of rows.
+  struct Line {
+    Line(Vec* point, Index q, Index vectors, Index group)
+        : data(point + q * kFactors * vectors + group), width(vectors) {}
+    Vec* operator[](Factor factor) const { return data + factor * width; }
+
+    Vec* data;
+    Index width;
+  };
+
   // The backward pass reads these of each dimension. The last two are from before that dimension.
   enum History { kGapTerm, kSlab, kOwn, kProduct, kCovarianceSoFar, kProductSoFar, kHistory };
 
@@ -139,62 +154,75 @@ class SpikeAndSlabCovariance {
       exp2<true>(minus_one);
       const Vec E = powers[0], bell = powers[1], spike = powers[2];
       const Vec difference = excess * excess < 1 ? spike * minus_one[1] : bell - spike;
-      const Index line = m * dims_ + q;
-      E_[side][line][i] = E;
-      D_[side][line][i] = E * root.shortfall(minus_one[0]);
-      jumps_[side][line][i] = slab.height * difference - height_lack * spike;
-      means_[side][line][i] = fma(on, slab.height * bell, (1 - on) * spike);
+      const Index line = (m * dims_ + q) * kFactors;
+      factors_[side][line + kE][i] = E;
+      factors_[side][line + kD][i] = E * root.shortfall(minus_one[0]);
+      factors_[side][line + kJump][i] = slab.height * difference - height_lack * spike;
+      factors_[side][line + kMean][i] = fma(on, slab.height * bell, (1 - on) * spike);
     }
   }
 
-  PSI_INLINE Ends ends_of(Index left, Index right, Index group) const {
-    return {{E_[kLeft][left] + group, E_[kRight][right] + group},
-            {D_[kLeft][left] + group, D_[kRight][right] + group}};
-  }
-
+  // The inner loops read all through local pointers, since any store could change a member.
   template <bool kKeepsHistory>
   PSI_INLINE void join_dimensions(const Strip& strip, Index j, Index group, Vec* out) const {
     Vec covariance[kGroup] = {}, product[kGroup];
     PSI_UNROLL for (Vec& each : product) each = splat(1);
-    Index left = strip.point[kLeft][j] * dims_, right = strip.point[kRight][j] * dims_;
-    for (Index q = 0; q < dims_; ++q, ++left, ++right) {
+    const Index dims = dims_, width = ones_.width;
+    Vec *left = factors_[kLeft][strip.point[kLeft][j] * dims * kFactors],
+        *right = factors_[kRight][strip.point[kRight][j] * dims * kFactors];
+    const Vec *blur = widths_.blur[0], *slab_weight = slab_weight_[0],
+              *of_switch = switch_variance_[0];
+    const double *squares = strip.squared_gaps(j), *degrees = degrees_;
+    Vec* history = history_.data;
+    for (Index q = 0; q < dims; ++q) {
+      const Index row = q * width + group;
+      const Line lines[] = {{left, q, width, group}, {right, q, width, group}};
+      const Ends ends{{lines[0][kE], lines[1][kE]}, {lines[0][kD], lines[1][kD]}};
       Vec X[kGroup];
-      const double rate = kHalfLog2e * strip.squared_gaps(j)[q];
-      PSI_UNROLL for (int i = 0; i < kGroup; ++i) X[i] = widths_.blur[q][group + i] * rate;
-      if (degrees_[q] > kMaxDegree)
+      PSI_UNROLL for (int i = 0; i < kGroup; ++i) X[i] = blur[row + i] * (kHalfLog2e * squares[q]);
+      if (degrees[q] > kMaxDegree)
         exp2<true>(X);
       else
-        short_exp2<true>(X, int(degrees_[q]));
-      const Ends ends = ends_of(left, right, group);
+        short_exp2<true>(X, int(degrees[q]));
       PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
-        const Index at = group + i;
         const Vec slab = ends.covariance(i, X[i]);
-        const Vec jumps = jumps_[kLeft][left][at] * jumps_[kRight][right][at];
-        const Vec own = fma(slab_weight_[q][at], slab, switch_variance_[q][at] * jumps);
-        const Vec means = means_[kLeft][left][at] * means_[kRight][right][at];
+        const Vec jumps = lines[0][kJump][i] * lines[1][kJump][i];
+        const Vec own = fma(slab_weight[row + i], slab, of_switch[row + i] * jumps);
+        const Vec means = lines[0][kMean][i] * lines[1][kMean][i];
         if constexpr (kKeepsHistory) {
           const Vec kept[kHistory] = {X[i], slab, own, means, covariance[i], product[i]};
-          std::copy_n(kept, kHistory, history_[q] + i * kHistory);
+          PSI_UNROLL for (const Vec& each : kept)* history++ = each;
         }
         covariance[i] = fma(covariance[i], own + means, product[i] * own);
         product[i] *= means;
       }
     }
-    std::copy_n(covariance, kGroup, out);
+    PSI_UNROLL for (int i = 0; i < kGroup; ++i) out[i] = covariance[i];
   }
 
   PSI_NOINLINE void join_dimensions_vjp(const Strip& strip, Index j, Index group,
                                         const Vec* upstream, SharedGradients& shared) const {
-    Vec dcovariance[kGroup], dproduct[kGroup] = {};
-    std::copy_n(upstream, kGroup, dcovariance);
-    const Index points[] = {strip.point[kLeft][j], strip.point[kRight][j]};
+    Vec dcovariance[kGroup], dproduct[kGroup];
+    PSI_UNROLL for (int i = 0; i < kGroup; ++i) dcovariance[i] = upstream[i], dproduct[i] = Vec{};
+    const Index width = ones_.width;
+    Vec *factors[2], *all_sums[2], *dpoints[2], *gap_sums = gap_sums_[0];
+    PSI_UNROLL for (const Side side : {kLeft, kRight}) {
+      const Index m = strip.point[side][j];
+      factors[side] = factors_[side][m * dims_ * kFactors];
+      all_sums[side] = sums_[side][m * dims_ * kFactors];
+      dpoints[side] = shared.inducing[geometry_.line(side, m)];
+    }
+    const Vec *history = history_[0], *gap_factor = gap_factor_[0];
+    const double *gaps = strip.gaps(j), *squares = strip.squared_gaps(j);
     for (Index q = dims_ - 1; q >= 0; --q) {
-      const Index lines[] = {points[kLeft] * dims_ + q, points[kRight] * dims_ + q};
-      const Ends ends = ends_of(lines[kLeft], lines[kRight], group);
+      const Line lines[] = {{factors[0], q, width, group}, {factors[1], q, width, group}};
+      const Line sums[] = {{all_sums[0], q, width, group}, {all_sums[1], q, width, group}};
+      const Ends ends{{lines[0][kE], lines[1][kE]}, {lines[0][kD], lines[1][kD]}};
+      const Vec square = splat(squares[q]);
       Vec dz{};
       PSI_UNROLL for (int i = 0; i < kGroup; ++i) {
-        const Index at = group + i;
-        const Vec* kept = history_[q] + i * kHistory;
+        const Index row = q * width + group + i;
+        const Vec* kept = history + (q * kGroup + i) * kHistory;
         const Vec down = dcovariance[i] * (kept[kCovarianceSoFar] + kept[kProductSoFar]);
         const Vec dmeans =
             fma(dcovariance[i], kept[kCovarianceSoFar], dproduct[i] * kept[kProductSoFar]);
@@ -204,21 +232,18 @@ class SpikeAndSlabCovariance {
         const Vec weight = down * ends.E[kLeft][i] * ends.E[kRight][i];
         const Vec of_psi2 = fma(weight, kept[kGapTerm], weight), of_slab = down * kept[kSlab];
         const Vec of_product = down * ends.mean(kLeft, i) * ends.mean(kRight, i);
-        gap_sums_[q][at] = fma(of_psi2, splat(strip.squared_gaps(j)[q]), gap_sums_[q][at]);
-        dz = fma(of_psi2, slab_weight_[q][at] * widths_.blur[q][at], dz);
+        gap_sums[row] = fma(of_psi2, square, gap_sums[row]);
+        dz = fma(of_psi2, gap_factor[row], dz);
         PSI_UNROLL for (const Side side : {kLeft, kRight}) {
-          const Index line = lines[side], far = lines[other(side)];
-          slab_sums_[side][line][at] += of_slab;
-          product_sums_[side][line][at] += of_product;
-          djumps_[side][line][at] =
-              fma(down, jumps_[other(side)][far][at], djumps_[side][line][at]);
-          dmeans_[side][line][at] =
-              fma(dmeans, means_[other(side)][far][at], dmeans_[side][line][at]);
+          const Line &to = sums[side], &far = lines[other(side)];
+          to[kOfSlab][i] += of_slab;
+          to[kOfProduct][i] += of_product;
+          to[kJump][i] = fma(down, far[kJump][i], to[kJump][i]);
+          to[kMean][i] = fma(dmeans, far[kMean][i], to[kMean][i]);
         }
       }
-      dz = dz * strip.gaps(j)[q] * geometry_.dimensions[q].gap_scale;
-      shared.inducing[geometry_.line(kLeft, points[kLeft])][q] -= dz;
-      shared.inducing[points[kRight]][q] += dz;
+      dpoints[kLeft][q] -= dz * gaps[q];
+      dpoints[kRight][q] += dz * gaps[q];
     }
   }
 
@@ -229,18 +254,19 @@ class SpikeAndSlabCovariance {
     const Vec on = probability_[q][i];
     Vec dmean{}, dvariance{}, dprobability{};
     for (Index m = 0; m < geometry_.points[side]; ++m) {
-      const Index line = m * dims_ + q;
+      const Index line = (m * dims_ + q) * kFactors;
       const double distance = spike_distance(side, m, q);
       const Vec t =
           clamp((widths_.mean[q][i] - geometry_.coordinate(side, m, q)) * slab.scaling, kFar);
       Vec powers[] = {kHalfLog2e * t * t, splat(kHalfLog2e * distance * distance)};
       exp2(powers);
-      const Vec of_mean = dmeans_[side][line][i], of_jump = djumps_[side][line][i];
+      const Vec of_mean = sums_[side][line + kMean][i], of_jump = sums_[side][line + kJump][i];
       const Vec djump = switch_variance_[q][i] * of_jump;
       const Vec dlog_slab = fma(on, of_mean, djump) * slab.height * powers[0];
       const Vec dlog_spike = ((1 - on) * of_mean - djump) * powers[1];
       // Both ends of a pair count its product of jumps, so each takes half.
-      dprobability = fma(of_mean + (0.5 - on) * of_jump, jumps_[side][line][i], dprobability);
+      dprobability =
+          fma(of_mean + (0.5 - on) * of_jump, factors_[side][line + kJump][i], dprobability);
       dmean -= dlog_slab * t;
       dvariance = fma(dlog_slab, t * t - 1, dvariance);
       shared.inducing[geometry_.line(side, m)][q] +=
@@ -266,10 +292,8 @@ class SpikeAndSlabCovariance {
   Table probability_, slab_weight_, switch_variance_;  // γ, γ height and γ (1 - γ)
   Table ones_;
   double* degrees_;  // of each dimension's short series
-  Table history_, gap_sums_, totals_;
-  SideTables E_, D_, jumps_,
-      means_;  // These and the next have a line for each point and dimension.
-  SideTables slab_sums_, product_sums_, djumps_, dmeans_;
+  Table history_, gap_sums_, gap_factor_, totals_;
+  SideTables factors_, sums_;  // by point, then dimension, then `Factor`
 };
 
 }  // namespace psi

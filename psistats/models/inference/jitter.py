@@ -16,8 +16,8 @@ from psistats.models.data.observations import Observations
 
 EPSILON = float(np.finfo(np.float64).eps)
 _LAST_RESORTS = (0.0, *np.logspace(-12, -3, 10))  # These are shares of Kuu's mean diagonal.
-_LEAST_RELATIVE = 1e-12  # So is this, which outweighs the rounding of Kuu itself.
-_USUAL_SIGNAL_TO_NOISE = 10.0  # The default starts to fall at about this ratio of variances.
+_LEAST_RELATIVE = 1e-12  # The default is at least this share, which outweighs Kuu's own rounding.
+_USUAL_SIGNAL_TO_NOISE = 30.0  # The default falls once the ratio of the variances passes this.
 # A GPLVM may raise its kernel's variance for as long as the jitter allows, and the rounding grows
 # with it. With a quarter of the safe jitter, that stays below 1e-3 nats on the oil flow data.
 _MOST_UNCERTAINTY = 1 / 16
@@ -71,7 +71,7 @@ class KuuFactor:
         self.inverse_T = self.inverse.T.copy()
 
     def gradients(self, whitened: Array) -> tuple[Array, Any]:
-        """From ``whitened`` = 2 Lᵀ dKuu L, those for Kuu and, through the jitter, for the noise."""
+        """From ``whitened`` = 2 Lᵀ dKuu L, those for Kuu and (by the jitter) the noise."""
         dKuu = self.inverse_T @ whitened @ self.inverse / 2
         through_scale = self.jitter.dscale * dKuu.diagonal().mean() * np.eye(len(dKuu))
         return dKuu + through_scale, self.jitter.dnoise * dKuu.trace()
@@ -84,17 +84,18 @@ def _safe_for_psi2(scale: float, data: Observations) -> Jitter:
 
 
 def _lowered(safe: Jitter, scale: float, noise: Array, data: Observations, least: float) -> Jitter:
-    """Lowers the ``safe`` jitter, down to √``least`` of itself, as the noise falls.
+    """Lowers the ``safe`` jitter smoothly as the noise falls, at most to √``least`` of itself.
 
     Jitter costs the bound half its ratio to the noise variance for each value of Y. At high noise
     that is little, and the safe amount lets the sums take their fastest form.
     """
-    ratios = scale * data.totals.weights / noise / (data.count * _USUAL_SIGNAL_TO_NOISE)
-    falling = 1 / (1 + ratios.sum())
-    factor = np.sqrt(least + (1 - least) * falling)
-    slope = (1 - least) * falling**2 / (2 * factor)  # minus its derivative for a ratio
+    by_output = scale * data.totals.weights / noise / (data.count * _USUAL_SIGNAL_TO_NOISE)
+    if not (x := by_output.sum()) > 1:
+        return safe
+    least, falling = max(least, (_LEAST_RELATIVE / safe.dscale) ** 2), 1 / (x - 1 + 1 / x)
+    square = least + (1 - least) * falling
+    base = float(safe.base * np.sqrt(square))
+    drop = (1 - least) * falling**2 * (x - 1 / x) / (2 * square)  # -d log base / d log x
     return Jitter(
-        base=float(safe.base * factor + _LEAST_RELATIVE * scale),
-        dscale=safe.dscale * (factor - slope * ratios.sum()) + _LEAST_RELATIVE,
-        dnoise=safe.base * slope * ratios / noise,
+        base, dscale=base / scale * (1 - drop), dnoise=base * drop * by_output / x / noise
     )
