@@ -54,6 +54,7 @@ def main() -> None:
         "peers": peers.against_peers,
         "structured": structured.structured,
         "single_pass": structured.single_pass,
+        "covariance": structured.covariance,
         "small": small.small_calls,
         "moments": moments.moments,
         "rollouts": rollouts.rollouts,

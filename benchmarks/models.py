@@ -44,6 +44,15 @@ def neighbour_errors(points, labels):
     return int(np.sum(labels[other] != labels))
 
 
+def rounding_of_the_bound(model):
+    """The range of the bound over twenty perturbations of every parameter by 1e-14 of itself."""
+    twin, rng, bounds = model.copy(), np.random.default_rng(0), []
+    for _ in range(20):
+        twin[:] = model.param_array * (1 + 1e-14 * rng.normal(size=model.size))
+        bounds.append(twin.log_likelihood())
+    return float(np.ptp(bounds))
+
+
 def oil(options):
     """A default fit, and the time of one evaluation inside `optimize`, next to GPy's."""
     import GPy
@@ -63,6 +72,7 @@ def oil(options):
     return {
         "nearest_neighbour_errors": neighbour_errors(model.X.mean.values[:, strongest], labels),
         "bound": model.log_likelihood(),
+        "bound_rounding": rounding_of_the_bound(model),
         "status": run.status,
         "relevance": np.sort(model.relevance())[::-1].tolist(),
         "fit_seconds": seconds,

@@ -1,15 +1,17 @@
-"""Problems with one variance for all rows, or two dimensions, which need no pair loop."""
+"""Problems with one variance for all rows, or two dimensions, and other special calls."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 import psistats as ps
 from benchmarks import sides
 from benchmarks.handwritten import in_jax, with_one_variance
 from benchmarks.harness import Data, Side, Workload, check_agreement, race
 from benchmarks.peers import fastest
-from psistats.program.arguments import read_arguments, read_upstream
+from psistats.program.arguments import SUMS, Outputs, Statistics, read_arguments, read_upstream
 from psistats.psicomp import engine_of
 
 _WITHOUT_DS = ("dvariance", "dlengthscale", "dZ", "dmu")
@@ -74,3 +76,30 @@ def single_pass() -> dict[str, Any]:
             "two passes": (partial(side, False), workload),
         }
     )
+
+
+def _pair_loop(data: Data, is_covariance: bool, is_full: bool, backward: bool) -> sides.Run:
+    """psi2 alone or the covariance alone, by the pair loop."""
+    q, kern = sides.inputs(data), ps.RBF(data.variance, data.lengthscale)
+    if is_full:
+        q = ps.FullGaussian(q.mean, q.variance[:, None] * np.eye(data.Z.shape[1]) + 0.01)
+    arguments, engine = read_arguments(kern, data.Z, q)[0], engine_of(ps.PSICOMP("cpu", threads=1))
+    engine = engine.with_options(settings=engine.options.settings._replace(method="pair loop"))
+    program = engine.program(arguments, Outputs(False, None, SUMS, covariance=is_covariance))
+    upstream = Statistics(psi2=data.upstream[2][None])
+    return lambda: (program.forward(arguments), backward and program.backward(arguments, upstream))
+
+
+def covariance() -> dict[str, Any]:
+    """The time of `psi_covariance` over that of psi2's pair loop, on one thread."""
+    results: dict[str, Any] = {}
+    for form in "Gaussian", "spike-and-slab", "full":
+        for shape in (4000, 50, 10), (2000, 100, 10), (8000, 30, 2):
+            workload, ratios = Workload(*shape, slab=form == "spike-and-slab"), {}
+            for name, backward in ("values", False), ("values and gradients", True):
+                side = partial(_pair_loop, is_full=form == "full", backward=backward)
+                field = {str(x): (partial(side, is_covariance=x), workload) for x in (False, True)}
+                times = race(field, 4, 0.2)
+                ratios[name] = times["True"]["best"] / times["False"]["best"]
+            results[f"{form}, N={shape[0]}, M={shape[1]}, Q={shape[2]}"] = ratios
+    return results

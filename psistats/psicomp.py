@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from psistats import backends
-from psistats.arrays import Array, as_count, relative_error
+from psistats.arrays import Array, as_count, as_shaped, relative_error
 from psistats.arrays.device import devices_of
 from psistats.backends import Settings
 from psistats.cache import Cache, CacheInfo, make_key
@@ -196,9 +196,25 @@ class PSICOMP:
             return gradients
         return gradients._replace(**dict.fromkeys(set(gradients._fields).difference(wanted)))
 
-    def plan(self, kern: Any, Z: ArrayLike, q: Any, return_psi2_n: bool = False) -> Plan:
-        """How `psicomputations` and its gradients would run, found without computing them."""
-        arguments = read_arguments(kern, Z, q)[0]
+    def plan(
+        self,
+        kern: Any,
+        Z: ArrayLike,
+        q: Any,
+        return_psi2_n: bool = False,
+        *,
+        weights: ArrayLike | None = None,
+    ) -> Plan:
+        """How `psicomputations` and its gradients would run, found without computing them.
+
+        ``weights`` is (N,). It may also be (N, K), to plan the K sums of a model with missing data.
+        """
+        given: Any = weights
+        has_columns = np.ndim(given) == 2 and not return_psi2_n
+        arguments = read_arguments(kern, Z, q, None if has_columns else weights)[0]
+        if has_columns:
+            shape = len(arguments.mean), max(1, np.shape(given)[1])
+            arguments = arguments._replace(psi2_weights=as_shaped("weights", given, NK=shape))
         program = self._engine.program(arguments, PER_ROW if return_psi2_n else SUMMED, warns=False)
         return program.plan(arguments, copies=2 if self._cache else 1)
 

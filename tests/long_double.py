@@ -41,7 +41,7 @@ def kernel_values(kern, theta, X, Z):
         if type(leaf) is ps.StdPeriodic:
             sines = np.sin(4 * np.arctan(np.longdouble(1)) * (x - z) / own[1]) / own[2]
             return own[0] * np.exp(-np.sum(sines * sines, axis=2) / 2)
-        if type(leaf) is ps.RBF:
+        if isinstance(leaf, ps.RBF):
             return own[0] * np.exp(-np.sum((x - z) * (x - z) / (own[1] * own[1]), axis=2) / 2)
         return np.full((len(X), len(Z)), own[0] * (type(leaf) is ps.Bias))
 

@@ -129,7 +129,8 @@ PSI_EXPORT int64_t psi_cpu_features();
 // position in `values` or, if negative, the bitwise complement of its value.
 PSI_EXPORT int64_t psi_forward(const int64_t* layout, const int64_t* values);
 PSI_EXPORT int64_t psi_backward(const int64_t* layout, const int64_t* values);
-// Each size in `plan` is the largest over the pairs of terms. It reads no weights and no results.
+// Each size in `plan` is the largest over the pairs of terms. It reads no results.
+// Without the weights it does not consider the masked pair loop.
 PSI_EXPORT int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_t backward,
                             PsiPlan* plan);
 

@@ -75,7 +75,12 @@ class CpuBackend(Backend):
     def methods(self, batch: Batch, arrays: Arrays, settings: Settings) -> list[str]:
         # psi1 always takes the pair loop, so it is left out if there is a psi2.
         pairs = [each for each in batch.expectations if each.left] or batch.expectations
-        plan = self._plan(*_without_results(Batch(batch.rows, pairs), arrays, True), settings)
+        packing, given = _without_results(Batch(batch.rows, pairs), arrays, True)
+        for place in (each.weights for each in pairs if each.weights is not None):
+            given[place] = (
+                np.ascontiguousarray(arrays[place]) if any(arrays[place].strides) else None
+            )
+        plan = self._plan(packing, given, settings)
         return [name for name, bit in native.PLANNED_METHODS.items() if plan.methods & bit]
 
     def forward(self, problem: Problem, settings: Settings) -> Array:

@@ -44,6 +44,8 @@ class NumpyBackend(Backend):
                     out[tile.rows, tile.points] = tile.weights[:, :, None] * value
                 else:
                     out[:, tile.points] += np.einsum("nk,nij->kij", tile.weights, value)
+        if problem.is_covariance and problem.left is problem.right and problem.left_Z is None:
+            return (out + out.swapaxes(1, 2)) / 2  # Its formulas round the two sides differently.
         return out
 
     def backward(

@@ -44,7 +44,7 @@ class Primitive(Joint):
         return self.item(self._expectations.index(expectation), shape)
 
     def outline(self, rows: Rows, known: Mapping[Node, Array]) -> tuple[Batch, list[Any]]:
-        """The whole batch on these rows, for a plan. The weights have only their shapes."""
+        """The whole batch on these rows, for a plan. Unknown weights have only their shapes."""
         given: dict[Any, Any] = dict(zip(self._rows, rows, strict=True))
         arrays = []
         for at, node in enumerate(self.inputs[1:]):

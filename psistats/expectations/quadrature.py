@@ -6,7 +6,7 @@ distribution, so ``psi2n - psi1 psi1ᵀ`` stays positive semi-definite, as varia
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,18 @@ from psistats.expectations.graph import Joint, N, Node, memory_of
 from psistats.expectations.operands import InputNodes
 from psistats.expectations.placement import MOST_POINTS, GaussianPlacement, Integrator
 from psistats.expectations.rules import RuleSize
-from psistats.rows import Form, Rows, covariance_of
+from psistats.rows import Form, Rows, covariance_of, mean_of
 from psistats.system.memory import Memory, floats
 
 PSI0, PSI1, PSI2 = range(3)
 _CACHE_BYTES = 2**18  # A chunk of kernel values takes about this much, so it stays in the cache.
+
+
+class Centre(NamedTuple):
+    """psi1 (N, 1, M) in two parts, since the rounding of their sum could exceed what is left."""
+
+    at_mean: Array  # the kernel at each row's expected value
+    rest: Array
 
 
 class Quadrature(Joint):
@@ -84,20 +91,21 @@ class Quadrature(Joint):
         if centres:
             totals[PSI2][_are_certain(placed.rows)] = 0  # What is there is only rounding.
             if PSI1 in totals:
-                totals[PSI1] += centres[0]
+                totals[PSI1] += centres[0].at_mean + centres[0].rest
         return list(totals.values())
 
-    def _centres(self, sides: list[Any], placed: GaussianPlacement) -> list[Array]:
-        """Each side's psi1 (N, 1, M), or none. They are a minimum of psi2, so need no gradient."""
+    def _centres(self, sides: list[Any], placed: GaussianPlacement) -> list[Centre]:
+        """Each side's psi1, or none. psi2 is least about those, so they need no gradient."""
         if not self.is_centred:
             return []
-        centres = [np.zeros((len(placed.points), 1, len(Z))) for _, Z in sides]
+        count = len(placed.points)
+        at_means = _values(sides, mean_of(placed.rows), count, [])
+        centres = [Centre(values, np.zeros(values.shape)) for values in at_means]
+        rests = [np.zeros(values.shape) for values in at_means]
         for chunk, X in self._integrator.chunks(placed.points, self._chunk, self._columns):
-            for centre, values in zip(
-                centres, _values(sides, X, len(placed.points), []), strict=True
-            ):
-                centre += placed.weights[:, None, chunk] @ values
-        return centres
+            for rest, values in zip(rests, _values(sides, X, count, centres), strict=True):
+                rest += placed.weights[:, None, chunk] @ values
+        return list(map(Centre, at_means, rests))
 
     def _gradients(
         self, given: list[int], wanted: list[int], kernel: Kernel, theta: Array, *arrays: Array
@@ -146,10 +154,14 @@ class Quadrature(Joint):
         return sides, self._integrator.place(rows, Zs)
 
 
-def _values(sides: list[Any], X: Array, count: int, centres: list[Array]) -> list[Array]:
+def _values(sides: list[Any], X: Array, count: int, centres: list[Centre]) -> list[Array]:
     """Returns k(X, Z) for each side, as (N, P, M), less any ``centres``."""
     values = [kernel.covariance(X, Z).reshape(count, -1, len(Z)) for kernel, Z in sides]
-    return list(map(np.subtract, values, centres)) if centres else values
+    if not centres:
+        return values
+    return [
+        each - centre.at_mean - centre.rest for each, centre in zip(values, centres, strict=True)
+    ]
 
 
 def _are_certain(rows: Rows) -> Any:

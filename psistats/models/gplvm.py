@@ -188,8 +188,8 @@ class BayesianGPLVM(Gplvm):
         it is with the default kernel, while a given kernel is the whole prior, as in GPy.
     jitter
         Added to the diagonal of Kuu. The default follows the kernel: it is that diagonal's mean
-        times 1.5e-8 √N. GPy's is 1e-8. More is added if Kuu cannot be factorised, as
-        ``added_jitter`` shows, and minibatch steps use at least the default.
+        times 1.5e-8 √N, and less at low noise. GPy's is 1e-8. More is added if Kuu cannot be
+        factorised, as ``added_jitter`` shows, and minibatch steps use at least the full default.
     X_prior
         A `psistats.Gaussian` (N, Q), each row's prior. The default is a standard normal. An entry
         with no variance is known, and stays fixed.

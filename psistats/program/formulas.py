@@ -167,6 +167,8 @@ class Formulas:
         with np.errstate(all="ignore"):
             values = tape.on_host(*arguments, None)
         known = dict(zip(nodes, values, strict=True))
+        if isinstance(arguments.psi2_weights, np.ndarray):  # A backend may choose a method by them.
+            known[self._nodes.psi2_weights] = arguments.psi2_weights
         return [primitive.outline(arguments.rows, known) for primitive in self.primitives]
 
     @functools.cached_property

@@ -10,7 +10,14 @@ from psistats.backends.reference import NumpyBackend
 from psistats.models import SparseGPRegression
 from psistats.rows import Form
 from tests.cases import evaluate, random_case
-from tests.conformance import as_batch, random_expectations, random_problem, run, upstream_for
+from tests.conformance import (
+    REDUCTIONS,
+    as_batch,
+    random_expectations,
+    random_problem,
+    run,
+    upstream_for,
+)
 from tests.oracles import assert_all_close, assert_close, integrate
 
 pytestmark = pytest.mark.skipif("cpu" not in ps.available_backends(), reason="it was not built")
@@ -228,9 +235,35 @@ def test_many_masks_cost_their_gaps_and_lose_no_accuracy(
     found, plain = results(backend, Settings()), results(backend, Settings(method=PAIR_LOOP))
     assert_all_close(found, results(NumpyBackend(), Settings()), 1e-12)
     assert not found[0][0].any()
+    assert method_of(backend, problem) == "masked pair loop"
     for ours, other in zip(found[:2], plain, strict=False):  # so the other order of sums was used
         assert not np.array_equal(ours, other)
     assert_all_close(results(backend, Settings(threads=3)), found, 0)
+
+
+@pytest.mark.parametrize("is_covariance", [False, True])
+def test_a_masked_sum_is_accurate_even_if_it_lacks_the_heaviest_rows(backend, is_covariance):
+    problem = random_problem(Form.GAUSSIAN, "symmetric", "sum", (200, 4, 5))
+    weights = 1.0 * (np.random.default_rng(0).random((200, 40)) < 0.9)
+    weights[:4] *= 1e12 * (np.arange(40) > 0)
+    problem = problem._replace(weights=weights, is_covariance=is_covariance)
+    assert method_of(backend, problem) == "masked pair loop"
+    q = ps.Gaussian(problem.rows.mean, problem.rows.variance)
+    assert "masked pair loop" in ps.PSICOMP().plan(ps.RBF(), problem.Z, q, weights=weights).method
+    found, expected = (each.forward(problem, Settings())[0] for each in (backend, NumpyBackend()))
+    assert_close(found, expected, 1e-13)
+
+
+@each_pair
+@pytest.mark.parametrize("form", list(Form))
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("widest", [-10, -1, 3])
+def test_covariances_match_the_reference(backend, form, pair, reduction, widest):
+    problem = random_problem(form, pair, reduction, (70, 7, 4))._replace(is_covariance=True)
+    problem.rows.variance.T[...] *= np.logspace(-12, widest, 70)
+    found = run(backend, problem, Settings(threads=1, block_rows=32))
+    assert_all_close(found, run(NumpyBackend(), problem), 1e-11)
+    assert_all_close(run(backend, problem, Settings(threads=3, block_rows=32)), found, 0)
 
 
 @each_pair

@@ -20,6 +20,7 @@ from tests.cuda.suites import (
     on_host,
     put_case,
 )
+from tests.models import problems
 from tests.oracles import assert_all_close
 
 
@@ -126,3 +127,22 @@ def test_tuner_keeps_device_calls_on_a_gpu(backend):
     assert workload.outcome.dropped == []
     assert all(choice["backend"] == backend.name for choice in result.choices.values())
     assert isinstance(result.function(ps.RBF(), Z, q).psi1, DeviceArray)
+
+
+@pytest.mark.parametrize("form", list(Form))
+def test_covariances_of_device_arrays_are_computed_on_the_host(backend, form):
+    kern, case = ps.RBF() + ps.Linear(), random_case(form)
+    with pytest.warns(ps.FallbackWarning):
+        found = ps.psi_covariance(kern, *put_case(backend, *case)[:2], backend.name)
+    assert_all_close([found], [ps.psi_covariance(kern, *case[:2], "numpy")], 1e-12)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_an_ill_conditioned_model_takes_its_covariances_from_the_host(backend, direct):
+    sharp = {"kernel": ps.RBF(1e3, [8.0, 12.0]), "noise_variance": 1e-3, "X_variance": 1e-5}
+    given = problems.arrays(points=12)
+    with pytest.warns(ps.FallbackWarning, match="does not compute covariances"):
+        model = problems.build(
+            "gplvm", given, backend=ps.PSICOMP(backend.name, GPU_direct=direct), **sharp
+        )
+    assert_all_close([model.gradient], [problems.build("gplvm", given, **sharp).gradient], 1e-5)

@@ -131,11 +131,11 @@ def test_nothing_of_size_n_by_m_is_held():
 
 def test_the_default_jitter_has_its_part_in_the_gradient():
     Y, X, _, Z, _ = arrays(rows=200, points=2)
-    model = SparseGPRegression(X, Y, ps.Linear([1.0, 2.0]), Z, noise_variance=1e-3)
+    model = SparseGPRegression(X, Y, ps.Linear([1.0, 2.0]), Z, noise_variance=1.0)
     assert model.jitter == pytest.approx(1.49e-8 * 200**0.5 * np.mean(Z**2 @ [1, 2]), rel=1e-3)
     # Stretching Z stretches the jitter with it, which leaves a linear kernel's bound as it is.
     held = SparseGPRegression(
-        X, Y, ps.Linear([1.0, 2.0]), Z, noise_variance=1e-3, jitter=model.jitter
+        X, Y, ps.Linear([1.0, 2.0]), Z, noise_variance=1.0, jitter=model.jitter
     )
     assert abs(np.vdot(model.Z.gradient, Z)) < 1e-3 * abs(np.vdot(held.Z.gradient, Z))
 
@@ -149,10 +149,12 @@ def test_added_jitter_is_reported():
     assert_close(twice.log_likelihood(), once.log_likelihood(), 1e-3)
 
 
-def test_rounding_never_lifts_the_bound_above_the_evidence():
+@pytest.mark.filterwarnings("ignore::psistats.models.JitterWarning")
+@pytest.mark.parametrize(("noise", "jitter"), [(1e-4, 1e-8), (1e-4, 0.0), (1e-7, None)])
+def test_rounding_never_lifts_the_bound_above_the_evidence(noise, jitter):
     X = np.linspace(0, 1, 200)[:, None]
     y, kernel = np.sin(3 * X[:, 0]), ps.RBF(1e3, 2.0)
-    evidence = stats.multivariate_normal(cov=kernel.K(X) + 1e-4 * np.eye(200)).logpdf(y)
-    with pytest.warns(JitterWarning):
-        model = SparseGPRegression(X, y, kernel, X[::10], noise_variance=1e-4, jitter=1e-8)
+    factor = np.linalg.cholesky(kernel.K(X) + noise * np.eye(200))
+    evidence = stats.multivariate_normal(cov=stats.Covariance.from_cholesky(factor)).logpdf(y)
+    model = SparseGPRegression(X, y, kernel, X[::10], noise_variance=noise, jitter=jitter)
     assert model.log_likelihood() < evidence

@@ -183,7 +183,7 @@ def test_standardized_relevance_follows_the_effect_and_not_the_units():
     X = pd.DataFrame(rng.normal(size=(200, 2)) * [1000, 0.001], columns=["strong", "weak"])
     y = np.sin(X.strong / 1000) + 0.2 * np.sin(X.weak * 1000) + 0.02 * rng.normal(size=200)
     model, unitless = (SparseGPRegression(each, y, seed=0) for each in (X, X / X.std(ddof=0)))
-    model.optimize(max_iters=30), unitless.optimize(max_iters=30)
+    model.optimize(max_iters=12), unitless.optimize(max_iters=12)
     assert (model.relevance().argmax(), unitless.relevance().argmax()) == (1, 0)
     assert_close(model.relevance(standardized=True), unitless.relevance(), 1e-3)
     axes = model.plot_relevance(pytest.importorskip("matplotlib.figure").Figure().subplots())

@@ -19,6 +19,8 @@ from psistats.models.inference.sums import Sums
 from psistats.rows import diagonal
 from psistats.system.memory import floats
 
+_MARGIN = 100  # A jitter outweighs rounding once it costs the bound this many times as much.
+
 
 class Collapsed(NamedTuple):
     value: float
@@ -47,6 +49,9 @@ def collapsed(sums: Sums, factor: KuuFactor, noise: Array, data: Observations) -
     # This is the rounding error of A, ε max diag(L⁻¹ diag(psi2) L⁻ᵀ). Once β times that rivals the
     # I of I + β A, the value is noise and mostly too high.
     rounding = EPSILON * np.max(diagonal(sums.psi2) @ factor.inverse_T**2, axis=1)
+    if sums.squares is not None:  # Those round too, by more than a tiny jitter would cost.
+        cost = factor.jitter.total * data.totals.weights[data.example_columns]
+        rounding += np.maximum(EPSILON * sums.psi0 - cost / _MARGIN, 0)
     if np.max(beta * rounding[data.pattern]) > 1:
         raise np.linalg.LinAlgError("Kuu is too near singular")
 

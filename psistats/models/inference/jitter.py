@@ -29,6 +29,10 @@ class Jitter(NamedTuple):
     dscale: float = 0.0  # the derivative of their sum for Kuu's mean diagonal
     dnoise: Any = 0.0  # (D,): the same for the noise variances
 
+    @property
+    def total(self) -> float:
+        return self.base + self.added
+
 
 class JitterRule(NamedTuple):
     """The amount that was ``given``, or None for the default.
@@ -66,7 +70,7 @@ class KuuFactor:
 
     def __init__(self, Kuu: Array, jitter: Jitter) -> None:
         identity, self.jitter = np.eye(len(Kuu)), jitter
-        self.L = np.linalg.cholesky(Kuu + (jitter.base + jitter.added) * identity)
+        self.L = np.linalg.cholesky(Kuu + jitter.total * identity)
         self.inverse = solve_triangular(self.L, identity, lower=True, check_finite=False)
         self.inverse_T = self.inverse.T.copy()
 

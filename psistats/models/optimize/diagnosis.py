@@ -64,7 +64,7 @@ def _is_of_jitter(fitted: Evaluation) -> bool:
     """At very low noise the trace term is the jitter's, and more points cannot lower it."""
     data, jitter = fitted.objective.data, fitted.posterior.factor.jitter
     precision = (fitted.posterior.beta * data.totals.counts).sum() / data.typical_noise_scale
-    return (jitter.base + jitter.added) * precision / 2 >= _JITTER_SHARE * fitted.trace_term
+    return jitter.total * precision / 2 >= _JITTER_SHARE * fitted.trace_term
 
 
 def _has_outliers(fitted: Evaluation, words: Wording) -> str | None:

@@ -57,6 +57,11 @@ def agreement(folder):
     model.randomize()
     extras["random"] = state(model)
 
+    sharp = {"kernel": ps.RBF(1e3, [8.0, 12.0]), "noise_variance": 1e-3, "X_variance": 1e-5}
+    model = BayesianGPLVM(DATA["gaps"][0][mine(41)], 2, 12, comm=COMM, seed=0, **sharp)
+    assert model._evaluation().is_whitened
+    extras["whitened"] = state(model)
+
     tiny = build("spike_and_slab", DATA["two rows"], mine(2), comm=COMM)
     tiny.copy().optimize("minibatch", max_iters=3, batch_size=1)
     tiny.optimize(max_iters=2, checkpoint=folder / "tiny.npz")

@@ -83,6 +83,7 @@ def test_a_distributed_fit_follows_the_path_of_one_process(runs, size):
     (alone,), extras = runs[1][2], runs[size][2]
     assert_same_state([rank["early"] for rank in extras], alone["early"], 1e-8)
     assert_same_state([rank["tiny"] for rank in extras], alone["tiny"], 1e-8)
+    assert_same_state([rank["whitened"] for rank in extras], alone["whitened"], 1e-5)
     assert_same_state([rank["named"] for rank in extras], alone["named"])
     assert_same_state([rank["informed"] for rank in extras], alone["informed"], 1e-8)
     for rank in extras:

@@ -149,13 +149,13 @@ def test_a_file_of_version_1_opens_whole():
 
 def test_numpy_can_read_the_file(saved):
     with np.load(saved, allow_pickle=False) as file:
-        assert json.loads(file["header.json"])["version"] == 2
+        assert json.loads(file["header.json"])["version"] == 3
         np.testing.assert_array_equal(file["shard0/Y"], arrays()[0])
 
 
 def test_a_newer_file_asks_for_an_upgrade(saved):
-    rewrite(saved, "header.json", lambda text: json.dumps({**json.loads(text), "version": 3}))
-    with pytest.raises(ValueError, match=r"format 3 by a newer psistats.*Upgrade"):
+    rewrite(saved, "header.json", lambda text: json.dumps({**json.loads(text), "version": 4}))
+    with pytest.raises(ValueError, match=r"format 4 by a newer psistats.*Upgrade"):
         load(saved)
 
 
