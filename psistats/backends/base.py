@@ -151,7 +151,7 @@ class Backend(abc.ABC):
         settings, _ = self._reserve_copies(rows, expectations, settings)
         for expectation in expectations:
             total: Any = None
-            for _, problem in self._problems(rows, expectation):
+            for _, problem in self._problems(rows, expectation, batch.is_covariance):
                 value = self.forward(problem, settings)
                 if problem.shape != expectation.shape(len(rows.mean)):
                     value = np.ascontiguousarray(value[_corner(expectation)])
@@ -176,7 +176,7 @@ class Backend(abc.ABC):
             for array, target in zip(rows, drows, strict=True)
         )
         for expectation, given, targets in zip(expectations, upstreams, all_targets, strict=True):
-            for terms, problem in self._problems(rows, expectation):
+            for terms, problem in self._problems(rows, expectation, batch.is_covariance):
                 upstream, dZ = given, np.zeros(problem.Z.shape)
                 dleft_Z = None if problem.left_Z is None else np.zeros(problem.left_Z.shape)
                 if problem.shape != given.shape:
@@ -209,7 +209,7 @@ class Backend(abc.ABC):
         largest = Footprint.largest(
             self.footprint(problem, backward, settings)
             for expectation in expectations
-            for _, problem in self._problems(rows, expectation)
+            for _, problem in self._problems(rows, expectation, batch.is_covariance)
         )
         return largest.plus(copies, on_device=False)
 
@@ -225,7 +225,9 @@ class Backend(abc.ABC):
         limit = settings.memory_limit and max(1, settings.memory_limit - copies)
         return settings._replace(memory_limit=limit), copies
 
-    def _problems(self, rows: Rows, expectation: Expectation) -> Iterator[tuple[Terms, Problem]]:
+    def _problems(
+        self, rows: Rows, expectation: Expectation, is_covariance: bool = False
+    ) -> Iterator[tuple[Terms, Problem]]:
         """One problem for each pair of terms. A symmetric sum gives each pair in only one order."""
         left, right = expectation.left, expectation.right
         weights, per_row = expectation.weights, expectation.per_row
@@ -238,8 +240,8 @@ class Backend(abc.ABC):
             if left is not right or t <= u:
                 scale = float(right.scales[u] * (left.scales[t] if left else 1))
                 sides = left_lengths[t], lengths[u]
-                problem = Problem(*sides, scale, Z, rows, weights, per_row, left_Z)
-                yield (t, u), problem._replace(is_covariance=expectation.is_covariance)
+                problem = Problem(*sides, scale, Z, rows, weights, per_row, left_Z, is_covariance)
+                yield (t, u), problem
 
     def verify(self, device: int | None = None) -> None:  # noqa: B027, as it is optional
         """Do any starting up that the constructor put off. Raises `BackendError` if it fails."""

@@ -25,7 +25,6 @@ class Expectation(NamedTuple):
     right: RbfSum  # the very same object as `left` makes the result symmetric
     weights: Any = None  # (N, K); None is one column of ones
     per_row: bool = False
-    is_covariance: bool = False
 
     def shape(self, count: int) -> tuple[int, int, int]:
         """The shape of the result for ``count`` rows."""
@@ -39,9 +38,11 @@ class Batch:
     A program passes the same batch, with arrays of the same shapes but for N, again and again.
     """
 
-    def __init__(self, rows: Rows, expectations: Sequence[Expectation]) -> None:
+    def __init__(
+        self, rows: Rows, expectations: Sequence[Expectation], is_covariance: bool = False
+    ) -> None:
         self.rows, self.expectations = rows, expectations
-        self.has_covariances = any(each.is_covariance for each in expectations)
+        self.is_covariance = is_covariance  # as in `Problem`, for all the expectations
         self.prepared: Any = None  # A backend may cache its work here. Another may overwrite it.
 
     def fill(self, arrays: Sequence[Any]) -> tuple[Rows, list[Expectation]]:
@@ -53,6 +54,6 @@ class Batch:
         sides = (side for each in self.expectations for side in (each.left, each.right))
         sums: dict[Any, Any] = {side: side and RbfSum._make(map(at, side)) for side in sides}
         return Rows._make(map(at, self.rows)), [
-            each._replace(left=sums[each.left], right=sums[each.right], weights=at(each.weights))
+            Expectation(sums[each.left], sums[each.right], at(each.weights), each.per_row)
             for each in self.expectations
         ]

@@ -75,7 +75,9 @@ class CpuBackend(Backend):
     def methods(self, batch: Batch, arrays: Arrays, settings: Settings) -> list[str]:
         # psi1 always takes the pair loop, so it is left out if there is a psi2.
         pairs = [each for each in batch.expectations if each.left] or batch.expectations
-        packing, given = _without_results(Batch(batch.rows, pairs), arrays, True)
+        packing, given = _without_results(
+            Batch(batch.rows, pairs, batch.is_covariance), arrays, True
+        )
         for place in (each.weights for each in pairs if each.weights is not None):
             given[place] = (
                 np.ascontiguousarray(arrays[place]) if any(arrays[place].strides) else None
@@ -148,6 +150,9 @@ def _as_batch(problem: Problem) -> tuple[Batch, list[Array]]:
     arrays = [np.ones(1), np.array([problem.scale]), *lengths, problem.Z, weights]
     left_sum = None if left is None else RbfSum(scales=0, lengths=3 if left is right else 2, Z=4)
     right_sum = RbfSum(scales=1, lengths=3, Z=4)
-    expectation = Expectation(left_sum, right_sum, 5, problem.per_row, problem.is_covariance)
+    expectation = Expectation(left_sum, right_sum, 5, problem.per_row)
     places: Any = range(len(arrays), len(arrays) + len(rows.arrays()))
-    return Batch(Rows(*places), [expectation]), [*arrays, *rows.arrays().values()]
+    return Batch(Rows(*places), [expectation], problem.is_covariance), [
+        *arrays,
+        *rows.arrays().values(),
+    ]

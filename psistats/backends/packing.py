@@ -53,7 +53,7 @@ class Packing:
                 fields += ~terms, ~points, given(side.scales, terms)
                 fields += given(side.lengths, terms, columns), given(side.Z, points, columns)
             sums = 0 if where.per_row else self.shapes[index][0]
-            fields += ~int(_is_symmetric(where, filled)), ~int(where.is_covariance), ~sums
+            fields += ~int(_is_symmetric(where, filled)), ~int(batch.is_covariance), ~sums
             fields += given(where.weights, count, sums or 1), _address(result)
             wanted = result if single else None, *batch.rows, where.weights, *left, *where.right
             gradients += [_address(position, targets) for position in wanted if backward]

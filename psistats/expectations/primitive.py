@@ -35,8 +35,7 @@ class Primitive(Joint):
     def expect(self, left: RbfSum | None, right: RbfSum, reduction: Reduction) -> Node:
         """Returns E[left right], (K or N, I, M). A ``left`` of None is the constant 1."""
         weights, per_row = reduction.weights, reduction.per_row
-        position = self._position(weights)
-        expectation = Expectation(left, right, position, per_row, self._is_covariance)
+        expectation = Expectation(left, right, self._position(weights), per_row)
         if expectation not in self._expectations:
             self._expectations.append(expectation)
         points = (self.inputs[1 + side.Z].shape[0] if side else 1 for side in (left, right))
@@ -50,16 +49,16 @@ class Primitive(Joint):
         for at, node in enumerate(self.inputs[1:]):
             ones = np.broadcast_to(1.0, with_rows(node.shape, len(rows.mean)))
             arrays.append(given.get(at, known.get(node, ones)))
-        return Batch(self._rows, self._expectations), arrays
+        return Batch(self._rows, self._expectations, self._is_covariance), arrays
 
     def forward(self, used: list[int], functions: Any) -> Callable[..., Sequence[Any]]:
-        batch = Batch(self._rows, [self._expectations[index] for index in used])
+        batch = self._batch(used)
         return lambda dispatch, *arrays: dispatch.backend_for(batch).forward_many(
             batch, arrays, dispatch.settings
         )
 
     def backward(self, given: list[int], wanted: list[int], functions: Any) -> Callable[..., Any]:
-        batch = Batch(self._rows, [self._expectations[index] for index in given])
+        batch = self._batch(given)
         count = len(self.inputs) - 1
         values = [at - 1 - count for at in wanted if at > count]  # see `Joint.fuse`
         wanted = wanted[: len(wanted) - len(values)]
@@ -83,6 +82,9 @@ class Primitive(Joint):
             return into if len(makers) == count else [into[position] for position, _ in makers]
 
         return gradients
+
+    def _batch(self, items: list[int]) -> Batch:
+        return Batch(self._rows, [self._expectations[item] for item in items], self._is_covariance)
 
     def _position(self, node: Node | None) -> Any:
         if node is None:

@@ -42,7 +42,7 @@ class Dispatch(NamedTuple):
 
     def backend_for(self, batch: Batch) -> Backend:
         """The chosen backend, unless the batch has covariances and that cannot compute them."""
-        if self.backend.takes_covariance or not batch.has_covariances:
+        if self.backend.takes_covariance or not batch.is_covariance:
             return self.backend
         host = _host_backend()[0]
         message = f"backend {self.backend.name!r} does not compute covariances of RBFs"

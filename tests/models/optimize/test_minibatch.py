@@ -42,7 +42,8 @@ def sabotage(monkeypatch, error, steps):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("make", [build, informed])
 def test_the_batches_of_a_pass_average_to_the_collapsed_bound(make, kind, given):
-    model = make(kind, given, kernel=ps.RBF(1.3, [0.9, 1.4], [0, 1]) + ps.Linear())
+    # The default jitter would be lower for the collapsed bound than for the batches.
+    model = make(kind, given, kernel=ps.RBF(1.3, [0.9, 1.4], [0, 1]) + ps.Linear(), jitter=1e-5)
     objective, parameters = model._elbo, model._present_parameters()
     exact, sums = objective.value_and_grad(parameters), objective.whitened_sums(parameters)
     parts = [
