@@ -162,3 +162,10 @@ def test_a_stored_model_keeps_the_jitter_rule_that_it_was_saved_with(name, versi
         assert model.log_likelihood() == pytest.approx(bound, rel=1e-5)
     fresh = BayesianGPLVM(arrays()[0], 2, 12, seed=0, **SHARP)
     assert fresh.jitter == pytest.approx(JITTER_3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kernel", [ps.Linear(), ps.RBF(1.0, 10.0) + ps.Bias()], ids=repr)
+def test_checkgrad_passes_on_data_far_smaller_than_the_kernel(kernel, seed):
+    Y = arrays(rows=40, outputs=5, seed=seed)[0] / 100
+    assert BayesianGPLVM(Y, 2, 8, kernel, seed=seed).checkgrad()

@@ -15,6 +15,7 @@ from psistats.models.optimize.full_batch import FreeCoordinates, free_gradient
 
 # Rounding spoils a short difference and curvature a long one, so these multiples are tried in turn.
 _STEP_FACTORS = 1e3, 1e4, 1e2, 1e5, 1e1, 1.0
+_STENCIL = {-2: 1, -1: -8, 1: 8, 2: -1}  # A difference of fourth order allows longer steps.
 _DIRECTIONS = 3  # In a single one, errors could cancel by chance.
 
 
@@ -60,11 +61,9 @@ class GradientCheck:
         allowed, closest = tolerance * max(math.sqrt(dot(terms, terms)), 1.0), math.inf
         for length in (step * factor for factor in _STEP_FACTORS):
             with contextlib.suppress(*BAD_STEP):
-                ahead, behind = (
-                    self._evaluate(self._constraints.from_free(self._x + move * direction)).value
-                    for move in (length, -length)
-                )
-                numeric = (ahead - behind) / (2 * length)
+                points = (self._x + move * length * direction for move in _STENCIL)
+                values = [self._evaluate(self._constraints.from_free(x)).value for x in points]
+                numeric = float(np.dot(values, list(_STENCIL.values()))) / (12 * length)
                 closest = min(closest, numeric, key=lambda slope: abs(slope - analytic))
             if agrees := abs(closest - analytic) <= allowed:
                 break
