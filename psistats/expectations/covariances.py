@@ -103,11 +103,8 @@ def _periodic_periodic(form: Covariances, left: Side, right: Side, reduction: Re
         return form.graph.einsum("nf,ng->nfg", first, second)
 
     # Each side measures x from the first of its own points, and here both have the same points.
-    f, g, S = (
-        down.frequency.reshape(*down.frequency.shape, 1),
-        across.frequency,
-        x.variance.reshape(N, 1, 1),
-    )
+    f, g = down.frequency.reshape(*down.frequency.shape, 1), across.frequency
+    S = x.variance.reshape(N, 1, 1)
     w, beat = expm1(S * (f * g * -1.0)) * -1.0, f + g * -1.0
     sines = outer(down.sines(x.mean), across.sines(x.mean))
     mixed = sines * 2.0 + w * (outer(down.at(x.mean), across.at(x.mean)) + sines * -1.0)

@@ -96,10 +96,10 @@ def _lowered(safe: Jitter, scale: float, noise: Array, data: Observations, least
     by_output = scale * data.totals.weights / noise / (data.count * _USUAL_SIGNAL_TO_NOISE)
     if not (x := by_output.sum()) > 1:
         return safe
+    # This curve leaves 1 with no kink, and then falls as 1 / x.
     least, falling = max(least, (_LEAST_RELATIVE / safe.dscale) ** 2), 1 / (x - 1 + 1 / x)
     square = least + (1 - least) * falling
     base = float(safe.base * np.sqrt(square))
     drop = (1 - least) * falling**2 * (x - 1 / x) / (2 * square)  # -d log base / d log x
-    return Jitter(
-        base, dscale=base / scale * (1 - drop), dnoise=base * drop * by_output / x / noise
-    )
+    dnoise = base * drop * by_output / x / noise
+    return Jitter(base, dscale=base / scale * (1 - drop), dnoise=dnoise)

@@ -2,14 +2,15 @@
 
     E log p(Y | F) - KL(q(u) ‖ p(u)) - KL(q(X) ‖ p(X)).
 
-`sums` adds the psi-statistics up over the rows, `bound` turns those sums into the first two terms,
-and `latent` gives the third.
+`sums` or `whitening` adds the psi-statistics up over the rows, `bound` turns those sums into the
+first two terms, and `latent` gives the third.
 """
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -33,6 +34,7 @@ from psistats.system.memory import Memory
 
 # An evaluation raises these at parameters that are merely bad. Any other error is a fault.
 BAD_STEP = ParameterError, np.linalg.LinAlgError
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,24 +196,29 @@ class Objective:
         data, plain = self.data, RowSums(task)
         Kuu, totals_of = _require_finite(plain.Kuu()), functools.lru_cache(1)(self._totals)
         for jitter in self.jitter.to_try(Kuu, noise, data, self.latent.uncertainty):
-            stream, factor = plain, None
-            with contextlib.suppress(np.linalg.LinAlgError):
-                factor = KuuFactor(Kuu, jitter)
-            if not (factor := data.agreed(factor)):  # All processes must whiten alike.
+            if not (factor := self._unless_singular(KuuFactor, Kuu, jitter)):
                 continue
-            if self.jitter.version > 1 and data.agreed(rounding_matters(factor, noise, data)):
-                if not (whitening := self._whitening(task, factor)):
-                    return replace(self, jitter=self.jitter._replace(version=1))._collapse(
-                        task, noise
-                    )
-                stream = whitening
+            stream: RowSums | None = plain
+            if self.jitter.version > 1 and data.total(rounding_matters(factor, noise, data)):
+                factor = data.agreed(factor)  # All processes must whiten alike.
+                stream = self._whitening(task, factor)
+            if stream is None:
+                old_rule = self.jitter._replace(version=1)
+                return replace(self, jitter=old_rule)._collapse(task, noise)
             sums = totals_of(stream)
-            with contextlib.suppress(np.linalg.LinAlgError):
-                return stream, bound.collapsed(sums, factor, noise, data)
+            if found := self._unless_singular(bound.collapsed, sums, factor, noise, data):
+                return stream, found
         raise np.linalg.LinAlgError(
             f"the Cholesky factorisation fails with any reasonable jitter, at a noise variance of "
             f"{noise.min():.3g} and a kernel variance of {Kuu.diagonal().mean():.3g}"
         )
+
+    def _unless_singular(self, function: Callable[..., _Result], *arguments: Any) -> _Result | None:
+        """The function's result, or None if a factorisation fails in any process."""
+        result = None
+        with contextlib.suppress(np.linalg.LinAlgError):
+            result = function(*arguments)
+        return None if self.data.total(result is None) else result
 
     def _whitening(self, task: Task, factor: KuuFactor) -> WhiteningSums | None:
         """None, with a warning, if the memory limit leaves no room for it in some process."""

@@ -43,13 +43,12 @@ class WhiteningSums(RowSums):
         own = Memory(floats((2 * patterns + 3) * points**2), floats(6 * points + 2 * patterns))
         task = task._replace(engine=engine, reserved=task.reserved.plus(own))
         psi2 = None if task.is_certain else SUMS
-        super().__init__(
-            task, Outputs(psi1=ROWS, psi2=psi2, certain=task.is_certain, covariance=True)
-        )
+        outputs = Outputs(psi1=ROWS, psi2=psi2, certain=task.is_certain, covariance=True)
+        super().__init__(task, outputs)
         # The backward pass needs each block's psi1 before it starts on that block.
         self._for_psi1 = Arguments.of(self.kernel, task.Z, task.inputs)
-        outputs = Outputs(psi0=False, psi1=ROWS, psi2=None, certain=task.is_certain)
-        self._psi1 = engine.program(self._for_psi1, outputs, warns=False)
+        only_psi1 = outputs._replace(psi0=False, psi2=None, covariance=False)
+        self._psi1 = engine.program(self._for_psi1, only_psi1, warns=False)
 
     def _zeros(self) -> Sums:
         sums = super()._zeros()
@@ -82,10 +81,8 @@ class WhiteningSums(RowSums):
         return Statistics(super()._upstream(dsums).psi0, by_block, dcovariance)
 
     def _patterns(self, block: slice) -> "_Patterns":
-        weights = self._data.weights
-        return _Patterns(
-            np.ones((block.stop - block.start, 1)) if weights is None else weights[block]
-        )
+        weights, count = self._data.weights, block.stop - block.start
+        return _Patterns(np.ones((count, 1)) if weights is None else weights[block])
 
 
 class _Patterns:
