@@ -4,6 +4,7 @@ import ast
 import ctypes
 import functools
 import inspect
+import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -70,7 +71,8 @@ def _constant_key_by_ids(*gps: Any, psicomp: PSICOMP | None, **options: Any) -> 
     return _constant_key_from_ids(*[id(gp) for gp in gps], psicomp=psicomp_id, **options)
 
 
-_compiled_key = _constant_key if torch.__version__ >= (2, 12) else _constant_key_by_ids
+_VERSION = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
+_compiled_key = _constant_key if _VERSION >= (2, 12) else _constant_key_by_ids
 
 
 _expectations = functools.lru_cache(lambda key: Expectations(*ast.literal_eval(key)))
