@@ -147,7 +147,7 @@ def test_a_memory_limit_is_held_or_else_the_plain_form_is_announced():
 
     with pytest.warns(ps.FallbackWarning, match="less accurate form") as caught:
         assert not is_whitened(limited(least_of(traced(lambda: limited(1))[0])))
-    model = limited(limit := least_of(caught[0].message) + 200_000)
+    model = limited(limit := least_of(caught.pop(ps.FallbackWarning).message) + 200_000)
     assert is_whitened(model)
     assert traced(model.trigger_update)[1] < limit + 4 * model.param_array.nbytes
 
@@ -159,7 +159,9 @@ def test_a_stored_model_keeps_the_jitter_rule_that_it_was_saved_with(name, versi
     load(FIXTURES / name).save(tmp_path / name)
     for model in load(FIXTURES / name), pickle.loads(pickle.dumps(load(tmp_path / name))):
         assert (model.jitter, is_whitened(model)) == (pytest.approx(jitter), version == 2)
-        assert model.log_likelihood() == pytest.approx(bound, rel=1e-5)
+        # The old form's own rounding is about 10 nats here, and differs between builds of BLAS.
+        # The two rules are 115 nats apart.
+        assert model.log_likelihood() == pytest.approx(bound, abs=40 if version == 1 else 0.05)
     fresh = BayesianGPLVM(arrays()[0], 2, 12, seed=0, **SHARP)
     assert fresh.jitter == pytest.approx(JITTER_3)
 
