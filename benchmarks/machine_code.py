@@ -1,6 +1,10 @@
-"""Counts the instructions in the CUDA kernels' loops. It needs nvcc and nvdisasm, and no GPU.
+"""Counts the instructions that the CUDA sweeps run. It needs nvcc and nvdisasm, and no GPU.
 
-python -m benchmarks.machine_code [Q]
+python -m benchmarks.machine_code [Q [M]]
+
+The compiler's line table puts each instruction in a stage of the sweep, and each stage runs a known
+number of times. A count is for one row and one distinct pair of a symmetric problem with one sum.
+Lanes that idle in an instruction count as if they ran it.
 """
 
 import re
@@ -8,77 +12,120 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from psistats.backends.cuda.driver import COMPILER_OPTIONS
-from psistats.backends.cuda.layouts import primitive
+from psistats.backends.cuda.layouts import Variant
 from psistats.rows import Form
 
-KINDS = {
-    "float64": ("DADD", "DMUL", "DFMA", "DSETP"),
-    "global loads": ("LDG", "LD"),
-    "global stores": ("STG", "ST", "RED", "REDG", "ATOMG"),
-    "shared loads": ("LDS",),
+# Conversions and the first steps of divisions and roots take the float64 units too.
+FLOAT64 = r"D(ADD|MUL|FMA|SETP|MNMX)|(F2F|I2F|F2I)\S*\.F64|MUFU\S*64"
+VARIANTS = {
+    "Gaussian": Variant(Form.GAUSSIAN, 0),
+    "Gaussian, covariance": Variant(Form.GAUSSIAN, 0, is_covariance=True),
+    "Gaussian, mixed": Variant(Form.GAUSSIAN, 0, is_mixed=True),
+    "Gaussian, mixed covariance": Variant(Form.GAUSSIAN, 0, is_covariance=True, is_mixed=True),
+    "spike-and-slab": Variant(Form.SPIKE_AND_SLAB, 0),
+    "spike-and-slab, covariance": Variant(Form.SPIKE_AND_SLAB, 0, is_covariance=True),
+    "spike-and-slab, mixed": Variant(Form.SPIKE_AND_SLAB, 0, is_mixed=True),
+    "full": Variant(Form.FULL_GAUSSIAN, 0),
+    "full, covariance": Variant(Form.FULL_GAUSSIAN, 0, is_covariance=True),
 }
-# Each exponential has one of these, so they count the pairs that a turn of a loop takes.
-_EXPONENTIAL = re.compile(r"DSETP.*, -1023,")
+_UNROLLED = "Gaussian", "SpikeAndSlab"  # The others have loops within a stage, of unknown length.
+_OF_TILES = "visit_pairs", "visit_tile"
+# The names of these empty kernels reveal the strip's width and the pairs in flight.
+_SHAPES = """
+template <bool, int, int> __global__ void shape() {}
+template <bool kBackward> constexpr int kWidest = psi::widest_strip<Form, kBackward>();
+#define SHAPE(b) template __global__ void \\
+    shape<b, kWidest<b>, psi::Sweeper<Form, b, true, kWidest<b>>::kInFlight>();
+SHAPE(false) SHAPE(true)
+"""
+
+
+class Instruction(NamedTuple):
+    text: str
+    functions: frozenset[str]  # all that it was inlined through
 
 
 def compile_and_list(source: str) -> tuple[str, str]:
-    """The assembler's log, and the machine code for sm_90."""
+    """The assembler's log, and the machine code for sm_90 with its line table."""
     with tempfile.TemporaryDirectory() as directory:
         file, cubin = Path(directory, "source.cu"), Path(directory, "out.cubin")
         file.write_text(source)
-        command = ["nvcc", *COMPILER_OPTIONS, "--cubin", "-arch=sm_90", "-Xptxas=-v"]
+        command = ["nvcc", *COMPILER_OPTIONS, "--cubin", "-arch=sm_90", "-lineinfo", "-Xptxas=-v"]
         done = subprocess.run([*command, file, "-o", cubin], capture_output=True, check=True)
-        return done.stderr.decode(), subprocess.check_output(["nvdisasm", "-c", cubin], text=True)
+        listing = subprocess.check_output(["nvdisasm", "-c", "-gi", cubin], text=True)
+        return done.stderr.decode(), listing
 
 
-def loops_of(listing: str, kernel: str) -> tuple[list[str], list[range]]:
-    """A kernel's instructions, and those from each label to the last branch back to it."""
-    instructions: list[str] = []
-    labels, ends = {}, {}
-    for line in listing.split(f"\n.text.{kernel}:")[1].split("\n.text.")[0].splitlines():
-        if label := re.match(r"(\.L_\w+):", line):
-            labels[label[1]] = len(instructions)
-        elif instruction := re.match(r"\s+/\*\w+\*/\s+(?:@!?\w+ )?(.*)", line):
-            instructions.append(instruction[1])
-            target = re.match(r"BRA.*\((\.L_\w+)\)", instruction[1])
-            if target and target[1] in labels:
-                ends[labels[target[1]]] = len(instructions)
-    return instructions, [range(*loop) for loop in ends.items()]
+def instructions(source: str, listing: str, kernel: str) -> Iterator[Instruction]:
+    """The kernel's own, without the subroutines for rare cases of division and roots."""
+    function_at, name = {}, ""
+    for number, line in enumerate(source.splitlines(), 1):
+        definition = re.match(r"\s*(?:static )?PSI_INLINE .*?(\w+)\(", line)
+        function_at[str(number)] = name = definition[1] if definition else name
+    body = re.split(r"\n\.text\.|\n\$__internal", listing.split(f"\n.text.{kernel}:")[1])[0]
+    functions: frozenset[str] = frozenset()
+    for table, text in re.findall(r"((?:\s*//##.*\n)*)\s*/\*\w+\*/\s+(?:@!?\w+ )?(.*)", body):
+        lines = re.findall(r'source\.cu", line (\d+)', table)
+        functions = frozenset(map(function_at.__getitem__, lines)) or functions
+        yield Instruction(text, functions)
 
 
-def count(instructions: list[str], times: int = 1) -> list[str]:
-    names = Counter(re.split(r"\W", each)[0] for each in instructions)
-    totals = len(instructions), *(sum(names[name] for name in kind) for kind in KINDS.values())
-    return [f"{total / times:g}" for total in totals]
+def runs_of_stages(points: int, strip: int, in_flight: int) -> dict[str, int]:
+    """How often each stage runs for a row. An instruction belongs to the first that it lies in."""
+    ends = range((points - 1) % strip + 1, points + 1, strip)
+    turns = 0
+    for end in ends:
+        first = max(0, end - strip)
+        for left in range(end):
+            turns += -(-(end - first) // in_flight) - max(0, left - first) // in_flight
+    runs = {"visit_pairs": turns, "visit_tile": sum(ends), "largest": 1}
+    runs |= dict.fromkeys(["prepare_right", "finish_right"], 0)  # They serve unequal kernels.
+    runs |= dict.fromkeys(["prepare_left", "finish_left", "load_right", "store_right"], points)
+    return runs | {"suits_single_precision": points, "finish_strip": len(ends), "": 1}
 
 
-def report(form: Form, dims: int) -> None:
-    log, listing = compile_and_list(primitive(form, dims).source())
-    exponentials = dims if form == Form.SPIKE_AND_SLAB else 1
-    for direction in "forward", "backward":
-        kernel = f"psi_plain_{direction}"
-        instructions, loops = loops_of(listing, kernel)
-        found = {
-            loop: sum(bool(_EXPONENTIAL.match(instructions[at])) for at in loop) for loop in loops
-        }
-        innermost = (loop for loop in loops if not any(each.start in loop[1:] for each in loops))
-        pair = max(innermost, key=found.__getitem__)
-        tile = min((loop for loop in loops if pair.start in loop[1:]), key=len)
-        usage = re.search(rf"'{kernel}'.*?(\d+) bytes spill stores.*?Used (.*?)\n", log, re.DOTALL)
-        assert usage
-        print(f"{form.name.lower()}, {direction}: {usage[2]}, {usage[1]} bytes spilled")
-        rows = {
-            "": ["instructions", *KINDS],
-            "a pair": count(instructions[pair.start : pair.stop], found[pair] // exponentials),
-            "a tile": count([instructions[at] for at in tile if at not in pair]),
-        }
-        for name, cells in rows.items():
-            print(f"{name:>8}", *(f"{cell:>14}" for cell in cells))
+def count(code: list[Instruction], runs: dict[str, int], pattern: str) -> Counter[str]:
+    """By stage, how many instructions that match the pattern run for a row."""
+    found: Counter[str] = Counter()
+    for each in code:
+        if re.match(pattern, each.text):
+            stage = next(name for name in runs if name in each.functions or not name)
+            found[stage] += runs[stage]
+    return found
+
+
+def report(title: str, variant: Variant, points: int) -> None:
+    source, pairs = variant.program.source() + _SHAPES, points * (points + 1) / 2
+    log, listing = compile_and_list(source)
+    print(title)
+    for name in "values", "gradients", "single pass":
+        is_backward = name != "values"
+        kernel = "psi_plain_backward" if is_backward else "psi_plain_forward"
+        shape = re.search(rf"shapeILb{is_backward:d}ELi(\d+)ELi(\d+)E", log)
+        usage = re.search(rf"'{kernel}'.*?(\d+) bytes spill s.*?(\d+) reg.*?(\d+) bytes smem", log, re.S)
+        assert shape and usage
+        runs, code = runs_of_stages(points, *map(int, shape.groups())), instructions(source, listing, kernel)
+        ran = [each for each in code if name != "gradients" or "add_tile" not in each.functions]
+        float64 = count(ran, runs, FLOAT64)
+        of_tiles = [count(ran, runs, kind) for kind in (FLOAT64, "", "LDS|STS")]
+        cells = [f"{sum(each[stage] for stage in _OF_TILES) / pairs:.1f}" for each in of_tiles]
+        whole = f"{float64.total() / pairs:.1f}" if variant.layout.name in _UNROLLED else "-"
+        _print_row(name, whole, *cells, shape[1], usage[2], usage[3], usage[1])
+
+
+def _print_row(name: str, *cells: str) -> None:
+    print(f"  {name:<12}", *(f"{cell:>12}" for cell in cells))
 
 
 if __name__ == "__main__":
-    for each in Form:
-        report(each, int(sys.argv[1]) if sys.argv[1:] else 10)
+    dims, points = [*map(int, sys.argv[1:]), *(10, 100)[len(sys.argv) - 1 :]]
+    _print_row("", "float64,", *["in tiles:"] * 3)
+    headings = "in all", "float64", "instructions", "shared", "strip", "registers", "shared bytes"
+    _print_row("", *headings, "spilled")
+    for label, each in VARIANTS.items():
+        report(label, each._replace(dims=dims), points)

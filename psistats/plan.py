@@ -28,6 +28,7 @@ class Plan:
     threads: int
     peak_bytes: Bytes  # outputs plus working memory
     min_peak_bytes: Bytes  # the least that any blocking could reach
+    precision: str = "double"  # or "mixed"; if that was asked for in vain, the reason follows
 
     def __str__(self) -> str:
         inner = f", {self.backend_block_rows} in the backend" if self.backend_block_rows else ""
@@ -35,6 +36,7 @@ class Plan:
             "problem": self.problem,
             "backend": f"{self.backend}, because {self.reason}",
             "method": f"{'exact' if self.exact else 'approximate'}: {self.method}",
+            "precision": self.precision,
             "blocks": f"{self.block_rows} rows at a time{inner}; threads: {self.threads}",
             "peak": self.peak_bytes,
             "least peak": self.min_peak_bytes,

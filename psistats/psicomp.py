@@ -13,6 +13,7 @@ from psistats import backends
 from psistats.arrays import Array, as_count, as_shaped, relative_error
 from psistats.arrays.device import devices_of
 from psistats.backends import Settings
+from psistats.backends.device import DOUBLE, MIXED
 from psistats.cache import Cache, CacheInfo, make_key
 from psistats.covariances.base import Pair, Sum
 from psistats.covariances.mixtures import finer_tolerances
@@ -42,7 +43,7 @@ from psistats.program.program import Program, compile_program
 from psistats.results import PsiStatistics
 from psistats.system import tracing
 
-_PICKLE_FORMAT = 2
+_PICKLE_FORMAT = 3
 _REFERENCE_TOLERANCE = 1e-10  # of the mixture that `quadrature_error` would like to compare with
 _LEAST_REFINEMENT = 3  # That must be this many times finer, or the difference would not show.
 
@@ -87,6 +88,9 @@ class PSICOMP:
     GPU_direct
         Whether results stay on the GPU, as arrays with ``__cuda_array_interface__`` and ``get()``.
         The gradients for the kernel's parameters are on the host in any case.
+    precision
+        "double", or "mixed" to let a GPU compute the covariance within psi2 in float32, with an
+        error of up to 1e-6 of that covariance's largest entry. Other backends compute in double.
     """
 
     def __init__(
@@ -100,7 +104,10 @@ class PSICOMP:
         nodes: int | None = None,
         GPU_direct: bool = False,
         tolerance: float = DEFAULT_TOLERANCE,
+        precision: str = DOUBLE,
     ) -> None:
+        if not isinstance(precision, str) or precision not in (DOUBLE, MIXED):
+            raise ValueError(f"precision is {precision!r}; expected {DOUBLE!r} or {MIXED!r}")
         backends.check_name(backend)
         if GPU_direct and backend not in ("auto", *backends.GPU_NAMES):
             raise ValueError(
@@ -112,6 +119,7 @@ class PSICOMP:
             threads=_optional_count("threads", threads),
             memory_limit=_optional_count("memory_limit", memory_limit),
             device=None if device is None else int(device),
+            precision=MIXED if precision == MIXED else None,
         )
         if tolerance is not DEFAULT_TOLERANCE:
             tolerance = read_tolerance(tolerance)
@@ -230,7 +238,7 @@ class PSICOMP:
             raise TypeError("quadrature_error needs Z and q on the host; copy them there")
 
         def program(given: Arguments, rule: RuleSize) -> Program:
-            options = self._engine.options._replace(rule=rule, direct=False)
+            options = self._engine.in_double().options._replace(rule=rule, direct=False)
             return compile_program(Structure.of(given, SUMMED), options)
 
         def statistics(given: Arguments, rule: RuleSize) -> Statistics:
@@ -404,7 +412,7 @@ def psi_covariance(
     kern: Any,
     Z: ArrayLike,
     q: Any,
-    backend: str = "auto",
+    backend: str | PSICOMP = "auto",
     *,
     per_row: bool = False,
     weights: ArrayLike | None = None,
@@ -413,7 +421,8 @@ def psi_covariance(
 
     For one row that is psi2 - psi1ᵀ psi1, but it is formed directly, so it keeps its digits however
     small the inputs' variances are. It is summed over the rows of ``q`` with ``weights`` (N,), or
-    with ``per_row`` is the terms of that sum, (N, M, M).
+    with ``per_row`` is the terms of that sum, (N, M, M). A `PSICOMP` as the ``backend`` brings its
+    options, such as ``precision``.
     """
     arguments, _ = read_arguments(kern, Z, q, weights)
     outputs = Outputs(psi0=False, psi1=None, psi2=ROWS if per_row else SUMS, covariance=True)
@@ -421,8 +430,13 @@ def psi_covariance(
     return covariance if per_row else covariance[0]
 
 
-def _once(backend: str, arguments: Arguments, outputs: Outputs) -> Statistics:
-    program = engine_of(PSICOMP(backend, cache=False)).program(arguments, outputs)
+def as_psicomp(backend: str | PSICOMP) -> PSICOMP:
+    """The given `PSICOMP`, or one with no cache for the backend of that name."""
+    return backend if isinstance(backend, PSICOMP) else PSICOMP(backend, cache=False)
+
+
+def _once(backend: str | PSICOMP, arguments: Arguments, outputs: Outputs) -> Statistics:
+    program = engine_of(as_psicomp(backend)).program(arguments, outputs)
     return program.forward(arguments)[0]
 
 

@@ -23,6 +23,7 @@ from psistats.psicomp import PSICOMP
 
 __all__ = ["cross_psi2", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
 
+_GPU = "cuda"  # the type of device whose tensors our kernels can read
 _COUNT = len(Operands._fields)
 _OPERANDS = ", ".join(f"Tensor? {name}" for name in Operands._fields)
 # The calls wait for the stream and read the kernel on the host, which CUDA graphs cannot replay.
@@ -103,14 +104,15 @@ class _OnGpu(Place):
 def _placed(operation: Operation, tensors: Sequence[Any]) -> tuple[Place, list[Any]]:
     """Where the operation runs, and views of the tensors that it can read there."""
     device = Operands(*tensors[:_COUNT]).mean.device
-    if device.type == "cuda" and not isinstance(operation, Moments):
+    if device.type == _GPU and not isinstance(operation, Moments):
         views = [None if each is None else each.detach().resolve_neg() for each in tensors]
         return _OnGpu(device), views
     return Place(), [None if each is None else each.numpy(force=True) for each in tensors]
 
 
 def _as_tensor(result: Any, like: Tensor) -> Tensor:
-    return torch.as_tensor(result, device=like.device).contiguous()
+    """Detaching hides that it may be a view, which autograd would not let the user edit."""
+    return torch.as_tensor(result, device=like.device).contiguous().detach()
 
 
 @torch.library.custom_op(

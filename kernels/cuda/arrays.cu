@@ -6,6 +6,7 @@ namespace psi {
 constexpr int kOperands = 2;
 constexpr int kKeptAxes = 4;
 constexpr int kAxes = kKeptAxes + 3;
+constexpr int kFolded = 8;
 
 enum Operation : Index { kProduct = 0, kQuotient = 1, kWidth = 2 };
 
@@ -32,12 +33,19 @@ struct Conversion {
   Index is_single;  // float32
 };
 
-// One level of a tree of sums: entry i gets the sum of every `width`th entry from there on.
+// Adds to each of several targets the sum of its slices. The span runs over the targets in turn.
 struct Fold {
   Span span;
-  double* entries;
-  Index size, width;
-  double* target;  // at the root of the tree, the sums are added to this
+  double* targets[kFolded];
+  const double* slices[kFolded];  // each is (count, size)
+  Index counts[kFolded], sizes[kFolded];
+};
+
+// Raises `largest` to the magnitude of each value. Magnitudes are in the order of their bits.
+struct Largest {
+  Span span;
+  const double* values;
+  unsigned long long* largest;
 };
 
 // Adds each matrix's transpose to it.
@@ -74,6 +82,20 @@ struct Position {
 PSI_INLINE double combine(Index operation, double left, double right) {
   if (operation == kProduct) return left * right;
   return operation == kQuotient ? left / right : hypot(sqrt(left), right);
+}
+
+// A sum of short runs rounds less than one long run would.
+PSI_INLINE double sum_in_runs(const double* first, Index count, Index stride) {
+  constexpr int kRun = 32;
+  double total = 0;
+  for (Index begin = 0; begin < count; begin += kRun) {
+    const Index end = begin + kRun < count ? begin + kRun : count;
+    double run = 0;
+#pragma unroll 8
+    for (Index k = begin; k < end; ++k) run += first[k * stride];
+    total += run;
+  }
+  return total;
 }
 
 }  // namespace psi
@@ -113,14 +135,21 @@ extern "C" __global__ void psi_convert(const psi::Conversion job) {
 
 extern "C" __global__ void psi_fold(const psi::Fold job) {
   psi::for_each_index(job.span, [&](Index i) {
-    double total = 0;
-#pragma unroll 8
-    for (Index k = i; k < job.size; k += job.width) total += job.entries[k];
-    if (job.target)
-      job.target[i] += total;
-    else
-      job.entries[i] = total;
+#pragma unroll
+    for (int t = 0; t < psi::kFolded; i -= job.sizes[t++]) {
+      if (0 <= i && i < job.sizes[t])
+        job.targets[t][i] += psi::sum_in_runs(job.slices[t] + i, job.counts[t], job.sizes[t]);
+    }
   });
+}
+
+extern "C" __global__ void psi_largest(const psi::Largest job) {
+  unsigned long long largest = 0;
+  psi::for_each_index(job.span, [&](Index i) {
+    const unsigned long long bits = __double_as_longlong(fabs(job.values[i]));
+    largest = bits > largest ? bits : largest;
+  });
+  atomicMax(job.largest, largest);
 }
 
 extern "C" __global__ void psi_symmetrize(const psi::Symmetrization job) {

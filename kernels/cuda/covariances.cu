@@ -1,5 +1,5 @@
 // Checks full covariances C, and computes their gains C (C + length²)⁻¹. Each thread takes a row.
-#include "whitening.cuh"
+#include "forms/whitening.cuh"
 
 namespace psi {
 

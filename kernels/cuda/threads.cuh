@@ -18,11 +18,14 @@ PSI_INLINE void for_each_index(Span span, Visit visit) {
 }
 
 // An array that is private to one lane. The lanes' entries interleave, so accesses coalesce.
-struct LaneArray {
-  double* first;
-  Index lanes;
-  PSI_INLINE double& operator[](Index i) const { return first[i * lanes]; }
+template <class T>
+struct Strided {
+  T* first;
+  Index stride;
+  PSI_INLINE T& operator[](Index i) const { return first[i * stride]; }
+  PSI_INLINE Strided from(Index i) const { return {first + i * stride, stride}; }
 };
+using LaneArray = Strided<double>;
 
 // Hands out device memory in lines, which hold one number for each lane.
 class Scratch {
@@ -38,12 +41,25 @@ class Scratch {
     return taken;
   }
 
-  PSI_INLINE LaneArray lane_array(Index size) { return {take(size) + lane_, lanes_}; }
+  template <class T = double>
+  PSI_INLINE Strided<T> lane_array(Index size) {
+    const Index lines = (size * sizeof(T) + sizeof(double) - 1) / sizeof(double);
+    return {reinterpret_cast<T*>(take(lines)) + lane_, lanes_};
+  }
 
  private:
   double* next_;
   Index lines_left_;
   const Index lanes_, lane_;
+};
+
+// A lane's matrix.
+struct Matrix {
+  PSI_INLINE Matrix(Scratch& scratch, int rows, int columns)
+      : entries(scratch.lane_array(Index(rows) * columns)), columns(columns) {}
+  PSI_INLINE double& operator()(int q, int r) const { return entries[Index(q) * columns + r]; }
+  LaneArray entries;
+  int columns;
 };
 
 // A lane's lower triangular matrix.

@@ -28,6 +28,8 @@ class DeviceArray:
         """A view of ``value``, or None if it has no ``__cuda_array_interface__``."""
         if isinstance(value, cls):
             return value
+        # PyTorch refuses to export a tensor that requires a gradient, even under no_grad.
+        value = value.detach() if getattr(value, "requires_grad", None) is True else value
         interface = getattr(value, "__cuda_array_interface__", None)
         if interface is None:
             return None
@@ -94,6 +96,11 @@ class DeviceArray:
         if not self.is_packed or math.prod(shape) != self.size:
             raise ValueError(f"cannot view this {self!r} in the shape {shape}")
         return replace(self, shape=shape, strides=c_strides(shape))
+
+    def split(self, shapes: Iterable[tuple[int, ...]]) -> list["DeviceArray"]:
+        """Views of consecutive parts of a packed vector, in these shapes."""
+        end = 0
+        return [self[end : (end := end + math.prod(shape))].reshape(*shape) for shape in shapes]
 
     def __getitem__(self, key: Any) -> Any:
         key = key if isinstance(key, tuple) else (key,)

@@ -73,6 +73,7 @@ class Settings(NamedTuple):
     orders: Mapping[str, Order] | None = None  # by einsum subscripts
     method: str | None = None  # one of the backend's `alternatives`, used wherever it applies
     pools_variance: bool | None = None  # rows share a variance, and only its summed gradient counts
+    precision: str | None = None  # "mixed" allows an error of 1e-6 of the largest covariance
 
 
 class Footprint(NamedTuple):

@@ -9,6 +9,10 @@ from psistats.arrays.device import DeviceArray
 from psistats.backends.base import Backend
 from psistats.rows import Form
 
+DOUBLE, MIXED = "double", "mixed"
+# A full covariance's work for each row and point must be double, and would leave little to gain.
+MIXED_FORMS = Form.GAUSSIAN, Form.SPIKE_AND_SLAB
+
 
 class Device(Protocol):
     """One GPU. It has all of `array_functions` too. Call its methods only inside a `session`."""
@@ -16,6 +20,10 @@ class Device(Protocol):
     @property
     def float64_rate(self) -> float:
         """Its peak number of multiply-adds a second."""
+
+    @property
+    def filling_rows(self) -> int:
+        """The least rows that give all of its processors work."""
 
     def session(self, arrays: Iterable[Any] = ()) -> AbstractContextManager[None]:
         """Waits at the start for others' work on ``arrays``, and at the end for our own."""

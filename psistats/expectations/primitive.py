@@ -16,12 +16,14 @@ from psistats.rows import Rows
 class Primitive(Joint):
     """The node's inputs are the `Dispatch`, and then the arrays that its batch refers to.
 
-    With ``is_covariance`` it gives covariances in the place of expectations. No GPU computes those.
+    With ``is_covariance`` it gives covariances in the place of expectations.
     """
+
+    on_host = False
 
     def __init__(self, dispatch: Node, is_covariance: bool, rows: InputNodes) -> None:
         super().__init__([dispatch])
-        self.on_host = self._is_covariance = is_covariance
+        self._is_covariance = is_covariance
         self._rows = Rows._make(map(self._position, rows))
         self._expectations: list[Expectation] = []
 
@@ -65,8 +67,7 @@ class Primitive(Joint):
         # Only the kernel's parameters are never on a device.
         sides = (side for each in self._expectations for side in (each.left, each.right) if side)
         parameters = {position for side in sides for position in (side.scales, side.lengths)}
-        of_others = np.zeros if self.on_host else functions.zeros
-        makers = [(at - 1, np.zeros if at - 1 in parameters else of_others) for at in wanted]
+        makers = [(at - 1, np.zeros if at - 1 in parameters else functions.zeros) for at in wanted]
 
         def gradients(dispatch: Any, *arrays: Any) -> Sequence[Any]:
             into: list[Any] = [None] * count

@@ -30,7 +30,7 @@ from psistats.models.starts.first_values import FirstValues
 from psistats.models.storage import archive, old_pickles, pickles, saved
 from psistats.prediction.moments import moments
 from psistats.prediction.process import Ensemble, Process
-from psistats.psicomp import PSICOMP
+from psistats.psicomp import PSICOMP, as_psicomp, engine_of
 from psistats.rows import Rows
 
 # A pickle holds a model's other attributes as they are: those that paramz shows, and a user's own.
@@ -66,7 +66,7 @@ class SparseGP(Trainable):
         jitter: float | None,
         backend: str | PSICOMP,
     ) -> None:
-        psicomp = backend if isinstance(backend, PSICOMP) else PSICOMP(backend, cache=False)
+        psicomp = as_psicomp(backend)
         rule = (
             jitter if isinstance(jitter, JitterRule) else JitterRule(jitter)
         )  # `load` has a rule.
@@ -79,6 +79,7 @@ class SparseGP(Trainable):
             ("jitter", rule.given),
             ("Z's shape", Z.shape),
             ("the kernel", repr(kernel)),
+            ("the precision", engine_of(psicomp).options.settings.precision),
         ):
             first.data.ranks.require_same(what, value)
         likelihood = Group("likelihood", Parameter("variance", noise))

@@ -25,6 +25,7 @@ from psistats.models.data.outputs import (
     read_outputs,
     row_blocks,
 )
+from psistats.models.fitting import batch_size_of
 from psistats.models.gplvm import BayesianGPLVM
 from psistats.models.inference.latent import Prior
 from psistats.models.inference.likelihood import variational_expectations
@@ -94,7 +95,7 @@ class Recipe:
             with one_blas_thread():
                 name, start = self._choose_start(data, self.init)
         model = self._build(data, per_column_noise=self.per_column_noise, **start)
-        options = schedule.options_for_a_picture(data.total_rows, self.max_iters)
+        options = schedule.options_for_a_picture(data.total_rows, batch_size_of(model), self.max_iters)
         with diagnosis.worded(_WORDING):
             model.optimize(messages=self.verbose, **options)
         return model, name

@@ -18,7 +18,7 @@ from psistats.models.adapter.runs import ParamzOptimizer, Run, record
 from psistats.models.data.arguments import read_number
 from psistats.models.optimize.diagnosis import diagnose
 from psistats.models.optimize.fit import Fit, Hooks
-from psistats.models.optimize.schedule import choose_optimizers, name_of
+from psistats.models.optimize.schedule import choose_optimizers, default_batch_size, name_of
 from psistats.models.starts.restart import fresh_parameters
 from psistats.system.machine import one_blas_thread
 
@@ -150,6 +150,7 @@ class Trainable(ParamzModel):
                 options,
                 rows=data.total_rows,
                 latent_size=int(data.total(self._evaluation().parameters.local_size)),
+                batch_size=batch_size_of(self),
                 generator=np.random.default_rng([*stream, self._ranks.rank]),
                 other=ParamzOptimizer,
             )
@@ -256,3 +257,8 @@ class Trainable(ParamzModel):
         if not self.update_model():
             self.update_model(True)
         self._evaluate_direct_writes()
+
+
+def batch_size_of(model: Trainable) -> int:
+    """The rows of the model's minibatches, unless the user names another number."""
+    return default_batch_size(model._evaluation())

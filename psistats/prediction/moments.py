@@ -224,7 +224,7 @@ def _request(
 ) -> Request:
     # The covariance of f with a linear trend needs cov(x, f) too.
     needs_jacobian = with_input or (ensemble.trend is not None and bool(ensemble.trend[:-1].any()))
-    engine = engine_of(psicomp or PSICOMP(cache=False))
+    engine = engine_of(psicomp or PSICOMP(cache=False)).in_double()  # as the error estimates assume
     return Request(ensemble, engine, between, needs_jacobian, ensemble.noise if with_noise else 0.0)
 
 

@@ -32,7 +32,7 @@ def run_on_device(
     if loop.tape.on_host_only:
         warn(
             f"arrays for {arguments.spec.label} are copied between the GPU and the host: "
-            "quadrature, periodic kernels and covariances are computed there",
+            "quadrature and periodic kernels are computed there",
             FallbackWarning,
         )
     if loop.consumer:

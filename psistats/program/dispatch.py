@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from psistats import backends
 from psistats.backends import Backend, Batch, Settings
-from psistats.backends.device import Device, GpuBackend
+from psistats.backends.device import MIXED, MIXED_FORMS, Device, GpuBackend
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.expectations.rules import RuleSize
 from psistats.program.arguments import SUMS
@@ -18,6 +18,7 @@ from psistats.system.machine import default_threads
 _LEAST_GPU_WORK = 1e9  # N M² Q for which "auto" looks for a GPU, which takes seconds to start
 # Float64 multiply-adds a second that a GPU needs to match one core: AVX2 at 3.75 GHz.
 _CORE_RATE = 30e9
+_MIXED_GAIN = 7  # Mixed precision takes this many times fewer float64 operations.
 
 # The tuner's choices by call signature: "backend" and fields of Settings. Only `tune` sets this.
 tuned: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar(
@@ -118,21 +119,32 @@ def _automatic(
         count * points * (structure.other_points or points) * columns >= _LEAST_GPU_WORK
         and formulas.primitives
         and structure.outputs.psi2 == SUMS
-        and not structure.outputs.covariance
         and (gpu := backends.find_gpu(settings.device, structure.form))
     ):
-        return _faster(gpu, settings)
+        return _faster(gpu, settings, can_mix(structure, formulas))
     return _host_backend()
 
 
-def _faster(backend: GpuBackend, settings: Settings) -> tuple[Backend, str]:
+def can_mix(structure: Structure, formulas: Formulas) -> bool:
+    """Whether a GPU has mixed precision for such calls."""
+    has_pairs = structure.outputs.psi2 and not (structure.other_points or structure.outputs.certain)
+    return bool(has_pairs and formulas.primitives and structure.form in MIXED_FORMS)
+
+
+def _faster(backend: GpuBackend, settings: Settings, may_mix: bool) -> tuple[Backend, str]:
     """Chooses between that GPU and the host. Most consumer cards run float64 at 1/64 speed."""
     host, cores = _host_backend()[0], settings.threads or default_threads()
     if host.name != "cpu":
         return backend, "the problem is large enough for a GPU"
     worth = backend.device(settings.device).float64_rate / _CORE_RATE
     balance = f"the GPU's float64 speed is that of {worth:.1f} cores, and the host gives {cores}"
-    return (backend, f"the problem is large, {balance}") if worth > cores else (host, balance)
+    if worth > cores:
+        return backend, f"the problem is large, {balance}"
+    if not may_mix or _MIXED_GAIN * worth <= cores:
+        return host, balance
+    if settings.precision == MIXED:
+        return backend, f"the problem is large, and mixed precision outweighs that {balance}"
+    return host, f"{balance}; with precision='mixed' the GPU would be worth using"
 
 
 @functools.cache  # so that the warning comes once

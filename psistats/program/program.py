@@ -9,6 +9,7 @@ import numpy as np
 
 from psistats.arrays.device import DeviceArray, devices_of
 from psistats.backends import Footprint, array_functions
+from psistats.backends.device import DOUBLE, MIXED, Device, GpuBackend
 from psistats.expectations.graph import with_rows
 from psistats.plan import Bytes, Plan
 from psistats.program.arguments import (
@@ -21,7 +22,7 @@ from psistats.program.arguments import (
 )
 from psistats.program.blocking import Blocking, fit_blocks
 from psistats.program.device import run_on_device
-from psistats.program.dispatch import Dispatch, Options, choose, tuned
+from psistats.program.dispatch import Dispatch, Options, can_mix, choose, tuned
 from psistats.program.formulas import Formulas, Structure
 from psistats.program.loop import Consumer, Loop, Saved
 from psistats.program.tape import Demand, Tape
@@ -121,6 +122,7 @@ class Program:
             threads=used.threads,
             peak_bytes=Bytes(results + used.host_bytes, used.device_bytes),
             min_peak_bytes=Bytes(results + used.least_host_bytes, used.least_device_bytes),
+            precision=self.precision(dispatch),
         )
 
     def dispatch(self, count: int, devices: tuple[Any, ...]) -> tuple[Dispatch, Formulas]:
@@ -130,6 +132,22 @@ class Program:
             return dispatch, self.formulas
         hashable = tuple((key, tuple(map(tuple, steps))) for key, steps in orders.items())
         return dispatch, self._with_orders(hashable)
+
+    def gpu(self, count: int) -> Device | None:
+        """The GPU that would compute that many of the host's rows, if any."""
+        dispatch, formulas = self.dispatch(count, ())
+        uses_gpu = isinstance(dispatch.backend, GpuBackend) and formulas.primitives and count
+        return dispatch.device() if uses_gpu else None
+
+    def precision(self, dispatch: Dispatch) -> str:
+        """Returns "mixed" or "double". If that is not what was asked for, the reason follows."""
+        if dispatch.settings.precision != MIXED:
+            return DOUBLE
+        if not isinstance(dispatch.backend, GpuBackend):
+            return f"{DOUBLE}, because backend {dispatch.backend.name!r} has no mixed precision"
+        if not can_mix(self.structure, self.formulas):
+            return f"{DOUBLE}, because this kernel or form of inputs has no mixed precision"
+        return MIXED
 
     def _run_small(self, tape: Tape, arguments: Arguments, upstream: Any) -> list[Any] | None:
         """The short cut for a few rows on the host. It returns None where it does not apply."""
@@ -170,7 +188,7 @@ class Program:
             keeps = keep and 0 < size <= _MOST_KEPT_BYTES and not (limit or on_device)
             saved = Saved(formulas, rows, []) if keeps else None
             tape = formulas.forward(bool(saved))
-        if not consumer and tape.results.total(count) > total_memory():
+        if not (consumer or self.options.direct) and tape.results.total(count) > total_memory():
             _refuse_results(tape, count)
 
         loop = Loop(tape, dispatch, rows, saved, consumer)

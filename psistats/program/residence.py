@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from psistats.arrays.device import DeviceArray
-from psistats.backends.device import Device, GpuBackend
+from psistats.backends.device import Device
 from psistats.errors import FallbackWarning, MemoryLimitError, warn
 from psistats.program.arguments import Arguments
 from psistats.program.program import Program
@@ -23,7 +23,8 @@ _too_large = weakref.WeakSet[Any]()
 class Residence:
     """Places the rows of ``arguments`` on the GPU, if ``program`` uses one and it has room.
 
-    The weights belong to ``owner``, and stay there for as long as that lives.
+    The weights belong to ``owner``, and stay there for as long as that lives. With no
+    owner nothing is placed.
     """
 
     def __init__(self, program: Program, arguments: Arguments, memory: Memory, owner: Any) -> None:
@@ -49,23 +50,21 @@ class Residence:
 
     def _move_in(self) -> tuple[Arguments, Memory] | None:
         program, arguments, count = self._program, self._arguments, len(self._arguments.mean)
-        dispatch, formulas = program.dispatch(count, ())
-        if not (isinstance(dispatch.backend, GpuBackend) and formulas.primitives and count):
+        if self._owner is None or self._owner in _too_large or not (gpu := program.gpu(count)):
             return None
-        if formulas.forward(False).on_host_only or self._owner in _too_large:
+        if program.formulas.forward(False).on_host_only:
             return None
         rows = arguments.rows.arrays()
         weights = {name: getattr(arguments, name) for name in ("psi1_weights", "psi2_weights")}
         weights = {name: array for name, array in weights.items() if array is not None}
         # The gradient for psi0 has one more number for each row.
         held = floats(count + sum(array.size for array in (rows | weights).values()))
-        if dispatch.settings.memory_limit:
+        if program.options.settings.memory_limit:
             try:  # As much again must be left over, or the blocks would be tiny.
                 needed = self._memory.plus(Memory(2 * held + DEVICE_OVERHEAD))
                 program.plan(arguments, caller=needed)
             except MemoryLimitError:
                 return None
-        gpu = dispatch.device()
         with gpu.session():
             if gpu not in _copies.get(self._owner, ()):
                 _copies[self._owner] = {gpu: {k: _uploaded(v, gpu) for k, v in weights.items()}}

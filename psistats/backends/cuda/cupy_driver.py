@@ -1,6 +1,6 @@
 """The adapter for CuPy, which compiles with NVRTC."""
 
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -33,26 +33,26 @@ class CupyDriver(NvidiaDriver):
 
     def compile(self, source: str, names: list[str]) -> list[Any]:
         # CuPy selects the device as it compiles, which would outlast the call on this thread.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._compile, source, names).result()
-
-    def _compile(self, source: str, names: list[str]) -> list[Any]:
+        # An executor would refuse the work once the main thread has ended, so this is a plain one.
         kernels = [cupy.RawKernel(source, name, options=COMPILER_OPTIONS) for name in names]
-        with self.activate():
-            for kernel in kernels:
-                kernel.compile()  # or errors would wait for the first launch
+        errors: list[Exception] = []
+        thread = threading.Thread(target=self._compile, args=(kernels, errors))
+        thread.start()
+        thread.join()
+        if errors:
+            raise errors[0]
         return kernels
+
+    def _compile(self, kernels: list[Any], errors: list[Exception]) -> None:
+        try:
+            with self.activate():
+                for kernel in kernels:
+                    kernel.compile()  # or errors would wait for the first launch
+        except Exception as error:  # The caller's thread raises it.
+            errors.append(error)
 
     def launch(self, kernel: Any, grid: tuple[int, int], threads: int, job: NDArray[Any]) -> None:
         kernel(grid, (threads,), (job,), stream=cupy.cuda.Stream.null)
-
-    def allocate(self, size: int) -> tuple[int, Any]:
-        # CuPy's own pool may hold another context's memory, so it is only asked to make room.
-        try:
-            return super().allocate(size)
-        except MemoryError:
-            cupy.get_default_memory_pool().free_all_blocks()
-            return super().allocate(size)
 
     def clear(self, pointer: int, size: int) -> None:
         runtime.memset(pointer, 0, size)

@@ -13,7 +13,8 @@ from psistats.arrays.device import DeviceArray
 from psistats.backends import array_functions as on_host
 from psistats.backends.cuda import covariances
 from psistats.backends.cuda.gpu import PRODUCT, QUOTIENT, WIDTH, Gpu
-from psistats.backends.cuda.programs import ARRAYS
+from psistats.backends.cuda.programs import ARRAYS, LANES
+from psistats.backends.cuda.schedule import RESIDENT_WARPS
 
 _AXES = "abcd"
 _NO_INDEX = np.iinfo(np.int64).max  # A search starts from this, and lowers it to each fault's.
@@ -38,6 +39,10 @@ class CudaDevice:
     @property
     def float64_rate(self) -> float:
         return self.gpu.driver.float64_rate
+
+    @property
+    def filling_rows(self) -> int:
+        return LANES * RESIDENT_WARPS * self.gpu.driver.processors
 
     def session(self, arrays: Iterable[Any] = ()) -> AbstractContextManager[None]:
         return self.gpu.session(arrays)

@@ -9,7 +9,6 @@ from psistats.arrays import Array, Indices
 from psistats.backends.base import Problem
 from psistats.backends.cuda.programs import struct
 
-LEFT, RIGHT = 0, 1
 _SMALLEST, _LARGEST = 5e-324, np.finfo(np.float64).max
 
 
@@ -24,22 +23,21 @@ def active_columns(problem: Problem) -> Indices:
 
 
 def table_bytes(dims: int) -> int:
-    return 2 * dims * struct("Dimension").itemsize
+    return dims * struct("Dimension").itemsize
 
 
 def table(problem: Problem) -> Array:
-    """The active dimensions as seen from the left side, and then from the right."""
+    """One struct `Dimension` for each active column."""
     columns = active_columns(problem)
     lengths = np.maximum(np.abs(_lengths(problem)[:, columns]), _SMALLEST)
-    dimensions: NDArray[Any] = np.empty(lengths.shape, struct("Dimension"))
+    dimensions: NDArray[Any] = np.empty(len(columns), struct("Dimension"))
     with np.errstate(all="ignore"):
         shorter = lengths.min(axis=0)
         root_shares = shorter / lengths / np.hypot(*(shorter / lengths))
-        inverses = np.minimum(1 / lengths, _LARGEST)
+        dimensions["inverse_length"] = np.minimum(1 / lengths, _LARGEST).T
         larger_share = root_shares.max(axis=0)
         dimensions["joint_length"] = np.maximum(shorter * larger_share, _SMALLEST)
         dimensions["gap_scale"] = np.minimum(larger_share / lengths.max(axis=0), _LARGEST)
     dimensions["column"] = columns
-    dimensions["own_root_share"], dimensions["other_root_share"] = root_shares, root_shares[::-1]
-    dimensions["own_inverse_length"], dimensions["other_inverse_length"] = inverses, inverses[::-1]
-    return dimensions.ravel().view(np.float64)
+    dimensions["length"], dimensions["root_share"] = lengths.T, root_shares.T
+    return dimensions.view(np.float64)

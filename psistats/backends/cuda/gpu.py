@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from psistats.arrays import Array
 from psistats.arrays.device import DeviceArray, c_strides
 from psistats.backends.cuda import programs
 from psistats.backends.cuda.driver import Driver
-from psistats.backends.cuda.programs import ARRAYS, KEPT_AXES, OPERANDS, SUMMED_AXES, Program
+from psistats.backends.cuda.programs import ARRAYS, FOLDED, KEPT_AXES, OPERANDS, SUMMED_AXES, Program
 from psistats.errors import BackendError
 from psistats.system import tracing
 from psistats.system.machine import format_bytes
@@ -21,7 +21,7 @@ from psistats.system.memory import DEVICE_OVERHEAD, FLOAT_BYTES, floats
 _THREADS = 128  # in each block of an array operation
 _BLOCKS_PER_PROCESSOR = 32
 _LEAST_TERMS = 256  # a thread's share of a long sum
-_BRANCHES = 32  # of each node in a tree of sums
+_MOST_JOINED = 2**15  # Arrays of up to this many entries are joined, to go up in one transfer.
 PRODUCT, QUOTIENT, WIDTH = range(3)  # what a contraction does with its two operands
 
 # Work is counted in float64 operations. A consumer card's processor does two in a clock cycle, so
@@ -38,6 +38,7 @@ class Gpu:
         self._kernels: dict[Program, dict[str, Any]] = {}
         self._compiling = threading.Lock()
         self._queued_work = 0
+        self._thread = threading.local()  # It notes whether the thread is in a session.
 
     @property
     def most_work(self) -> int:
@@ -48,12 +49,17 @@ class Gpu:
     def session(self, arguments: Iterable[Any] = ()) -> Iterator[None]:
         """Waits at the start for others' work on ``arguments``, and at the end for our own."""
         arrays = [each for each in arguments if isinstance(each, DeviceArray) and each.size]
+        was_inside = getattr(self._thread, "is_inside", False)
+        if was_inside and not arrays:  # The outer session waits for both.
+            yield
+            return
+        self._thread.is_inside = True
         try:
             with self.driver.activate():
                 self.driver.wait_for([array.pointer for array in arrays])
-                self.driver.synchronize()
+                self._wait()
                 yield
-                self.driver.synchronize()
+                self._wait()
         except BackendError:
             raise
         except self.driver.failures as error:
@@ -61,6 +67,12 @@ class Gpu:
                 f"backend {self.backend!r} failed on GPU {self.device}: {error}. "
                 "Run `python -m psistats` to check the installation, or use backend='cpu'"
             ) from error
+        finally:
+            self._thread.is_inside = was_inside
+
+    def _wait(self) -> None:
+        self.driver.synchronize()
+        self._queued_work = 0
 
     def launch(
         self,
@@ -81,10 +93,9 @@ class Gpu:
         job = np.zeros(1, programs.struct(signatures[name]))
         for field, value in fields.items():
             if value is not None:
-                job[field] = value.pointer if isinstance(value, DeviceArray) else value
+                job[field] = list(map(_plain, value)) if type(value) is list else _plain(value)
         if self._queued_work + work > self.most_work:
-            self.driver.synchronize()  # Ctrl-C cannot interrupt a wait, so none may be long
-            self._queued_work = 0
+            self._wait()  # Ctrl-C cannot interrupt a wait, so none may be long.
         self._queued_work += work
         self.driver.launch(self._kernels[program][name], grid, threads, job)
 
@@ -95,10 +106,14 @@ class Gpu:
         step = max(1, self.most_work // work)
         for begin in range(span.start or 0, span.stop, step):
             size = min(step, span.stop - begin)
-            grid = min(-(-size // _THREADS), _BLOCKS_PER_PROCESSOR * self.driver.processors), 1
-            self.launch(
-                program, name, grid, _THREADS, size * work, span=(begin, begin + size), **fields
-            )
+            self.launch_for(size, program, name, work, span=(begin, begin + size), **fields)
+
+    def launch_for(
+        self, count: int, program: Program, name: str, work: int, /, **fields: Any
+    ) -> None:
+        """Queue a kernel whose threads share out ``count`` indices, each of that much ``work``."""
+        grid = min(-(-count // _THREADS), _BLOCKS_PER_PROCESSOR * self.driver.processors), 1
+        self.launch(program, name, grid, _THREADS, count * work, **fields)
 
     def empty(self, *shape: int) -> DeviceArray:
         size = floats(math.prod(shape))
@@ -116,6 +131,17 @@ class Gpu:
         if array.size:
             self.driver.clear(array.pointer, floats(array.size))
         return array
+
+    def several_zeros(self, shapes: Sequence[tuple[int, ...]]) -> list[DeviceArray]:
+        """Arrays of zeros that are allocated and cleared as one."""
+        return self.zeros(sum(map(math.prod, shapes))).split(shapes)
+
+    def several_packed(self, arrays: Sequence[Array]) -> list[DeviceArray]:
+        """Copies of host arrays. The small ones go up together, as each transfer has a fixed cost."""
+        small = [each for each in arrays if each.size <= _MOST_JOINED]
+        joined = self.packed(np.concatenate([np.empty(0), *small], axis=None))
+        parts = iter(joined.split([each.shape for each in small]))
+        return [next(parts) if each.size <= _MOST_JOINED else self.packed(each) for each in arrays]
 
     def packed(self, array: Array | DeviceArray) -> DeviceArray:
         """``array`` as C-ordered float64 on the device, copied only if it is not that already."""
@@ -196,7 +222,7 @@ class Gpu:
             "psi_contract",
             work,
             target=target,
-            operands=[each.pointer for each in operands] + [0] * (OPERANDS - len(operands)),
+            operands=[*operands] + [None] * (OPERANDS - len(operands)),
             strides=strides,
             target_strides=[0] * (KEPT_AXES - into.ndim) + target_strides,
             sizes=[sizes.get(axis, 1) for axis in order],
@@ -204,22 +230,37 @@ class Gpu:
             operation=operation,
         )
         if slices > 1:
-            self.fold(target, into)
+            self.fold([(target, into)])
 
-    def fold(self, slices: DeviceArray, into: DeviceArray) -> None:
-        """``into += slices.sum(axis=0)``, for packed arrays, by a tree that overwrites slices."""
-        count, is_root = len(slices), False
-        while not is_root:
-            size, count = count * into.size, -(-count // _BRANCHES)
-            width, is_root = count * into.size, count == 1
-            fields = {"size": size, "width": width, "target": into if is_root else None}
-            work = _ENTRY_WORK * min(_BRANCHES, len(slices))
-            self.launch_over(slice(width), ARRAYS, "psi_fold", work, entries=slices, **fields)
+    def fold(self, sums: Sequence[tuple[DeviceArray, DeviceArray]]) -> None:
+        """``into += slices.sum(axis=0)`` for each (slices, into), which are packed and distinct."""
+        if not sums:
+            return
+        spare = [0] * (FOLDED - len(sums))
+        counts, sizes = [len(each) for each, _ in sums], [into.size for _, into in sums]
+        self.launch_for(
+            sum(sizes),
+            ARRAYS,
+            "psi_fold",
+            _ENTRY_WORK * sum(each.size for each, _ in sums) // max(1, sum(sizes)),
+            span=(0, sum(sizes)),
+            slices=[each for each, _ in sums] + spare,
+            targets=[into for _, into in sums] + spare,
+            counts=counts + spare,
+            sizes=sizes + spare,
+        )
 
     def symmetrize(self, matrices: DeviceArray) -> None:
         """Add to each of (K, M, M) its transpose."""
         span, order = slice(matrices.size), matrices.shape[1]
         self.launch_over(span, ARRAYS, "psi_symmetrize", matrices=matrices, order=order)
+
+
+def _plain(value: Any) -> Any:
+    """A field as a kernel takes it. An absent or empty array is a null pointer."""
+    if isinstance(value, DeviceArray):
+        return value.pointer if value.size else 0
+    return 0 if value is None else value
 
 
 def _count_transfer(entries: int) -> None:

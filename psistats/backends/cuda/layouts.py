@@ -1,47 +1,107 @@
-"""Where each input form's kernels keep a row's numbers, and how much work they do."""
+"""Which kernels serve a problem, how much scratch memory they take, and how much work they do."""
 
 import bisect
 from typing import NamedTuple
 
-from psistats.backends.cuda.programs import LANES, Program
+from psistats.backends.base import Problem, Settings
+from psistats.backends.cuda.geometry import active_columns
+from psistats.backends.cuda.programs import Program
+from psistats.backends.device import MIXED, MIXED_FORMS
 from psistats.rows import Form
 
 
 class Layout(NamedTuple):
-    """In each pair of counts, the forward pass needs the first, and the backward pass both."""
+    """One class in ``kernels/cuda/forms``. Each tuple of counts multiplies 1, Q, Q² and Q³."""
 
-    name: str  # of the class in the CUDA sources
-    tile: int  # other points; it is cut where shared memory is short
+    name: str
     cut_offs: tuple[int, int]  # the most dimensions at tiers 0 and 1, at which no register spills
-    scratch_arrays: tuple[tuple[int, int], ...]  # of one number a dimension, at each tier
-    work: tuple[int, int]  # for a pair and a dimension
+    of_row: tuple[int, ...]  # numbers in scratch memory
+    of_point: tuple[int, ...]  # factors; a backward pass has at most as many sums again
+    row_work: tuple[int, ...]
+    point_work: tuple[int, ...]  # a backward pass does up to three times this and the next
+    pair_work: tuple[int, ...]
 
 
+_SINGULAR_WORK = (0, 60, 200, 16)  # of factoring a covariance, in the worst case
+# By the form of the inputs, and by whether the pair loop forms covariances.
 LAYOUTS = {
-    Form.GAUSSIAN: Layout("Gaussian", 32, (10, 22), ((3, 0), (5, 2), (6, 4)), (1, 2)),
-    Form.SPIKE_AND_SLAB: Layout("SpikeAndSlab", 28, (11, 16), ((3, 3), (4, 5), (10, 11)), (23, 10)),
-    Form.FULL_GAUSSIAN: Layout("FullGaussian", 16, (10, 16), ((6, 4), (22, 4), (23, 7)), (2, 3)),
+    (Form.GAUSSIAN, False): Layout("Gaussian", (24, 24), (0, 14), (1,), (0, 60), (0, 4), (14, 1)),
+    (Form.GAUSSIAN, True): Layout("Gaussian", (24, 24), (0, 14), (2,), (0, 99), (30, 5), (18, 1)),
+    (Form.SPIKE_AND_SLAB, False): Layout(
+        "SpikeAndSlab", (10, 16), (0, 20), (0, 2), (0, 60), (0, 18), (2, 16)
+    ),
+    (Form.SPIKE_AND_SLAB, True): Layout(
+        "SpikeAndSlabCovariance", (3, 12), (0, 32), (0, 4), (0, 200), (0, 80), (2, 24)
+    ),
+    (Form.FULL_GAUSSIAN, False): Layout(
+        "FullGaussian", (12, 20), (0, 12, 3), (0, 1), _SINGULAR_WORK, (0, 4, 1), (14, 3)
+    ),
+    (Form.FULL_GAUSSIAN, True): Layout(
+        "FullCovariance", (10, 20), (0, 19, 20), (2, 2), (0, 200, 500, 80), (14, 4, 3), (18, 1)
+    ),
 }
-_EXPONENTIAL_WORK = 20
+_STRIP_AT_TIER_2 = 8
 
 
-def primitive(form: Form, dims: int) -> Program:
-    """The program for an input form and a number of active dimensions."""
-    layout, tier = LAYOUTS[form], _tier(form, dims)
-    macros = {"PSI_FORM": layout.name, "PSI_DIMS": dims, "PSI_TIER": tier, "PSI_TILE": layout.tile}
-    return Program("primitive.cu", tuple(macros.items()))
+class Variant(NamedTuple):
+    """The compile-time choices of a sweep."""
+
+    form: Form
+    dims: int
+    is_covariance: bool = False
+    is_mixed: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[self.form, self.is_covariance or self.is_mixed]
+
+    @property
+    def tier(self) -> int:
+        return bisect.bisect_left(self.layout.cut_offs, self.dims)
+
+    @property
+    def program(self) -> Program:
+        psi2 = "kCovariancePlusMeans" if self.is_mixed else "kPsi2"
+        macros = {
+            "PSI_FORM": self.layout.name,
+            "PSI_DIMS": self.dims,
+            "PSI_TIER": self.tier,
+            "PSI_REAL": "float" if self.is_mixed else "double",
+            "PSI_STATISTIC": "kCovariance" if self.is_covariance else psi2,
+        }
+        return Program("primitive.cu", tuple(macros.items()))
+
+    def scratch_lines(self, left_points: int, sums: int, backward: bool) -> int:
+        """The most lines of 32 doubles that a warp takes. It traps if they run out."""
+        dims, factors = self.dims, at(self.layout.of_point, self.dims)
+        by_point = (1 + backward) * (-(-factors // 2) + 1 if self.is_mixed else factors)
+        lines = at(self.layout.of_row, dims) + (left_points + 1) * by_point
+        lines += 2 * dims + 1 + backward * (dims + 2 * sums)
+        if self.tier == 2:  # This bounds what would have been in shared memory and registers.
+            lines += (_STRIP_AT_TIER_2 + 1) * (by_point + dims) + 6 * dims + 24
+        return lines
+
+    def work(self, points: tuple[int, int], sums: int, backward: bool) -> tuple[int, int]:
+        """Estimates a row's work: once in each split, and again for each of a sweep's left points."""
+        layout, dims, times = self.layout, self.dims, 3 if backward else 1
+        once = at(layout.row_work, dims) + times * sum(points) * at(layout.point_work, dims)
+        return once, points[1] * (times * at(layout.pair_work, dims) + 4 * (sums - 1))
 
 
-def scratch_lines(form: Form, dims: int, sums: int, backward: bool) -> int:
-    """The lines of 32 numbers that a warp takes from scratch memory. It traps if they run out."""
-    layout, tier = LAYOUTS[form], _tier(form, dims)
-    arrays, more_arrays = layout.scratch_arrays[tier]
-    lines = arrays * dims + backward * (more_arrays * dims + 2 * sums)
-    if form == Form.FULL_GAUSSIAN:
-        lines += (4 + backward) * triangle(dims)
-    if tier == 2:  # a bound on what would have been in shared memory
-        lines += 6 * (dims + 4) + 2 * LANES
-    return lines
+def variants(problem: Problem, settings: Settings) -> list[Variant]:
+    """The sweep for a problem, and then any that takes the rows which that one defers."""
+    form = problem.rows.form
+    exact = Variant(form, len(active_columns(problem)), problem.is_covariance)
+    if problem.is_covariance and form == Form.FULL_GAUSSIAN:
+        return [exact, exact._replace(is_covariance=False)]
+    has_own_pairs = problem.left is not None and problem.left_Z is None
+    if settings.precision == MIXED and form in MIXED_FORMS and has_own_pairs:
+        return [exact._replace(is_mixed=True), exact]
+    return [exact]
+
+
+def at(counts: tuple[int, ...], dims: int) -> int:
+    return sum(count * dims**power for power, count in enumerate(counts))
 
 
 def triangle(order: int) -> int:
@@ -50,23 +110,4 @@ def triangle(order: int) -> int:
 
 
 def factoring_work(order: int) -> int:
-    """The work of factoring one covariance in the worst case, which is a singular one."""
-    return 16 * order**3 + 200 * order**2
-
-
-def row_work(
-    form: Form, dims: int, sums: int, backward: bool, other_points: int
-) -> tuple[int, int]:
-    """Estimates a row's work: once in each split, and again for each of a sweep's own points."""
-    layout = LAYOUTS[form]
-    by_pair = _EXPONENTIAL_WORK + (layout.work[0] + backward * layout.work[1]) * dims
-    by_point, once = 4 * dims, 60 * dims
-    if form == Form.FULL_GAUSSIAN:
-        by_point, once = by_point + 3 * triangle(dims), factoring_work(dims)
-    tiles = -(-other_points // layout.tile)
-    by_own = other_points * (by_pair + 4 * (sums - 1)) + 4 * tiles * by_point
-    return once + other_points * by_point, by_own
-
-
-def _tier(form: Form, dims: int) -> int:
-    return bisect.bisect_left(LAYOUTS[form].cut_offs, dims)
+    return at(_SINGULAR_WORK, order)

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -49,7 +50,11 @@ class NvidiaDriver(Driver):
         return libcuda.inside(self._context)
 
     def allocate(self, size: int) -> tuple[int, Any]:
-        return self._pool.take(size)
+        try:
+            return self._pool.take(size)
+        except MemoryError:
+            _empty_other_pools()
+            return self._pool.take(size)
 
     def _free(self, pointer: int) -> None:
         # A context that has failed refuses this too, and the next call on it says why.
@@ -73,6 +78,14 @@ class NvidiaDriver(Driver):
                 )
             with libcuda.inside(context):
                 libcuda.synchronize()
+
+
+def _empty_other_pools() -> None:
+    """Those pools may hold another context's memory, so they are only asked to make room."""
+    if cupy := sys.modules.get("cupy"):
+        cupy.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()  # This does nothing unless PyTorch has started CUDA.
 
 
 def _processor_rate(device: int) -> float:

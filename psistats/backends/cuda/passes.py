@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 from psistats.arrays.device import DeviceArray
 from psistats.backends.base import Problem
 from psistats.backends.batch import Expectation
-from psistats.backends.cuda import layouts
-from psistats.backends.cuda.geometry import LEFT, RIGHT, active_columns
 from psistats.backends.cuda.gpu import Gpu
-from psistats.backends.cuda.programs import LANES
+from psistats.backends.cuda.programs import ARRAYS, LANES
 from psistats.backends.cuda.schedule import Grid
 from psistats.rows import Rows, blocks
 
@@ -20,125 +18,105 @@ class Gradients(NamedTuple):
     weights: Any
     left_Z: Any
     right_Z: Any
-    wants_lengths: bool = True
-    wants_scale: bool = True
+    wants_parameters: bool = True
 
     @classmethod
     def of(cls, rows: Rows, targets: Expectation) -> "Gradients":
         left, right = targets.left, targets.right
-        lengths = any(side and side.lengths is not None for side in (left, right))
-        scale = any(side and side.scales is not None for side in (left, right))
-        return cls(rows, targets.weights, left and left.Z, right.Z, lengths, scale)
+        parameters = [each for side in (left, right) if side for each in (side.lengths, side.scales)]
+        is_wanted = any(each is not None for each in parameters)
+        return cls(rows, targets.weights, left and left.Z, right.Z, is_wanted)
 
-    def sides(self, problem: Problem) -> list[int]:
-        """The sides, LEFT or RIGHT, from which a sweep is needed for these gradients."""
-        shared = self.rows.mean, self.rows.variance
-        needs_both = self.wants_lengths or any(each is not None for each in shared)
-        points = enumerate((self.left_Z, self.right_Z))
-        sides = [side for side, dZ in points if needs_both or dZ is not None]
-        if not (sides or self.wants_scale) and self.weights is self.rows.probability is None:
-            return []
-        # The constant has no points, and one sweep serves both sides of a symmetry.
-        is_one_sided = problem.left is None or problem.left is problem.right
-        return [RIGHT] if is_one_sided or not sides else sides
+    @property
+    def is_wanted(self) -> bool:
+        arrays = *self.rows, self.weights, self.left_Z, self.right_Z
+        return self.wants_parameters or any(each is not None for each in arrays)
 
 
 class Pass(NamedTuple):
-    """The launches for one problem. Its methods must be called inside a session."""
+    """The launches for one problem. `run` must be called inside a session."""
 
     gpu: Gpu
     problem: Problem
-    table: DeviceArray  # from `geometry.table`
+    dimensions: DeviceArray  # from `geometry.table`
     grid: Grid
     symmetrized: bool  # whether the result's transpose will be added to it
 
-    def forward(self, values: DeviceArray) -> None:
-        """Add to ``values``."""
-        gpu, per_row, scratch = self.gpu, self.problem.per_row, self._scratch()
-        partials = values if per_row else gpu.zeros(self.grid.groups, *values.shape)
-        kernel = "psi_plain_forward" if self._is_one_sum() else "psi_forward"
-        for block in self._blocks():
-            target = values[block] if per_row else partials
-            self._sweep(kernel, LEFT, block, scratch=scratch, values=target)
-        if not per_row:
-            gpu.fold(partials, values)
+    def run(self, upstream: DeviceArray | None, targets: dict[str, Any]) -> None:
+        """Adds to the ``targets`` that are not None. They are named as in the struct `Sweep`.
 
-    def backward(self, upstream: DeviceArray, into: Gradients, dparameters: DeviceArray) -> None:
-        """Add to the targets, and to the gradients for the lengths (at unit scale) and scale."""
-        problem, sides = self.problem, into.sides(self.problem)
-        if not sides:
-            return
-        gpu, grid = self.gpu, self.grid
-        fields: dict[str, Any] = {"scratch": self._scratch()}
-        fields["portion"] = 0.5 if problem.left is problem.right else 1 / len(sides)
-        if into.wants_lengths or into.wants_scale:
-            fields["dparameters"] = gpu.zeros(grid.splits * grid.groups * LANES, dparameters.size)
-        for side in sides:
-            self._side_vjp(side, upstream, into, **fields)
-        if "dparameters" in fields:
-            gpu.fold(fields["dparameters"], dparameters)
+        Without ``upstream`` the only target is "values".
+        """
+        problem, grid = self.problem, self.grid
+        for block in blocks(len(problem.rows.mean), grid.rows):
+            given = upstream[block] if upstream and problem.per_row else upstream
+            # These are the ways in which the grid divides each target's sum.
+            divided = {"values": (block, 1) if problem.per_row else (slice(None), grid.groups)}
+            divided |= dict.fromkeys(_BY_WARP, (slice(None), grid.groups * grid.splits))
+            parts = {}
+            for name, array in targets.items():
+                rows, count = divided.get(name, (block, grid.splits))
+                if array is not None:
+                    parts[name] = array[rows], count
+            self._run_block(block, given, parts)
 
-    def _side_vjp(self, side: int, upstream: DeviceArray, into: Gradients, **fields: Any) -> None:
-        dZ = into.left_Z if side == LEFT else into.right_Z
-        dz = None if dZ is None else self.gpu.zeros(self.grid.groups, *dZ.shape)
-        for block in self._blocks():
-            given = upstream[block] if self.problem.per_row else upstream
-            self._block_vjp(side, block, into, upstream=given, dz=dz, **fields)
-        if dz is not None:
-            self.gpu.fold(dz, dZ)
+    def _run_block(
+        self, block: slice, upstream: DeviceArray | None, parts: dict[str, tuple[DeviceArray, int]]
+    ) -> None:
+        """``parts`` has each target, and the number of partial sums that add up to it."""
+        gpu, variants = self.gpu, self.grid.variants
+        # Two names for one array share their partial sums, so that the array has one writer.
+        shared = {each.pointer: (each, count) for each, count in parts.values() if count > 1}
+        marks = (block.stop - block.start) * (len(variants) > 1)
+        shapes = [(count, each.size) for each, count in shared.values()]
+        deferred, largest, *sums = gpu.several_zeros([(marks,), (variants[0].is_mixed,), *shapes])
+        partials = dict(zip(shared, sums, strict=True))
+        fields: dict[str, Any] = {
+            name: partials.get(each.pointer, each) for name, (each, _) in parts.items()
+        }
+        fields["dz"] = [fields.pop("left_dz", None), fields.pop("right_dz", None)]
+        if upstream and variants[0].is_mixed:
+            every = slice(upstream.size)
+            gpu.launch_over(every, ARRAYS, "psi_largest", values=upstream, largest=largest)
+        fields |= {"upstream": upstream, "largest_upstream": largest}
+        self._sweep(block, deferred, fields)
+        gpu.fold([(partials[pointer], each) for pointer, (each, _) in shared.items()])
 
-    def _block_vjp(self, side: int, block: slice, into: Gradients, **fields: Any) -> None:
-        gpu, splits = self.gpu, self.grid.splits
-        by_row = {f"d{name}": array for name, array in into.rows.arrays().items()}
-        targets = _cut({**by_row, "dweights": into.weights}, block)
-        partials = targets
-        if splits > 1:
-            partials = {name: gpu.zeros(splits, *each.shape) for name, each in targets.items()}
-        is_plain = self._is_one_sum() and into.weights is None
-        kernel = "psi_plain_backward" if is_plain else "psi_backward"
-        self._sweep(kernel, side, block, **fields, **partials)
-        for name, target in targets.items() if splits > 1 else ():
-            gpu.fold(partials[name], target)
+    def _sweep(self, block: slice, deferred: DeviceArray, fields: dict[str, Any]) -> None:
+        gpu, problem, grid = self.gpu, self.problem, self.grid
+        is_plain = problem.weight_columns == 1 and not (problem.per_row or "dweights" in fields)
+        kernel = "psi_" + "plain_" * is_plain + ("backward" if fields["upstream"] else "forward")
+        _, left, right = problem.shape
+        dims = 0 if problem.left is None else grid.variants[0].dims  # The constant has no gaps.
+        fields |= self._inputs(block) | {"gaps": gpu.empty(grid.left_points, right, 2, dims)}
+        fields["scratch"] = gpu.empty(grid.splits, grid.groups, grid.scratch_lines, LANES)
+        for points in blocks(left, grid.left_points):
+            fields["span"] = points.start, points.stop
+            for variant, marks in zip(grid.variants, ("deferred", "only"), strict=False):
+                if dims:
+                    pairs = (points.stop - points.start) * right
+                    gpu.launch_for(pairs, variant.program, "psi_tabulate_gaps", 4 * dims, **fields)
+                shape = grid.groups, grid.splits
+                given = fields | {marks: deferred}
+                gpu.launch(variant.program, kernel, shape, LANES, grid.work, **given)
 
-    def _sweep(self, kernel: str, own: int, block: slice, **fields: Any) -> None:
-        problem, grid, counts = self.problem, self.grid, self.problem.shape[1:]
+    def _inputs(self, block: slice) -> dict[str, Any]:
+        problem = self.problem
         left_Z = problem.Z if problem.left_Z is None else problem.left_Z
-        points = None if problem.left is None else left_Z, problem.Z
-        for span in blocks(counts[own], grid.own_points):
-            self.gpu.launch(
-                layouts.primitive(problem.rows.form, len(active_columns(problem))),
-                kernel,
-                (grid.groups, grid.splits),
-                LANES,
-                grid.work,
-                span=(span.start, span.stop),
-                dimensions=self.table[own * len(self.table) // 2 :],
-                own_z=points[own],
-                other_z=points[1 - own],
-                own_points=counts[own],
-                other_points=counts[1 - own],
-                own_side=own,
-                symmetric=problem.left is problem.right,
-                symmetrized=self.symmetrized,
-                scale=problem.scale,
-                rows=block.stop - block.start,
-                columns=problem.Z.shape[1],
-                sums=problem.weight_columns,
-                per_row=problem.per_row,
-                scratch_lines=grid.scratch_lines,
-                **_cut({**problem.rows._asdict(), "weights": problem.weights}, block),
-                **fields,
-            )
-
-    def _is_one_sum(self) -> bool:
-        return self.problem.weight_columns == 1 and not self.problem.per_row
-
-    def _blocks(self) -> list[slice]:
-        return blocks(len(self.problem.rows.mean), self.grid.rows)
-
-    def _scratch(self) -> DeviceArray:
-        return self.gpu.empty(self.grid.splits, self.grid.groups, self.grid.scratch_lines, LANES)
+        by_row = {**problem.rows._asdict(), "weights": problem.weights}
+        return {name: array[block] for name, array in by_row.items() if array is not None} | {
+            "dimensions": self.dimensions,
+            "z": [None if problem.left is None else left_Z, problem.Z],
+            "points": problem.shape[1:],
+            "symmetric": problem.left is problem.right,
+            "symmetrized": self.symmetrized,
+            "scale": problem.scale,
+            "rows": block.stop - block.start,
+            "columns": problem.Z.shape[1],
+            "sums": problem.weight_columns,
+            "per_row": problem.per_row,
+            "scratch_lines": self.grid.scratch_lines,
+        }
 
 
-def _cut(arrays: dict[str, Any], block: slice) -> dict[str, DeviceArray]:
-    return {name: array[block] for name, array in arrays.items() if array is not None}
+_BY_WARP = "left_dz", "right_dz", "dparameters"

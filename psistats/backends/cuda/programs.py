@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LANES = 32
+FOLDED = 8  # the most targets of one fold
 OPERANDS, KEPT_AXES, SUMMED_AXES = 2, 4, 3  # the most that a contraction has
 
 # The C types and the array lengths that those structs use.
 _TYPES = {"Index": np.int64, "double": np.float64, "Span": (np.int64, 2)}
 _LENGTHS = {"kOperands": OPERANDS, "kKeptAxes": KEPT_AXES, "kAxes": KEPT_AXES + SUMMED_AXES}
+_LENGTHS |= {"kFolded": FOLDED, "kSides": 2}
+_SWEEPS = "psi_forward", "psi_backward", "psi_plain_forward", "psi_plain_backward"
 
 KERNELS = {
-    "primitive.cu": dict.fromkeys(
-        ["psi_forward", "psi_backward", "psi_plain_forward", "psi_plain_backward"], "Sweep"
-    ),
+    "primitive.cu": dict.fromkeys([*_SWEEPS, "psi_tabulate_gaps"], "Sweep"),
     "arrays.cu": {
         "psi_contract": "Contraction",
         "psi_convert": "Conversion",
         "psi_fold": "Fold",
+        "psi_largest": "Largest",
         "psi_symmetrize": "Symmetrization",
         "psi_check_range": "RangeCheck",
     },
@@ -48,7 +50,7 @@ ARRAYS, COVARIANCES = Program("arrays.cu"), Program("covariances.cu")
 def struct(name: str) -> np.dtype[Any]:
     """The layout of a struct, read from the sources. All its fields are eight bytes wide."""
     text = re.sub("//.*", "", "".join(_expand(file, set()) for file in KERNELS))
-    body = text.partition(f"struct {name} {{")[2].partition("}")[0]
+    body = re.split("PSI_INLINE|}", text.partition(f"struct {name} {{")[2])[0]  # up to any method
     fields = []
     for declaration in body.split(";")[:-1]:  # such as "const double* operands[kOperands]"
         kind = np.uint64 if "*" in declaration else _TYPES[declaration.split()[0]]

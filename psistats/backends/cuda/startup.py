@@ -8,13 +8,13 @@ from psistats.backends.base import BusyGpuError, NoGpuError, Settings
 from psistats.backends.cuda.device import CudaDevice
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
-from psistats.backends.cuda.self_check import first_fault
+from psistats.backends.cuda.self_check import Check, first_fault
 from psistats.backends.device import GpuBackend
 from psistats.errors import BackendError
 from psistats.rows import Form
 
-# Full covariances take the longest to compile and are the least used, so they wait for a first use.
-_AT_START, _LATER = (Form.GAUSSIAN, Form.SPIKE_AND_SLAB), (Form.FULL_GAUSSIAN,)
+# Each check compiles its own kernels, so the others wait for their first use.
+_AT_START = Check(Form.GAUSSIAN), Check(Form.SPIKE_AND_SLAB)
 
 
 class StartsGpus(GpuBackend):
@@ -38,7 +38,7 @@ class StartsGpus(GpuBackend):
             raise self._no_gpu("no driver lists one")
         self._process, self._starting = os.getpid(), threading.RLock()
         self._gpus: dict[int, Gpu] = {}
-        self._faults: dict[tuple[int, tuple[Form, ...]], str | None] = {}  # by device and forms
+        self._faults: dict[tuple[int, Check], str | None] = {}  # by device and check
 
     def _import_driver(self) -> type[Driver]:
         try:
@@ -66,8 +66,8 @@ class StartsGpus(GpuBackend):
         may_pass = isinstance(cause, MemoryError) or self._driver_type.is_busy(cause)
         return BusyGpuError if may_pass else BackendError
 
-    def gpu(self, device: int | None, form: Form = Form.GAUSSIAN) -> Gpu:
-        """That device, or the first, once it has passed the self-check for that form."""
+    def gpu(self, device: int | None, *checks: Check) -> Gpu:
+        """That device, or the first, once it has passed the usual self-checks and these."""
         if os.getpid() != self._process:
             raise BackendError(
                 f"backend {self.name!r} was started before this process was forked, which CUDA "
@@ -75,28 +75,28 @@ class StartsGpus(GpuBackend):
             )
         device = device or 0
         with self._starting:  # re-entered by the self-check, while other threads wait for it
-            for forms in [_AT_START, _LATER] if form in _LATER else [_AT_START]:
-                if (device, forms) not in self._faults:
-                    self._check(device, forms)
-                if fault := self._faults[device, forms]:
+            for check in *_AT_START, *checks:
+                if (device, check) not in self._faults:
+                    self._check(device, check)
+                if fault := self._faults[device, check]:
                     raise BackendError(
                         f"backend {self.name!r} failed its self-check on GPU {device}: {fault}. "
                         "Use backend='cpu', and report this with the output of `python -m psistats`"
                     )
         return self._gpus[device]
 
-    def _check(self, device: int, forms: tuple[Form, ...]) -> None:
+    def _check(self, device: int, check: Check) -> None:
         if device >= self._devices:
             raise BackendError(
                 f"backend {self.name!r} has no GPU {device}; device must be below {self._devices}"
             )
         try:
-            self._faults[device, forms] = None
+            self._faults[device, check] = None
             if device not in self._gpus:
                 self._gpus[device] = Gpu(self.name, self._driver_type(device), device)
-            self._faults[device, forms] = first_fault(self, Settings(device=device), forms)
+            self._faults[device, check] = first_fault(self, device, check)
         except BaseException as error:
-            self._faults.pop((device, forms), None)  # unchecked, so the next use tries again
+            self._faults.pop((device, check), None)  # unchecked, so the next use tries again
             if not isinstance(error, (BackendError, MemoryError, *self._driver_type.failures)):
                 raise
             kind = self._kind_of(cause := error.__cause__ or error)
@@ -106,7 +106,7 @@ class StartsGpus(GpuBackend):
             ) from error
 
     def device(self, number: int | None, form: Form = Form.GAUSSIAN) -> CudaDevice:
-        return CudaDevice(self.gpu(number, form))
+        return CudaDevice(self.gpu(number, Check(form)))
 
     def verify(self, device: int | None = None) -> None:
         self.gpu(device)

@@ -1,7 +1,7 @@
 """Runs the passes of a batch so that each host array crosses once, however many terms read it."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,145 +15,165 @@ from psistats.backends.cuda.passes import Gradients, Pass
 from psistats.backends.cuda.schedule import Grid, Schedule, Sums
 from psistats.rows import Rows, blocks
 
+_NO_GRADIENTS = Gradients(Rows._make([None] * 3), None, None, None, False)
+
+
+class _Traffic(NamedTuple):
+    """Arrays on either side, or None. The targets are added to."""
+
+    inputs: list[Any]
+    targets: list[Any]
+
+    def plus(self, other: "_Traffic") -> "_Traffic":
+        return _Traffic(self.inputs + other.inputs, self.targets + other.targets)
+
 
 class _Copies:
-    """A block of each host array, on the device. Device arrays stand for themselves."""
+    """A block of each host array, on the device. They go up together, and come back together."""
 
-    def __init__(self, gpu: Gpu, block: slice = slice(None)) -> None:
+    def __init__(self, gpu: Gpu, traffic: _Traffic, block: slice = slice(None)) -> None:
         self._gpu, self.block = gpu, block
-        self._inputs: dict[int, DeviceArray] = {}
-        self._targets: dict[int, tuple[Array, DeviceArray]] = {}
+        inputs, self._targets = (
+            {id(each): each[block] for each in arrays if isinstance(each, np.ndarray)}
+            for arrays in traffic
+        )
+        self._sums = gpu.zeros(sum(each.size for each in self._targets.values()))
+        sums = self._sums.split([each.shape for each in self._targets.values()])
+        there = *gpu.several_packed(list(inputs.values())), *sums
+        self._there = dict(zip([*inputs, *self._targets], there, strict=True))
 
-    def input(self, array: Any) -> Any:
-        if array is not None and id(array) not in self._inputs:
-            self._inputs[id(array)] = self._gpu.packed(array[self.block])
-        return self._inputs.get(id(array))
-
-    def target(self, array: Any) -> Any:
-        """An array to add to. `bring_back` completes the addition."""
-        if not isinstance(array, np.ndarray):
-            return None if array is None else array[self.block]
-        if id(array) not in self._targets:
-            self._targets[id(array)] = array, self._gpu.zeros(*array[self.block].shape)
-        return self._targets[id(array)][1]
+    def __getitem__(self, array: Any) -> Any:
+        if isinstance(array, DeviceArray):
+            return array[self.block]
+        return None if array is None else self._there[id(array)]
 
     def bring_back(self) -> None:
-        for array, there in self._targets.values():
-            array[self.block] += self._gpu.download(there)
+        sums, begin = self._gpu.download(self._sums), 0
+        for array in self._targets.values():
+            array += sums[begin : (begin := begin + array.size)].reshape(array.shape)
+
+
+class _Term(NamedTuple):
+    problem: Problem
+    grid: Grid
+    dimensions: Array
+    dparameters: Array  # for the active columns' lengths, at unit scale, and for the scale
 
 
 class _Sum(NamedTuple):
-    """The problems that add up to one result, with a grid and a table on the device for each."""
+    """The problems that add up to one result, with the arrays that they read and add to."""
 
-    problems: list[Problem]
-    grids: list[Grid]
-    tables: list[DeviceArray]
+    terms: list[_Term]
+    values: Any  # None if they are not wanted
+    upstream: Any  # None if no gradient is wanted
+    into: Gradients
+
+    @property
+    def first(self) -> Problem:
+        return self.terms[0].problem
 
     @property
     def is_symmetric(self) -> bool:
         """If so, each pair of terms comes in only one order, and the transpose gives the other."""
-        return self.problems[0].left is self.problems[0].right
+        return self.first.left is self.first.right
+
+    def by_row(self) -> _Traffic:
+        """A result or an upstream gradient for each row is large, and travels alone."""
+        first, into = self.first, self.into
+        return _Traffic([*first.rows, first.weights], [*into.rows, into.weights])
+
+    def shared(self) -> _Traffic:
+        first, into = self.first, self.into
+        inputs = [first.Z, first.left_Z, *(term.dimensions for term in self.terms)]
+        targets = [into.left_Z, into.right_Z]
+        targets += [term.dparameters for term in self.terms if into.wants_parameters]
+        traffic = _Traffic(inputs, targets)
+        return traffic if first.per_row else traffic.plus(_Traffic([self.upstream], [self.values]))
 
 
 class Run:
     """A pass over some sums. Host rows stream through in blocks. Results lie where the rows do."""
 
     def __init__(self, gpu: Gpu, sums: Sums, schedule: Schedule) -> None:
-        self._gpu, self._sums, self._grids = gpu, sums, schedule.grids
+        self._gpu, self._wants_values = gpu, schedule.wanted.values
+        self._terms = [list(map(_term, *each)) for each in zip(sums, schedule.grids, strict=True)]
         mean = sums[0][0].rows.mean
         self._blocks = blocks(len(mean), schedule.block_rows)
         self._resident = isinstance(mean, DeviceArray)
-        self._whole = _Copies(gpu)
 
-    def forward(self) -> list[Any]:
-        gpu = self._gpu
+    def compute(self, upstreams: Sequence[Any] = (), into: Sequence[Gradients] = ()) -> list[Any]:
+        """Adds any gradients to their targets. Returns the values, if the schedule has them."""
+        gpu, is_one_block = self._gpu, len(self._blocks) == 1
         with gpu.session():
-            sums = self._upload_tables()
-            values = [
-                np.empty(first.shape)
-                if first.per_row and not self._resident
-                else gpu.zeros(*first.shape)
-                for first, *_ in self._sums
-            ]
+            given = itertools.zip_longest(self._terms, upstreams, into)
+            sums = list(itertools.starmap(self._sum, given))
+            by_row = shared = _Traffic([], [])
+            for each in sums:
+                by_row, shared = by_row.plus(each.by_row()), shared.plus(each.shared())
+            whole = _Copies(gpu, shared.plus(by_row) if is_one_block else shared)
             for block in self._blocks:
-                rows = _Copies(gpu, block)
-                for terms, total in zip(sums, values, strict=True):
-                    self._add_values(terms, rows, total)
-            return list(map(self._complete, sums, values))
+                self._add_block(sums, whole, whole if is_one_block else _Copies(gpu, by_row, block))
+            for each in sums:
+                if self._wants_values and each.is_symmetric and not self._is_streamed(each.first):
+                    gpu.symmetrize(whole[each.values])
+            whole.bring_back()
+        return [each.values for each in sums]
 
-    def _add_values(self, terms: _Sum, rows: _Copies, total: Any) -> None:
-        is_streamed = isinstance(total, np.ndarray)
-        there = self._gpu.zeros(*total[rows.block].shape) if is_streamed else total
-        for each in self._passes(terms, rows):
-            each.forward(there)
-        if is_streamed:
-            self._complete(terms, there, total[rows.block])
+    def parameters(self) -> list[list[Array]]:
+        """For each problem, what `Backend.backward` returns. Call `compute` first."""
+        return [list(map(_in_all_columns, terms)) for terms in self._terms]
 
-    def _complete(self, terms: _Sum, total: Any, out: Array | None = None) -> Any:
-        if isinstance(total, np.ndarray):
-            return total
-        if terms.is_symmetric:
-            self._gpu.symmetrize(total)
-        return total if self._resident else self._gpu.download(total, out)
+    def _sum(self, terms: list[_Term], upstream: Any, into: Gradients | None) -> _Sum:
+        shape, values = terms[0].problem.shape, None
+        if self._wants_values:
+            values = self._gpu.zeros(*shape) if self._resident else np.zeros(shape)
+        if into and into.is_wanted:
+            return _Sum(terms, values, upstream, into)
+        return _Sum(terms, values, None, _NO_GRADIENTS)
 
-    def backward(self, upstreams: Sequence[Any], into: Sequence[Gradients]) -> list[list[Array]]:
-        """Add to the targets. For each problem, returns what `Backend.backward` does."""
-        gpu = self._gpu
-        sizes = [[2 * len(active_columns(each)) + 1 for each in terms] for terms in self._sums]
-        with gpu.session():
-            sums, parameters = self._upload_tables(), gpu.zeros(sum(map(sum, sizes)))
-            slots = _split(parameters, sizes)
-            for block in self._blocks:
-                rows = _Copies(gpu, block)
-                for terms, upstream, targets, own in zip(sums, upstreams, into, slots, strict=True):
-                    self._add_gradients(terms, rows, upstream, targets, own)
-                rows.bring_back()
-            self._whole.bring_back()
-            is_wanted = any(each.wants_lengths or each.wants_scale for each in into)
-            found = gpu.download(parameters) if is_wanted else np.zeros(parameters.shape)
-        by_sum = zip(self._sums, _split(found, sizes), strict=True)
-        return [list(map(_in_all_columns, problems, parts)) for problems, parts in by_sum]
+    def _is_streamed(self, problem: Problem) -> bool:
+        return problem.per_row and not self._resident
 
-    def _add_gradients(
-        self, terms: _Sum, rows: _Copies, upstream: Any, into: Gradients, slots: list[DeviceArray]
-    ) -> None:
-        first, whole = terms.problems[0], self._whole
-        if not into.sides(first):
-            return
-        given = self._gpu.packed(upstream[rows.block]) if first.per_row else whole.input(upstream)
-        targets = into._replace(
-            rows=Rows._make(map(rows.target, into.rows)),
-            weights=rows.target(into.weights),
-            left_Z=None if first.left is None else whole.target(into.left_Z),
-            right_Z=whole.target(into.right_Z),
-        )
-        for each, dparameters in zip(self._passes(terms, rows), slots, strict=True):
-            each.backward(given, targets, dparameters)
+    def _add_block(self, sums: Iterable[_Sum], whole: _Copies, rows: _Copies) -> None:
+        for each in sums:
+            if each.values is not None or each.upstream is not None:
+                self._add_sum(each, whole, rows)
+        if rows is not whole:
+            rows.bring_back()
 
-    def _upload_tables(self) -> list[_Sum]:
-        tables = [[table(problem) for problem in terms] for terms in self._sums]
-        joined = self._gpu.packed(np.concatenate(list(itertools.chain(*tables))))
-        there = _split(joined, [map(len, each) for each in tables])
-        return list(map(_Sum, self._sums, self._grids, there))
-
-    def _passes(self, terms: _Sum, rows: _Copies) -> Iterator[Pass]:
-        for problem, lengths, grid in zip(terms.problems, terms.tables, terms.grids, strict=True):
-            there = problem._replace(
-                rows=Rows._make(map(rows.input, problem.rows)),
-                weights=rows.input(problem.weights),
-                Z=self._whole.input(problem.Z),
-                left_Z=self._whole.input(problem.left_Z),
+    def _add_sum(self, given: _Sum, whole: _Copies, rows: _Copies) -> None:
+        gpu, first, into = self._gpu, given.first, given.into
+        if first.per_row and given.upstream is not None:
+            upstream = gpu.packed(given.upstream[rows.block])
+        else:
+            upstream = whole[given.upstream]
+        streams_values = self._wants_values and self._is_streamed(first)
+        values = gpu.zeros(*given.values[rows.block].shape) if streams_values else whole[given.values]
+        targets = {f"d{name}": rows[array] for name, array in into.rows._asdict().items()}
+        targets |= {"values": values, "dweights": rows[into.weights]}
+        targets |= {"left_dz": whole[into.left_Z], "right_dz": whole[into.right_Z]}
+        for term in given.terms:
+            there = term.problem._replace(
+                rows=Rows._make(rows[array] for array in first.rows),
+                weights=rows[first.weights],
+                Z=whole[first.Z],
+                left_Z=whole[first.left_Z],
             )
-            yield Pass(self._gpu, there, lengths, grid, terms.is_symmetric)
+            targets["dparameters"] = whole[term.dparameters] if into.wants_parameters else None
+            launches = Pass(gpu, there, whole[term.dimensions], term.grid, given.is_symmetric)
+            launches.run(upstream, targets)
+        if streams_values:
+            if given.is_symmetric:
+                gpu.symmetrize(values)
+            gpu.download(values, given.values[rows.block])
 
 
-def _split(array: Any, sizes: Iterable[Iterable[int]]) -> list[list[Any]]:
-    """Consecutive parts, nested as their sizes are."""
-    end = 0
-    return [[array[end : (end := end + size)] for size in group] for group in sizes]
+def _term(problem: Problem, grid: Grid) -> _Term:
+    return _Term(problem, grid, table(problem), np.zeros(2 * len(active_columns(problem)) + 1))
 
 
-def _in_all_columns(problem: Problem, parameters: Array) -> Array:
+def _in_all_columns(term: _Term) -> Array:
+    problem, found = term.problem, term.dparameters
     dlog_lengths = np.zeros((2, problem.Z.shape[1]))
-    dlog_lengths[:, active_columns(problem)] = problem.scale * parameters[:-1].reshape(2, -1)
-    return np.append(dlog_lengths, parameters[-1])
+    dlog_lengths[:, active_columns(problem)] = problem.scale * found[:-1].reshape(2, -1)
+    return np.append(dlog_lengths, found[-1])

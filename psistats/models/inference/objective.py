@@ -9,7 +9,7 @@ first two terms, and `latent` gives the third.
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,6 +25,7 @@ from psistats.models.inference.jitter import JitterRule, KuuFactor
 from psistats.models.inference.kernel import KernelTemplate, relevance
 from psistats.models.inference.latent import Latent, with_covariates
 from psistats.models.inference.parameters import ALL, Parameters
+from psistats.models.inference.precision import Precision
 from psistats.models.inference.sums import RowSums, Sums, Task
 from psistats.models.inference.whitening import WhiteningSums, rounding_matters
 from psistats.prediction.process import Process
@@ -93,6 +94,7 @@ class Objective:
     template: KernelTemplate
     psicomp: PSICOMP
     jitter: JitterRule
+    precision: Precision = field(default_factory=Precision)
 
     def value_and_grad(self, parameters: Parameters, wanted: frozenset[str] = ALL) -> Evaluation:
         """The bound on all rows, at the best q(u). Gradients not ``wanted`` may be incomplete."""
@@ -132,6 +134,8 @@ class Objective:
             stream, factor = self._for_a_step(parameters)
             spare = q_sums._replace(A=q_sums.A.copy())
             terms = bound.Uncollapsed(InducingPosterior(factor, spare, parameters.noise, data))
+            if not self.precision.accepts(stream, terms.dsums):
+                stream = self._for_a_step(parameters)[0]
             own, shared = stream.single_pass(terms.dsums, gradients.rows, wanted)
             sums = WhitenedSums.of(own, factor, data)
             for array in sums.A, sums.c, shared.theta, shared.Z:
@@ -156,6 +160,11 @@ class Objective:
     def batch(self, rows: Indices) -> "Objective":
         """The objective on some of this process's rows. It takes a `Parameters.batch`."""
         return replace(self, data=self.data.batch(rows), latent=self.latent.batch(rows))
+
+    def filling_rows(self, parameters: Parameters, most_share: float) -> int:
+        """The rows of a batch that fills every rank's GPU, if it has one, up to a share of all."""
+        task = self.task(parameters, 0)
+        return int(self.data.total(RowSums(task).filling_rows(int(most_share * len(self.data.Y)))))
 
     def inputs(self, parameters: Parameters) -> Rows:
         """What the kernel is given, (N, Q + C): the marginals of q(X), and the covariates."""
@@ -184,11 +193,9 @@ class Objective:
                 prior.require_finite_kl(parameters.rows)
         except ValueError as error:
             raise ParameterError(str(error)) from None
-        engine, inputs, is_certain = (
-            engine_of(self.psicomp),
-            self.inputs(parameters),
-            self.latent.is_certain,
-        )
+        asked = engine_of(self.psicomp)  # No error is estimated for single rows.
+        engine = asked.in_double() if by_row else self.precision.applied(asked)
+        inputs, is_certain = self.inputs(parameters), self.latent.is_certain
         return Task(engine, kernel, Z, inputs, self.data, is_certain, Memory(reserved), by_row)
 
     def _collapse(self, task: Task, noise: Array) -> tuple[RowSums, bound.Collapsed]:
@@ -206,7 +213,10 @@ class Objective:
                 old_rule = self.jitter._replace(version=1)
                 return replace(self, jitter=old_rule)._collapse(task, noise)
             sums = totals_of(stream)
-            if found := self._unless_singular(bound.collapsed, sums, factor, noise, data):
+            found = self._unless_singular(bound.collapsed, sums, factor, noise, data)
+            if not self.precision.accepts(stream, found and found.dsums):
+                return self._collapse(task._replace(engine=task.engine.in_double()), noise)
+            if found:
                 return stream, found
         raise np.linalg.LinAlgError(
             f"the Cholesky factorisation fails with any reasonable jitter, at a noise variance of "
@@ -234,7 +244,7 @@ class Objective:
 
     def _for_a_step(self, parameters: Parameters) -> tuple[RowSums, KuuFactor]:
         reserved = bound.working_bytes(len(parameters.Z), self.data, False)
-        stream = RowSums(self.task(parameters, reserved))
+        stream = RowSums(self.task(parameters, reserved)._replace(keeps_data=False))
         Kuu = stream.Kuu()
         return stream, KuuFactor(Kuu, self.jitter.for_a_step(Kuu, self.data))
 

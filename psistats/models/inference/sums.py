@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psistats.arrays import Array
+from psistats.backends.device import MIXED
 from psistats.covariances.base import Kernel
 from psistats.engine import Engine
 from psistats.models.data.observations import Observations
@@ -54,14 +55,17 @@ class Task(NamedTuple):
     is_certain: bool
     reserved: Memory  # the caller's own, which counts against the limit
     by_row: bool  # whether `RowSums.row_values` may be called
+    keeps_data: bool = True  # whether Y should stay on a GPU, which pays if it is read again
 
 
 class RowSums:
     """Computes the `Sums` of a `Task`, with psi2 as a whole unless a subclass has other outputs."""
 
     def __init__(self, task: Task, outputs: Outputs | None = None) -> None:
-        self._task, self._data = task, task.data
+        self.task, self._data = task, task.data
         engine, kernel, Z, data = task.engine, task.kernel, task.Z, task.data
+        if engine.options.direct and not task.keeps_data:  # It would send all the rows there.
+            engine = engine.with_options(direct=False, gpu_only=True)
         outputs = outputs or Outputs(psi1=SUMS, certain=task.is_certain)
         weights = (
             np.ones((len(data.Y), 1)) if task.by_row and data.weights is None else data.weights
@@ -86,7 +90,21 @@ class RowSums:
             self._program.plan(self._arguments, caller=memory, wanted=wanted)
         self._memory = memory
         # On a GPU this keeps Y on the device between evaluations. Otherwise it does nothing.
-        self._residence = Residence(self._program, self._arguments, memory, data)
+        owner = data if task.keeps_data else None
+        self._residence = Residence(self._program, self._arguments, memory, owner)
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the sums are computed in mixed precision."""
+        count = len(self._data.Y)
+        return count > 0 and self._program.precision(self._program.dispatch(count, ())[0]) == MIXED
+
+    def filling_rows(self, most: int) -> int:
+        """The rows that fill the GPU, up to ``most``, or 0 if such a batch would not run on one."""
+        if not (gpu := self._program.gpu(len(self._data.Y))):
+            return 0
+        rows = min(gpu.filling_rows, most)
+        return rows if self._program.gpu(rows) else 0
 
     def forward(self) -> Sums:
         return self._residence.run(self._forward)

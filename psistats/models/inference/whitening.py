@@ -39,16 +39,16 @@ class WhiteningSums(RowSums):
 
     def __init__(self, task: Task, factor: KuuFactor) -> None:
         (points, _), patterns = task.Z.shape, len(task.data.pattern_sizes)
-        self._factor, engine = factor, task.engine.with_options(direct=False)
+        self._factor = factor
         own = Memory(floats((2 * patterns + 3) * points**2), floats(6 * points + 2 * patterns))
-        task = task._replace(engine=engine, reserved=task.reserved.plus(own))
+        task = task._replace(reserved=task.reserved.plus(own), keeps_data=False)
         psi2 = None if task.is_certain else SUMS
         outputs = Outputs(psi1=ROWS, psi2=psi2, certain=task.is_certain, covariance=True)
         super().__init__(task, outputs)
         # The backward pass needs each block's psi1 before it starts on that block.
         self._for_psi1 = Arguments.of(self.kernel, task.Z, task.inputs)
         only_psi1 = outputs._replace(psi0=False, psi2=None, covariance=False)
-        self._psi1 = engine.program(self._for_psi1, only_psi1, warns=False)
+        self._psi1 = task.engine.with_options(direct=False).program(self._for_psi1, only_psi1, warns=False)
 
     def _zeros(self) -> Sums:
         sums = super()._zeros()
@@ -77,7 +77,7 @@ class WhiteningSums(RowSums):
             return ((linear + 2 * quadratic) @ self._factor.inverse)[:, None]
 
         by_block = LazyRows(dpsi1, (len(self._data.Y), len(self._factor.L)))
-        dcovariance = None if self._task.is_certain else dsums.psi2
+        dcovariance = None if self.task.is_certain else dsums.psi2
         return Statistics(super()._upstream(dsums).psi0, by_block, dcovariance)
 
     def _patterns(self, block: slice) -> "_Patterns":

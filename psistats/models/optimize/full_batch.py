@@ -25,16 +25,19 @@ class FullBatch:
 
     def maximize(self, fit: Fit) -> Ending:
         coordinates = FreeCoordinates(fit.objective, fit.best.parameters, fit.constraints)
-        status = lbfgs.minimize(
-            Loss(fit),
-            fit.constraints.to_free(fit.best.parameters),
-            lambda: coordinates.variances(fit.best.parameters),
-            self.max_iters,
-            dot=coordinates.dot,
-            on_iteration=fit.end_iteration,
-            **self._options,
-        ).status
-        return ending_of(status, fit)
+        last = fit.iterations + self.max_iters
+        while True:
+            status = lbfgs.minimize(
+                Loss(fit),
+                fit.constraints.to_free(fit.best.parameters),
+                lambda: coordinates.variances(fit.best.parameters),
+                last - fit.iterations,
+                dot=coordinates.dot,
+                on_iteration=fit.end_iteration,
+                **self._options,
+            ).status
+            if fit.iterations == last or not fit.objective.precision.has_held_back_the_fit():
+                return ending_of(status, fit)
 
 
 def ending_of(status: str, fit: Fit) -> Ending:

@@ -14,7 +14,7 @@ from psistats.models.inference.jitter import JitterRule
 from psistats.models.inference.objective import Evaluation, Objective
 from psistats.models.mpi.ranks import Ranks
 from psistats.models.storage import archive, encoding
-from psistats.psicomp import PSICOMP, with_options
+from psistats.psicomp import PSICOMP, as_psicomp, with_options
 
 Masks = dict[tuple[Any, ...], Any]  # Each key starts with the position of the masked parameter.
 
@@ -84,7 +84,7 @@ def read(path: str | os.PathLike[str], backend: str | PSICOMP, ranks: Ranks) -> 
     """The model in a file of any version, with this rank's share of its rows."""
     header, arrays = archive.read(path, ranks)
     names = "input_names", "output_names", "covariate_names"
-    psicomp = backend if isinstance(backend, PSICOMP) else PSICOMP(backend, cache=False)
+    psicomp = as_psicomp(backend)
     with archive.blame(path):
         if header["version"] == 1:
             header.update(dict.fromkeys(names), rule={"nodes": header["nodes"]}, seed=0)

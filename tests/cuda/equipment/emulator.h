@@ -125,7 +125,14 @@ static void __trap() {
   emulator::yield(false);
 }
 
-static void atomicAdd(double* target, double value) { *target += value; }
+template <class T>
+static void atomicAdd(T* target, T value) {
+  *target += value;
+}
+
+static void atomicMax(unsigned long long* target, unsigned long long value) {
+  if (value > *target) *target = value;
+}
 
 static void atomicMin(unsigned long long* target, unsigned long long value) {
   if (value < *target) *target = value;
@@ -136,11 +143,14 @@ static double __dmul_rn(double a, double b) {
   return product;
 }
 
-static int __double2loint(double value) {
-  unsigned long long bits;
+static long long __double_as_longlong(double value) {
+  long long bits;
   memcpy(&bits, &value, sizeof bits);
-  return int(bits);
+  return bits;
 }
+
+static int __double2loint(double value) { return int(__double_as_longlong(value)); }
+static int __double2hiint(double value) { return int(__double_as_longlong(value) >> 32); }
 
 static double __hiloint2double(int high, int low) {
   const unsigned long long bits = static_cast<unsigned long long>(high) << 32 | unsigned(low);

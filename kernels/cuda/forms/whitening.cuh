@@ -2,7 +2,7 @@
 // The covariance itself is never inverted, so it may be singular.
 #pragma once
 
-#include "singular.cuh"
+#include "forms/singular.cuh"
 
 namespace psi {
 

@@ -3,8 +3,8 @@
 // factor into the diagonal of lengths.
 #pragma once
 
-#include "double_double.cuh"
-#include "widths.cuh"
+#include "forms/double_double.cuh"
+#include "forms/widths.cuh"
 
 namespace psi {
 
