@@ -66,7 +66,6 @@ class SpikeAndSlab {
   // Prefix times suffix products leave one factor out without dividing by it, as it may be 0.
   template <class Pair>
   PSI_INLINE void pair_vjp(const Pair& pair, Evaluated, Real upstream) {
-    __syncwarp();  // makes the compiler read the stage again, where it would spill registers
     Real suffix = upstream;
     PSI_EACH_DIM(step) {
       const int q = kDims - 1 - step;
@@ -106,12 +105,13 @@ class SpikeAndSlab {
 
   template <class Pair>
   PSI_INLINE Real factor(const Pair& pair, int q) {
-    return fma(slab_weight_[q], slabs_[q], spike_weight_[q] * spike(pair, q));
+    return fma(slab_weight_[q], slabs_[q], Real(spike_weight_[q]) * spike(pair, q));
   }
 
   const Warp& warp_;
   Diagonal<false> row_;
-  Local<Real, kDims, 0> slab_weight_, spike_weight_;
+  Local<Real, kDims, 0> slab_weight_;
+  ByDimension spike_weight_;  // The backward pass has no registers to spare for it.
   Local<Real, kDims> slabs_, prefixes_;  // of the latest pair
   ByDimension of_slabs_, of_spikes_;     // These are the sums over all the row's pairs.
 };

@@ -78,7 +78,6 @@ class SpikeAndSlabCovariance {
 
   template <class Pair>
   PSI_INLINE void pair_vjp(const Pair& pair, Evaluated, Real upstream) {
-    __syncwarp();  // makes the compiler read the stage again, where it would spill registers
     Real dcovariance = upstream, dproduct = 0;
     PSI_EACH_DIM(step) {
       const int q = kDims - 1 - step;

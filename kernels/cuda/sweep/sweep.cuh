@@ -30,9 +30,9 @@ class Sweeper {
   static PSI_INLINE void run(const Sweep& sweep) {
     Warp warp(sweep);
     Form form(warp);
-    Points points(warp, form);
     Gaps gaps(warp);
     Values values(warp);
+    Points points(warp, form);
     Upstream upstream(warp);
     warp.for_each_row([&] { Sweeper{sweep, warp, form, points, gaps, values, upstream}.visit_row(); });
     if (kBackward) warp.add_up_parameters();
@@ -158,6 +158,7 @@ class Sweeper {
     typename Form::Evaluated found[kInFlight];
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) found[k] = form_.evaluate(Pair{points_, gaps_, first + k});
+    if (kBackward && kInFlight == 1) __syncwarp();  // makes the compiler read the stage again, not spill it
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
       if (!kBackward || sweep_.values) values_.put(first + k, found[k].value);
