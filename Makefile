@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 test: .venv-test/installed
 	OPENBLAS_NUM_THREADS=1 PSISTATS_EMULATOR_STORE=$(CURDIR)/.venv-test \
-		.venv-test/bin/python -m pytest -q -n auto --dist worksteal $(ARGS)
+		.venv-test/bin/python -m pytest -q -n auto --dist worksteal -m 'not slow' $(ARGS)
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py $(ARGS)

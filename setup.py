@@ -26,7 +26,8 @@ class BuildLibraries(build_ext):
         return []
 
     def build_extensions(self):
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        # All start at once, or else two cores would leave the third variant to run alone.
+        with ThreadPoolExecutor(len(self.extensions)) as pool:
             list(pool.map(self.build_apart, self.extensions))
 
     def build_apart(self, extension):

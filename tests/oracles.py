@@ -1,6 +1,8 @@
 """Right answers that share no formula with the package: they only integrate or differentiate."""
 
+import functools
 import itertools
+import pickle
 
 import numpy as np
 
@@ -21,9 +23,26 @@ def assert_all_close(values, references, tolerance):
         assert_close(value, reference, tolerance, f"result {index}")
 
 
+def remembered(oracle):
+    """Computes each answer once, for all the backends that are held to it. Do not edit one."""
+    answers = {}
+
+    @functools.wraps(oracle)
+    def recall(*arguments):
+        key = pickle.dumps(arguments)
+        if key not in answers:
+            answers[key] = oracle(*arguments)
+        return answers[key]
+
+    return recall
+
+
+_hermite = functools.cache(np.polynomial.hermite_e.hermegauss)
+
+
 def grid(rows: Rows, n, degree):
     """Points (P, Q) and weights (P,) of a tensor Gauss-Hermite grid over row n's distribution."""
-    line, line_weights = np.polynomial.hermite_e.hermegauss(degree)
+    line, line_weights = _hermite(degree)
     line_weights = line_weights / line_weights.sum()
     mean, variance = rows.mean[n], rows.variance[n]
     axes = []

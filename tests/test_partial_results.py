@@ -1,6 +1,5 @@
 """`psi1`, `cross_psi2` and ``wanted``: right for every kernel and form, and no more."""
 
-import itertools
 import tracemalloc
 
 import GPy
@@ -57,8 +56,14 @@ def test_psi1_matches_integration(name, form):
         assert_close(ps.psi1(KERNELS[name], Z, q, backend), expected, tolerance(form, name))
 
 
+def pair_of(a, b):
+    """Of a pair and its mirror image one is left to the slow tests, unless it has the sum."""
+    is_slow = a > b and "sum" not in (a, b)
+    return pytest.param((a, b), id=f"{a}-{b}", marks=[pytest.mark.slow] * is_slow)
+
+
 @forms
-@pytest.mark.parametrize("names", list(itertools.product(KERNELS, repeat=2)), ids="-".join)
+@pytest.mark.parametrize("names", [pair_of(a, b) for a in KERNELS for b in KERNELS])
 def test_cross_psi2_matches_integration(names, form):
     Z, q, _ = random_case(form, 2, 7, 2)
     sides, weights = (KERNELS[names[0]], Z[:4], KERNELS[names[1]], Z[4:]), np.array([0.7, -1.2])

@@ -10,7 +10,7 @@ import pytest
 import psistats as ps
 from psistats.rows import Form
 from tests.cases import evaluate, inputs_of, random_rows, random_upstream
-from tests.oracles import assert_close, grid
+from tests.oracles import assert_close, grid, remembered
 
 backends = pytest.mark.parametrize(
     "backend", [name for name in ps.available_backends() if name in ("cpu", "numpy")]
@@ -124,6 +124,7 @@ def assert_lengths_close(found, expected, lengths, total):
     assert (np.abs(found - expected) < 1e-8 * np.abs(expected) + 2e-15 * alone).all()
 
 
+@remembered
 def exact_slope(case, which, partner):
     arrays, step = list(map(precise, case)), mpmath.mpf(10) ** -40
     before, slope = exact_total(*arrays, partner), np.zeros(case[which].shape)

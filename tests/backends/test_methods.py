@@ -18,7 +18,7 @@ from tests.conformance import (
     run,
     upstream_for,
 )
-from tests.oracles import assert_all_close, assert_close, integrate
+from tests.oracles import assert_all_close, assert_close, integrate, remembered
 
 pytestmark = pytest.mark.skipif("cpu" not in ps.available_backends(), reason="it was not built")
 
@@ -46,6 +46,11 @@ def problem_for(method, form, pair, reduction, shape, seed=0):
     if method == PRODUCTS:
         problem.rows.variance[:] = problem.rows.variance[0]
     return problem
+
+
+@remembered
+def reference(problem):
+    return run(NumpyBackend(), problem)
 
 
 def method_of(backend, problem, settings=None):
@@ -76,7 +81,7 @@ def test_matches_the_reference(backend, method, form, columns, pair, reduction, 
         Settings(method=method),
     )
     assert method_of(backend, problem, settings) == method
-    assert_all_close(run(backend, problem, settings), run(NumpyBackend(), problem), 1e-12)
+    assert_all_close(run(backend, problem, settings), reference(problem), 1e-12)
 
 
 def test_products_of_more_points_than_are_taken_at_once(backend):
@@ -119,7 +124,7 @@ def test_awkward_problems_are_right_on_either_side_of_every_guard(backend, metho
         distort(problem, rng, method)
         settings = Settings(method=method, memory_limit=2**23)
         taken.append(method_of(backend, problem, settings))
-        found, expected = run(backend, problem, settings), run(NumpyBackend(), problem)
+        found, expected = run(backend, problem, settings), reference(problem)
         if np.abs(expected[0]).max() > 1e-250:
             assert_accurate(found, expected)
     assert taken.count(method) >= count // 12
@@ -149,7 +154,7 @@ def test_long_lengthscales_leave_the_grid_before_their_gradient_suffers(backend,
         )
         problem.right[0] = length
         taken.append(method_of(backend, problem, settings))
-        found, expected = run(backend, problem, settings), run(NumpyBackend(), problem)
+        found, expected = run(backend, problem, settings), reference(problem)
         assert found[4][0] == pytest.approx(expected[4][0], rel=1e-10, abs=0)
     assert (taken[0], taken[-1]) == (GRID, PAIR_LOOP)
 
@@ -182,6 +187,16 @@ def test_results_repeat_bit_for_bit_at_any_thread_count(backend, method, form, c
     assert_all_close(run(backend, problem, settings), expected, 0)
 
 
+@remembered
+def reference_of_batch(batch, arrays):
+    """The values, random upstream gradients, and the gradients that they give."""
+    rng, values = np.random.default_rng(1), NumpyBackend().forward_many(batch, arrays, Settings())
+    upstreams = [rng.normal(size=each.shape) for each in values]
+    gradients = [*map(np.zeros_like, arrays)]
+    NumpyBackend().backward_many(batch, arrays, upstreams, gradients, Settings())
+    return values, upstreams, gradients
+
+
 @pytest.mark.parametrize("method", [PAIR_LOOP, PRODUCTS, GRID])
 @pytest.mark.parametrize("form", list(Form))
 @pytest.mark.parametrize("count", [2, 45])
@@ -191,16 +206,11 @@ def test_sums_of_rbfs_in_two_passes_or_one_whichever_gradients_are_wanted(
     rows, expectations = random_expectations(form, count)
     one_sum = expectations[2]._replace(weights=expectations[3].weights)
     rows.variance[1:] = rows.variance[0] if method == PRODUCTS else rows.variance[1:]
-    (batch, arrays), rng = as_batch(rows, [*expectations, one_sum]), np.random.default_rng(1)
+    batch, arrays = as_batch(rows, [*expectations, one_sum])
     settings = Settings(method=method if count > 2 else None)
     applies = form == Form.GAUSSIAN or (form == Form.SPIKE_AND_SLAB and method == GRID)
     assert count == 2 or not applies or method in backend.methods(batch, arrays, settings)
-    values = NumpyBackend().forward_many(batch, arrays, Settings())
-    upstreams, gradients = (
-        [rng.normal(size=each.shape) for each in values],
-        [*map(np.zeros_like, arrays)],
-    )
-    NumpyBackend().backward_many(batch, arrays, upstreams, gradients, Settings())
+    values, upstreams, gradients = reference_of_batch(batch, arrays)
     assert_all_close(backend.forward_many(batch, arrays, settings), values, 1e-13)
     for wanted in [slice(None), *(slice(at, at + 1) for at in range(len(arrays)))]:
         for compute in backend.backward_many, backend.single_pass_many:
@@ -209,6 +219,21 @@ def test_sums_of_rbfs_in_two_passes_or_one_whichever_gradients_are_wanted(
             found = compute(batch, arrays, upstreams, into, settings)
             assert_all_close(into[wanted], gradients[wanted], 1e-12)
         assert_all_close(found, values, 1e-13)
+
+
+def with_fixed_weights(backend, problem, settings):
+    """Like `run`, without the gradient for the weights."""
+    into = Sensitivities(problem.rows.zeros(), np.zeros(problem.Z.shape), None)
+    parameters = backend.backward(problem, upstream_for(problem), into, settings)
+    dleft, dright = parameters[:-1].reshape(2, -1)
+    by_side = [dleft + dright] if problem.left is problem.right else [dleft, dright]
+    drows = [each for each in into.rows if each is not None]
+    return [backend.forward(problem, settings), into.Z, *by_side, parameters[-1], *drows]
+
+
+@remembered
+def reference_with_fixed_weights(problem):
+    return with_fixed_weights(NumpyBackend(), problem, Settings())
 
 
 @each_pair
@@ -223,22 +248,14 @@ def test_many_masks_cost_their_gaps_and_lose_no_accuracy(
     weights[5] = 0
     weights *= rng.uniform(0.1, 10, (count, 1)) ** scaled
     problem = problem._replace(weights=weights)
-
-    def results(backend, settings):
-        into = Sensitivities(problem.rows.zeros(), np.zeros(problem.Z.shape), None)
-        parameters = backend.backward(problem, upstream_for(problem), into, settings)
-        dleft, dright = parameters[:-1].reshape(2, -1)
-        by_side = [dleft + dright] if pair == "symmetric" else [dleft, dright]
-        drows = [each for each in into.rows if each is not None]
-        return [backend.forward(problem, settings), into.Z, *by_side, parameters[-1], *drows]
-
-    found, plain = results(backend, Settings()), results(backend, Settings(method=PAIR_LOOP))
-    assert_all_close(found, results(NumpyBackend(), Settings()), 1e-12)
+    found = with_fixed_weights(backend, problem, Settings())
+    plain = with_fixed_weights(backend, problem, Settings(method=PAIR_LOOP))
+    assert_all_close(found, reference_with_fixed_weights(problem), 1e-12)
     assert not found[0][0].any()
     assert method_of(backend, problem) == "masked pair loop"
     for ours, other in zip(found[:2], plain, strict=False):  # so the other order of sums was used
         assert not np.array_equal(ours, other)
-    assert_all_close(results(backend, Settings(threads=3)), found, 0)
+    assert_all_close(with_fixed_weights(backend, problem, Settings(threads=3)), found, 0)
 
 
 @pytest.mark.parametrize("is_covariance", [False, True])
@@ -262,7 +279,7 @@ def test_covariances_match_the_reference(backend, form, pair, reduction, widest)
     problem = random_problem(form, pair, reduction, (70, 7, 4))._replace(is_covariance=True)
     problem.rows.variance.T[...] *= np.logspace(-12, widest, 70)
     found = run(backend, problem, Settings(threads=1, block_rows=32))
-    assert_all_close(found, run(NumpyBackend(), problem), 1e-11)
+    assert_all_close(found, reference(problem), 1e-11)
     assert_all_close(run(backend, problem, Settings(threads=3, block_rows=32)), found, 0)
 
 
@@ -273,10 +290,7 @@ def test_the_slabs_short_series_loses_no_accuracy(backend, pair, reduction, shar
     for scatter in 0, *np.logspace(-15, 0.5, 32):
         problem = random_problem(Form.SPIKE_AND_SLAB, pair, reduction, (40, 6, 4))
         problem.rows.variance[:] = shared + scatter * problem.rows.variance
-        found, expected = (
-            run(backend, problem, Settings(method=PAIR_LOOP)),
-            run(NumpyBackend(), problem),
-        )
+        found, expected = run(backend, problem, Settings(method=PAIR_LOOP)), reference(problem)
         np.testing.assert_allclose(found[0], expected[0], rtol=2e-14)
         assert_all_close(found, expected, 1e-13)
 

@@ -1,6 +1,7 @@
 """Closed forms against integration of ``K``, mpmath and finite differences."""
 
 import functools
+import itertools
 import operator
 
 import mpmath
@@ -46,7 +47,9 @@ def random_tree(columns, rng, disjoint, depth=2, kinds=("rbf", "rbf", "linear", 
 
 
 @forms
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 30))]
+)
 def test_random_trees(form, seed):
     rng = np.random.default_rng(seed)
     kern = random_tree(np.arange(3), rng, disjoint=form != Form.FULL_GAUSSIAN)
@@ -108,31 +111,34 @@ def test_values_and_every_gradient_entry(name, per_row, form):
         )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("on", [None, 0.0, 0.3, 1.0])
 @pytest.mark.parametrize(("length", "variance"), [(1.3, 0.6), (0.02, 4.0), (300.0, 1e-4)])
-def test_against_mpmath(backend, length, variance, on):
+def test_against_mpmath(length, variance):
     mean, Z = 0.4, np.array([[0.01], [-0.02]])
-    q = ps.Gaussian([[mean]], variance) if on is None else ps.SpikeAndSlab([[mean]], variance, on)
-    on = 1.0 if on is None else on
+    inputs = [(1.0, ps.Gaussian([[mean]], variance))]
+    inputs += [(on, ps.SpikeAndSlab([[mean]], variance, on)) for on in (0.0, 0.3, 1.0)]
 
     def rbf(x, z):
         return 1.5 * mpmath.exp(-(((x - z) / length) ** 2) / 2)
 
-    def expect(function):
+    @mpmath.workdps(25)
+    def slab_and_spike(function):
         deviation = mpmath.sqrt(variance)
         cuts = [mean + k * deviation for k in (-14, -3, 0, 3, 14)]
         cuts += [k * length for k in (-9, 0, 9) if cuts[0] < k * length < cuts[-1]]
         slab = mpmath.quad(lambda x: function(x) * mpmath.npdf(x, mean, deviation), sorted(cuts))
-        return float(on * slab + (1 - on) * function(mpmath.mpf(0)))
+        return slab, function(mpmath.mpf(0))
 
     for kern, k in ((ps.RBF(1.5, length), rbf), (ps.Linear(0.7), lambda x, z: 0.7 * x * z)):
-        psi0, psi1, psi2 = ps.psicomputations(kern, Z, q, backend)
-        with mpmath.workdps(25):
-            assert psi0[0] == pytest.approx(expect(lambda x, k=k: k(x, x)), rel=1e-14, abs=0)
-            assert psi1[0, 1] == pytest.approx(expect(lambda x, k=k: k(x, -0.02)), rel=1e-14, abs=0)
-            expected = expect(lambda x, k=k: k(x, 0.01) * k(x, -0.02))
-            assert psi2[0, 1] == pytest.approx(expected, rel=1e-14, abs=0)
+        ends = [
+            slab_and_spike(lambda x, k=k: k(x, x)),
+            slab_and_spike(lambda x, k=k: k(x, -0.02)),
+            slab_and_spike(lambda x, k=k: k(x, 0.01) * k(x, -0.02)),
+        ]
+        for backend, (on, q) in itertools.product(BACKENDS, inputs):
+            psi0, psi1, psi2 = ps.psicomputations(kern, Z, q, backend)
+            expected = [float(on * slab + (1 - on) * spike) for slab, spike in ends]
+            found = [psi0[0], psi1[0, 1], psi2[0, 1]]
+            assert found == pytest.approx(expected, rel=1e-14, abs=0), (backend, q)
 
 
 @seeded

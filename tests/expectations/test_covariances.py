@@ -12,7 +12,7 @@ from psistats.psicomp import engine_of
 from psistats.rows import Form
 from tests.cases import inputs_of, random_case, random_rows
 from tests.long_double import HAS_LONG_DOUBLE, covariance_and_gradients
-from tests.oracles import assert_close
+from tests.oracles import assert_close, remembered
 
 BACKENDS = [name for name in ("numpy", "cpu") if name in ps.available_backends()]
 APPROXIMATE = pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
@@ -72,19 +72,22 @@ def test_values_and_gradients_match_integration(name, form, scale, degree):
             assert_close(dfound[key], gradient, tolerance, key)
 
 
+@remembered
 def in_mpmath(Z, mean, covariance, lengths):
     """The subtraction as it stands, in 80 digits, for one row and a unit RBF."""
     with mpmath.workdps(80):
         C, squares = mpmath.matrix(covariance.tolist()), mpmath.diag(lengths.tolist()) ** 2
         gaps = [mpmath.matrix(z.tolist()) - mpmath.matrix(mean.tolist()) for z in Z]
 
-        def bell(x, width, blur):
+        def bell(width, blur):
             height = mpmath.sqrt(mpmath.det(width) / mpmath.det(width + blur))
-            return height * mpmath.exp(-(x.T * (width + blur) ** -1 * x)[0] / 2)
+            inverse = (width + blur) ** -1
+            return lambda x: height * mpmath.exp(-(x.T * inverse * x)[0] / 2)
+
+        apart, between, psi1 = bell(2 * squares, 0 * C), bell(squares / 2, C), bell(squares, C)
 
         def entry(a, b):
-            psi2 = bell(a - b, 2 * squares, 0 * C) * bell((a + b) / 2, squares / 2, C)
-            return float(psi2 - bell(a, squares, C) * bell(b, squares, C))
+            return float(apart(a - b) * between((a + b) / 2) - psi1(a) * psi1(b))
 
         return np.array([[entry(a, b) for b in gaps] for a in gaps])
 

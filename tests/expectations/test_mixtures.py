@@ -53,6 +53,7 @@ def test_the_stated_bound_holds_at_every_distance(name):
         assert 0 < np.abs(psi1 / 3 - profile(distances)).max() <= stated <= tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [1, 2, 3, 6, 10, 20])
 @pytest.mark.parametrize("name", list(PROFILES)[:5])
 def test_the_tolerance_holds_when_swept(name, columns):

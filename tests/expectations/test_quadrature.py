@@ -172,6 +172,7 @@ def test_overlapping_rbf_times_linear(form):
     assert_all_close(values, integrate(kern, Z, q._rows()), 1e-3)
 
 
+@pytest.mark.slow
 def test_rbf_plus_periodic_matches_monte_carlo_in_little_memory():
     kern = DisguisedRBF(5) + GPy.kern.StdPeriodic(5, period=4.0, lengthscale=1.5)
     Z, q, _ = random_case(count=100, points=20, columns=5)

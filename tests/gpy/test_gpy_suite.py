@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import GPy
+import pytest
 
 MODULES = ["gp", "inference", "kernel", "minibatch", "model", "pickle", "util", "sparse_linalg"]
 SELECTION = (
@@ -40,6 +41,7 @@ def pytest_terminal_summary(terminalreporter):
 """
 
 
+@pytest.mark.slow
 def test_gpys_psi_tests_pass(tmp_path):
     folder = Path(GPy.__file__).parent / "testing"
     files = [str(path) for name in MODULES if (path := folder / f"test_{name}.py").exists()]

@@ -199,14 +199,19 @@ def test_assignments_reach_the_bound(updates):
     np.testing.assert_array_equal(model.gradient, direct.gradient)
 
 
-@pytest.mark.parametrize("name", ["mean", "variance", "probability", "Z", "theta", "noise"])
-def test_checkgrad_notices_a_gradient_that_is_a_tenth_off(name, monkeypatch, capsys):
-    model, evaluate = build("spike_and_slab", arrays(rows=6)), Objective.value_and_grad
+def test_checkgrad_reports_each_entry_and_leaves_the_model_as_it_was(capsys):
+    """The next test spoils this same model."""
+    model = build("spike_and_slab", arrays(rows=6))
     before = model.param_array.copy()
     assert model.checkgrad()
     assert model.X.binary_prob.checkgrad(verbose=True)
     assert capsys.readouterr().out.count("agrees") == 12
     np.testing.assert_array_equal(model.param_array, before)
+
+
+@pytest.mark.parametrize("name", ["mean", "variance", "probability", "Z", "theta", "noise"])
+def test_checkgrad_notices_a_gradient_that_is_a_tenth_off(name, monkeypatch):
+    model, evaluate = build("spike_and_slab", arrays(rows=6)), Objective.value_and_grad
 
     def spoilt(*arguments):
         found = evaluate(*arguments)

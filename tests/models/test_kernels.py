@@ -47,6 +47,7 @@ def smooth_data():
     return Y - Y.mean(axis=0) + 0.02 * rng.normal(size=Y.shape)
 
 
+@pytest.mark.slow
 def test_our_fit_cannot_climb_the_mixtures_error(tmp_path):
     model = BayesianGPLVM(smooth_data(), 1, 10, ps.Matern52(), seed=0)
     model.optimize(max_iters=150)
@@ -56,6 +57,7 @@ def test_our_fit_cannot_climb_the_mixtures_error(tmp_path):
     assert 0 < abs(finer.log_likelihood() - model.log_likelihood()) < 0.2
 
 
+@pytest.mark.slow
 def test_gpys_fit_cannot_climb_the_mixtures_error():
     np.random.seed(0)
     model = GPy.models.BayesianGPLVM(smooth_data(), 1, kernel=ps.accelerate(K.Matern52(1)))

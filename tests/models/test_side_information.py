@@ -102,6 +102,7 @@ def test_capture_times_as_a_prior_give_pseudotime(model_class, how):
     assert abs(found.mean() - time.mean()) < 0.1
 
 
+@pytest.mark.slow
 @each_optimizer
 def test_the_latent_space_comes_out_free_of_a_batch(how):
     rng = np.random.default_rng(0)
@@ -131,6 +132,7 @@ def test_each_columns_noise_is_recovered_through_known_row_scales(how):
     np.testing.assert_allclose(model.likelihood.variance, noise, rtol=0.3)
 
 
+@pytest.mark.slow
 @each_optimizer
 def test_inferred_inputs_give_the_best_function(how):
     rng = np.random.default_rng(0)

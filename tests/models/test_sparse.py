@@ -54,6 +54,7 @@ def test_a_bad_one_is_named(given, error, message):
         BayesianGPLVM(given, 1)
 
 
+@pytest.mark.slow
 def test_the_estimator_and_its_model_never_make_it_dense(monkeypatch):
     monkeypatch.setattr(row_wise, "_LEAST_GAIN", np.inf)  # for speed: each row takes one step
     monkeypatch.setattr(components, "_POWER_STEPS", 1)

@@ -139,6 +139,7 @@ def test_heavy_rows_that_a_column_lacks_leave_it_alone():
     np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_memory_limit_is_held_or_else_the_plain_form_is_announced():
     given = arrays(rows=60, points=30, outputs=60, gaps=0.1)
 

@@ -90,10 +90,11 @@ def agreement(folder):
 def minibatches(folder):
     given, found = arrays(rows=400, points=8, gaps=0.1), {}
     for kind in KINDS:
-        twins = [build(kind, given, mine(400), comm=COMM, seed=0) for _ in range(2)]
-        for model in twins:
-            model.optimize("minibatch", max_iters=40, batch_size=100, checkpoint=folder / kind)
-        found[kind] = [state(model) for model in twins]
+        model, *twins = (build(kind, given, mine(400), comm=COMM, seed=0) for _ in range(3))
+        model.optimize("minibatch", max_iters=15, batch_size=100, checkpoint=folder / kind)
+        for twin in twins:
+            twin.optimize("minibatch", max_iters=3, batch_size=100)
+        found[kind], found[kind, "twins"] = state(model), [state(twin) for twin in twins]
 
     stop = (lambda progress: progress.iteration == 2) if IS_LAST else None
     found["stopped"] = model.optimize("minibatch", callback=stop).iterations

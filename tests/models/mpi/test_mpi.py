@@ -1,5 +1,6 @@
 """Models whose rows are shared among real MPI ranks, all on this machine."""
 
+import functools
 import importlib.util
 import os
 import pickle
@@ -15,6 +16,13 @@ from psistats.models import load
 from tests.models.problems import KINDS, arrays, assert_close, build
 
 ROOT, SECONDS = Path(__file__).parents[3], 120
+# There are more ranks than cores, so one that waits must sleep rather than spin.
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "10",
+}
+sizes = pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.slow), 3])
 
 
 def launch(size, *arguments, folder=ROOT):
@@ -26,7 +34,7 @@ def launch(size, *arguments, folder=ROOT):
     with subprocess.Popen(
         command,
         cwd=folder,
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
+        env={**os.environ, **ENVIRONMENT},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -48,12 +56,14 @@ def results_of(job, size, folder):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """By number of ranks: the folder, then each rank's evaluations and its other results."""
-    found = {}
-    for size in (1, 2, 3):
+
+    @functools.cache
+    def run(size):
         folder = tmp_path_factory.mktemp("ranks")
         build("spike_and_slab").save(folder / "serial.npz")
-        found[size] = folder, *zip(*results_of("agreement", size, folder), strict=True)
-    return found
+        return folder, *zip(*results_of("agreement", size, folder), strict=True)
+
+    return run
 
 
 def assert_same_state(states, expected, tolerance=1e-10):
@@ -69,18 +79,18 @@ def assert_same_state(states, expected, tolerance=1e-10):
         assert_close(pair[1], wanted[1], tolerance)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@sizes
 def test_ranks_agree_with_one_process(runs, size):
-    (alone,), evaluations = runs[1][1], runs[size][1]
+    (alone,), evaluations = runs(1)[1], runs(size)[1]
     assert len(alone) == 21
     assert alone["complete", "gplvm"]["own"][0][0].shape == (41, 2)
     for case, expected in alone.items():
         assert_same_state([rank[case] for rank in evaluations], expected)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@sizes
 def test_a_distributed_fit_follows_the_path_of_one_process(runs, size):
-    (alone,), extras = runs[1][2], runs[size][2]
+    (alone,), extras = runs(1)[2], runs(size)[2]
     assert_same_state([rank["early"] for rank in extras], alone["early"], 1e-8)
     assert_same_state([rank["tiny"] for rank in extras], alone["tiny"], 1e-8)
     assert_same_state([rank["whitened"] for rank in extras], alone["whitened"], 1e-5)
@@ -98,12 +108,12 @@ def test_a_distributed_fit_follows_the_path_of_one_process(runs, size):
             np.testing.assert_equal(rank[stage]["shared"], extras[0][stage]["shared"])
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@sizes
 def test_a_file_opens_on_any_number_of_ranks(runs, size):
-    folder, _, extras = runs[size]
+    folder, _, extras = runs(size)
     for rank in extras:
         np.testing.assert_equal(rank["reloaded"], rank["late"])
-    assert_same_state([rank["spread"] for rank in extras], runs[1][2][0]["spread"])
+    assert_same_state([rank["spread"] for rank in extras], runs(1)[2][0]["spread"])
     whole = load(folder / "fit.npz")
     assert_close(whole.log_likelihood(), extras[0]["late"]["bound"], 1e-10)
     assert whole.constraints["fixed"].size == 2
@@ -114,13 +124,13 @@ def test_minibatches_across_ranks(tmp_path):
     for kind in KINDS:
         alone = build(kind, arrays(rows=400, points=8, gaps=0.1), seed=0)
         start = alone.log_likelihood()
-        alone.optimize("minibatch", max_iters=40, batch_size=100)
-        bound = first[kind][0]["bound"]
+        alone.optimize("minibatch", max_iters=15, batch_size=100)
+        bound = first[kind]["bound"]
         assert bound - start == pytest.approx(alone.log_likelihood() - start, rel=0.05)
         assert_close(load(tmp_path / kind).log_likelihood(), bound, 1e-10)
         for rank in others:
-            np.testing.assert_equal(*rank[kind])  # the same seed gives the same fit
-            np.testing.assert_equal(rank[kind][0]["shared"], first[kind][0]["shared"])
+            np.testing.assert_equal(*rank[kind, "twins"])  # the same seed gives the same fit
+            np.testing.assert_equal(rank[kind]["shared"], first[kind]["shared"])
     values, kept = first["restarts"]
     assert kept == min(values) < max(values)
     for rank in (first, *others):

@@ -34,7 +34,7 @@ def test_a_weak_signal_is_not_nothing():
     assert model.likelihood.variance[0] > 0.9 * model.Y.var(axis=0).mean()
 
 
-@pytest.mark.parametrize("optimizer", ["lbfgsb", "minibatch"])
+@pytest.mark.parametrize("optimizer", ["lbfgsb", pytest.param("minibatch", marks=pytest.mark.slow)])
 def test_too_few_inducing_points_for_the_function(optimizer):
     few, enough = (SparseGPRegression(X, WAVES, num_inducing=count, seed=0) for count in (15, 45))
     with pytest.warns(FitWarning, match="only 15 inducing points.*nats.*num_inducing=45"):

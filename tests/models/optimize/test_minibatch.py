@@ -59,7 +59,9 @@ def test_the_batches_of_a_pass_average_to_the_collapsed_bound(make, kind, given)
         assert_close(found, exact.gradients.rows.variance, 1e-7)
 
 
-@pytest.mark.parametrize("given", [DATA, GAPPY], ids=["complete", "gaps"])
+@pytest.mark.parametrize(
+    "given", [DATA, pytest.param(GAPPY, marks=pytest.mark.slow)], ids=["complete", "gaps"]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_gains_most_of_what_lbfgs_does_and_ends_at_the_exact_bound(kind, given, tmp_path):
     model, other = build(kind, given, seed=0), build(kind, given)

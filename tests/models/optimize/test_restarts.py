@@ -25,6 +25,7 @@ def test_they_follow_the_seed_and_keep_the_best(kind):
     np.testing.assert_array_equal(np.random.get_state()[1], state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel",
     [None, ps.RBF() + ps.Linear([1.0, 1.0]) + ps.White(), ps.RBF(active_dims=[0]) * ps.RBF()],
