@@ -107,9 +107,14 @@ def report(title: str, variant: Variant, points: int) -> None:
         is_backward = name != "values"
         kernel = "psi_plain_backward" if is_backward else "psi_plain_forward"
         shape = re.search(rf"shapeILb{is_backward:d}ELi(\d+)ELi(\d+)E", log)
-        usage = re.search(rf"'{kernel}'.*?(\d+) bytes spill s.*?(\d+) reg.*?(\d+) bytes smem", log, re.S)
+        usage = re.search(
+            rf"'{kernel}'.*?(\d+) bytes spill s.*?(\d+) reg.*?(\d+) bytes smem", log, re.S
+        )
         assert shape and usage
-        runs, code = runs_of_stages(points, *map(int, shape.groups())), instructions(source, listing, kernel)
+        runs, code = (
+            runs_of_stages(points, *map(int, shape.groups())),
+            instructions(source, listing, kernel),
+        )
         ran = [each for each in code if name != "gradients" or "add_tile" not in each.functions]
         float64 = count(ran, runs, FLOAT64)
         of_tiles = [count(ran, runs, kind) for kind in (FLOAT64, "", "LDS|STS")]

@@ -27,7 +27,11 @@ class Engine:
     def in_double(self) -> "Engine":
         """This engine, or its twin in double precision if it has another."""
         settings = self.options.settings
-        return self.with_options(settings=settings._replace(precision=None)) if settings.precision else self
+        return (
+            self.with_options(settings=settings._replace(precision=None))
+            if settings.precision
+            else self
+        )
 
     def program(self, arguments: Arguments, outputs: Outputs, warns: bool = True) -> Program:
         """The program for such calls, with any approximation fitted to these arguments."""

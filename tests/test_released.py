@@ -43,6 +43,11 @@ def test_a_psicomp_of_version_2_keeps_its_tolerance():
     assert psicomp.plan(*case) == ps.PSICOMP(tolerance=1e-7).plan(*case) != ps.PSICOMP().plan(*case)
 
 
+def test_a_psicomp_of_version_3_keeps_its_precision():
+    psicomp = pickle.loads((FIXTURES / "psicomp_v3.pickle").read_bytes())
+    assert "has no mixed precision" in psicomp.plan(ps.RBF(), *random_case()[:2]).precision
+
+
 def test_gpy_model_goes_on_fitting():
     pytest.importorskip("GPy", "1.16", reason="the fixture was written with GPy 1.16")
     saved = stored("gpy_model")

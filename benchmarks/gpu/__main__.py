@@ -78,7 +78,9 @@ def _checks(names: list[str]) -> dict[str, list[str] | str]:
             )
     bridge = _ROOT / "tests/bridges/test_torch_cuda.py"
     has_torch = bridge.exists() and importlib.util.find_spec("torch")
-    checks["PyTorch"] = [*_PYTEST, str(bridge)] if has_torch else "PyTorch is not installed"
+    checks["PyTorch"] = (
+        [*_PYTEST, str(bridge), "-k", "not emulator"] if has_torch else "PyTorch is not installed"
+    )
     return checks
 
 

@@ -95,7 +95,9 @@ class Recipe:
             with one_blas_thread():
                 name, start = self._choose_start(data, self.init)
         model = self._build(data, per_column_noise=self.per_column_noise, **start)
-        options = schedule.options_for_a_picture(data.total_rows, batch_size_of(model), self.max_iters)
+        options = schedule.options_for_a_picture(
+            data.total_rows, batch_size_of(model), self.max_iters
+        )
         with diagnosis.worded(_WORDING):
             model.optimize(messages=self.verbose, **options)
         return model, name

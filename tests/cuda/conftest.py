@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from psistats import backends
+from psistats.backends.cuda.gpu import Gpu
+from psistats.backends.cuda.self_check import first_fault
 from tests.cuda.emulator import EmulatedBackend
 from tests.cuda.suites import ALL_CHECKS
 
@@ -44,3 +46,26 @@ def register(monkeypatch):
             monkeypatch.setitem(backends._BUILT_IN, gpu.name, "started already")
 
     return register
+
+
+@pytest.fixture
+def swept(monkeypatch):
+    """The type and the statistic of each sweep that has rows to compute, self-checks aside."""
+    found, launch = [], Gpu.launch
+
+    def note(gpu, program, name, *given, **fields):
+        is_idle = "only" in fields and not gpu.download(fields["only"]).any()
+        if name.endswith("ward") and not (is_idle or is_checking):
+            found.append(tuple(dict(program.macros)[key] for key in ("PSI_REAL", "PSI_STATISTIC")))
+        launch(gpu, program, name, *given, **fields)
+
+    def check(*given):
+        is_checking.append(True)
+        fault = first_fault(*given)
+        is_checking.pop()
+        return fault
+
+    is_checking = []
+    monkeypatch.setattr(Gpu, "launch", note)
+    monkeypatch.setattr("psistats.backends.cuda.startup.first_fault", check)
+    return found

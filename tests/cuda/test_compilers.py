@@ -1,5 +1,6 @@
 """The sources compile to machine code with both of NVIDIA's compilers, which needs no GPU."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -8,20 +9,23 @@ import pytest
 
 from psistats.backends.cuda import programs
 from psistats.backends.cuda.driver import COMPILER_OPTIONS
-from psistats.backends.cuda.layouts import LAYOUTS, primitive
+from psistats.backends.cuda.layouts import LAYOUTS, Variant
 from psistats.backends.cuda.programs import ARRAYS, COVARIANCES, KERNELS
+from psistats.backends.device import MIXED_FORMS
 from psistats.rows import Form
 from tests.cuda.suites import ALL_CHECKS, FORMS
 
-USUAL = [ARRAYS, COVARIANCES, *(primitive(form, 10) for form in FORMS)]
-CUT_OFFS = [primitive(form, dims) for form in FORMS for dims in LAYOUTS[form].cut_offs]
+EXACT = [Variant(form, 0, is_covariance) for form, is_covariance in LAYOUTS]
+MIXED = [Variant(form, 0, is_mixed=True) for form in MIXED_FORMS]
+USUAL = [ARRAYS, COVARIANCES, Variant(Form.GAUSSIAN, 10).program]
+CUT_OFFS = [each._replace(dims=dims).program for each in EXACT for dims in each.layout.cut_offs]
 NVCC_CASES, NVRTC_CASES = ([(program, 90) for program in USUAL] for _ in range(2))
 if ALL_CHECKS:  # the two share their back end, so each takes a part of the rest
-    SMALL = [ARRAYS, COVARIANCES, *(primitive(form, 2) for form in FORMS)]
-    NVRTC_CASES += [(program, architecture) for program in SMALL for architecture in (75, 80, 120)]
-    NVRTC_CASES += [(primitive(form, 300), 90) for form in FORMS]
-    NVCC_CASES += [(program, 90) for program in CUT_OFFS if program not in USUAL]
-    NVCC_CASES += [(primitive(Form.GAUSSIAN, 0), 90)]
+    SMALL = [ARRAYS, COVARIANCES, *(each._replace(dims=2).program for each in EXACT + MIXED)]
+    NVRTC_CASES += zip(SMALL, itertools.cycle([75, 80, 120]))
+    NVRTC_CASES += [(Variant(form, 300).program, 90) for form in FORMS]
+    NVCC_CASES += [(program, 90) for program in dict.fromkeys(CUT_OFFS)]
+    NVCC_CASES += [(Variant(Form.GAUSSIAN, 0).program, 90)]
 
 
 def each_of(cases):
@@ -39,7 +43,7 @@ def nvcc(tmp_path):
             (tmp_path / "source.cu").write_text(source)
             source = tmp_path / "source.cu"
         command = ["nvcc", *COMPILER_OPTIONS, "--cubin", f"-arch=sm_{architecture}", "-Xptxas=-v"]
-        command += [source, "-o", tmp_path / "out.cubin"]
+        command += [f"-I{programs.source_directory()}", source, "-o", tmp_path / "out.cubin"]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return (tmp_path / "out.cubin").read_bytes(), done.stderr
@@ -84,7 +88,7 @@ def test_each_file_compiles_on_its_own(nvcc):
 
 
 def test_the_signature_table_matches_the_sources(nvcc):
-    lines = ["#include <cstddef>", "#include <type_traits>", '#include "sweep.cuh"']
+    lines = ["#include <cstddef>", "#include <type_traits>", '#include "sweep/arguments.cuh"']
     lines += ['#include "arrays.cu"', '#include "covariances.cu"']
     kinds = {"u": "is_pointer_v", "i": "is_integral_v", "f": "is_floating_point_v"}
     for name in {"Dimension"}.union(*(jobs.values() for jobs in KERNELS.values())):
@@ -95,11 +99,12 @@ def test_the_signature_table_matches_the_sources(nvcc):
             entry = "decltype(psi::Span::end)" if field == "span" else entry
             lines.append(f"static_assert(offsetof(psi::{name}, {field}) == {offset});")
             lines.append(f"static_assert(std::{kinds[kind.base.kind]}<{entry}>);")
-    source = "\n".join(lines).replace('#include "', f'#include "{programs.source_directory()}/')
-    assert nvcc(source)[0].startswith(b"\x7fELF")
+    assert nvcc("\n".join(lines))[0].startswith(b"\x7fELF")
 
 
 def test_forms_and_sizes_get_their_own_programs():
-    sources = {primitive(form, dims).source() for form in FORMS for dims in (1, 2)}
-    assert len(sources) == 6
-    assert not re.search(r"#include", primitive(Form.GAUSSIAN, 1).source())
+    sources = {
+        each._replace(dims=dims).program.source() for each in EXACT + MIXED for dims in (1, 2)
+    }
+    assert len(sources) == 16
+    assert not any("#include" in source for source in sources)

@@ -1,7 +1,11 @@
 """The CuPy adapter on the driver double, through stand-ins for CuPy's runtime."""
 
 import configparser
+import functools
 import re
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,5 +61,27 @@ def test_the_caller_can_launch_afterwards(backend):
 def test_cupys_own_pool_makes_room(backend, monkeypatch):
     with (gpu := backend.gpu(None)).session():
         cupy_double.cached.append(libcuda.allocate(2**23))
+        monkeypatch.setenv("PSISTATS_DOUBLE_BYTES", str(DOUBLE.double_used_bytes()))
+        assert gpu.empty(2**20).pointer
+
+
+def test_it_compiles_after_the_main_thread_has_ended():
+    script = """import threading, psistats as ps
+from tests.cuda import cupy_double
+cupy_double.install()
+
+def late():
+    threading.main_thread().join()
+    print(ps.psi1(ps.RBF(), [[0, 0]], ps.Gaussian([[0, 0]], 0), "cupy"))
+
+threading.Thread(target=late).start()"""
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"[[1.]]\n"
+
+
+def test_pytorchs_cache_makes_room(backend, monkeypatch):
+    with (gpu := backend.gpu(None)).session():
+        empty_cache = functools.partial(libcuda.free, libcuda.allocate(2**23))
+        torch = SimpleNamespace(cuda=SimpleNamespace(empty_cache=empty_cache))
+        monkeypatch.setitem(sys.modules, "torch", torch)
         monkeypatch.setenv("PSISTATS_DOUBLE_BYTES", str(DOUBLE.double_used_bytes()))
         assert gpu.empty(2**20).pointer

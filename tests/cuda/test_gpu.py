@@ -16,6 +16,7 @@ from psistats.backends.reference import NumpyBackend
 from tests.cases import random_case
 from tests.conformance import PAIRS, random_problem, run
 from tests.cuda.suites import Forms, Interface, Primitive
+from tests.cuda.test_precision import Covariances, MixedPrecision
 from tests.oracles import assert_all_close, assert_close
 
 
@@ -55,6 +56,14 @@ class TestPrimitive(Primitive):
 
 
 class TestInterface(Interface):
+    pass
+
+
+class TestCovariances(Covariances):
+    pass
+
+
+class TestMixedPrecision(MixedPrecision):
     pass
 
 

@@ -10,7 +10,8 @@ import psistats as ps
 
 pytest.importorskip("paramz")
 from psistats.backends import Settings
-from psistats.models import load
+from psistats.models import BayesianGPLVM, load
+from psistats.models.inference.objective import Objective
 from psistats.psicomp import with_options
 from tests.cases import Unmixed
 from tests.models.problems import KINDS, arrays, assert_close, build
@@ -129,3 +130,57 @@ def test_without_room_the_data_pass_through_with_one_warning(driver, monkeypatch
         model = build("gplvm", WIDE, backend=psicomp)
     model.trigger_update()
     assert_same_evaluation(model, build("gplvm", WIDE, backend="numpy"))
+
+
+MIXED_SWEEPS = {("float", "kCovariance"), ("float", "kCovariancePlusMeans")}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("driver")
+def test_a_mixed_fit_of_digits_reaches_the_same_bound(swept):
+    digits = pytest.importorskip("sklearn.datasets").load_digits().data[:96] / 16
+    bounds = []
+    for backend in "auto", ps.PSICOMP("emulator", precision="mixed"):
+        model = BayesianGPLVM(digits - digits.mean(axis=0), 4, 12, backend=backend, seed=0)
+        swept.clear()
+        model.optimize(max_iters=150)
+        bounds.append(model.log_likelihood() / len(digits))
+    assert sum(each in MIXED_SWEEPS for each in swept) >= 2 * 150
+    assert 0 < abs(bounds[1] - bounds[0]) < 0.01
+
+
+@pytest.mark.usefixtures("driver")
+def test_a_fit_that_cannot_bear_mixed_precision_goes_back_to_double_with_one_warning(swept):
+    given, psicomp = arrays(points=14), ps.PSICOMP("emulator", precision="mixed")
+    sharp = {"kernel": ps.RBF(1e3, [8.0, 12.0]), "noise_variance": 1e-5}
+    with pytest.warns(ps.FallbackWarning, match="goes back to double"):
+        model = build("gplvm", given, backend=psicomp, **sharp)
+    swept.clear()
+    model.trigger_update()
+    assert swept
+    assert MIXED_SWEEPS.isdisjoint(swept)
+    in_double = build("gplvm", given, backend="emulator", **sharp)
+    assert model.log_likelihood() == in_double.log_likelihood()
+    model.kern.variance[:], model.kern.lengthscale[:], model.likelihood.variance[:] = 1, 0.5, 0.2
+    model.trigger_update()
+    assert not MIXED_SWEEPS.isdisjoint(swept)
+
+
+@pytest.mark.usefixtures("driver")
+def test_a_model_predicts_in_double(swept):
+    model = build("gplvm", backend=ps.PSICOMP("emulator", precision="mixed"))
+    assert not MIXED_SWEEPS.isdisjoint(swept)
+    swept.clear()
+    model.predict(model.X)
+    assert MIXED_SWEEPS.isdisjoint(swept)
+
+
+@pytest.mark.parametrize(("processors", "expected"), [(1, 1000), (5, 1200), (132, 1500)])
+def test_the_default_batch_fills_the_gpu(driver, monkeypatch, processors, expected):
+    monkeypatch.setattr(driver, "processors", processors)
+    given, sizes, batch = arrays(6000, 1, 1), [], Objective.batch
+    monkeypatch.setattr(
+        Objective, "batch", lambda *each: (sizes.append(len(each[1])), batch(*each))[1]
+    )
+    build("gplvm", given, backend="emulator").optimize("minibatch", max_iters=1)
+    assert sizes[-1] == expected  # The batches are of equal size, and there are at least four.

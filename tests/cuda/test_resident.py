@@ -129,20 +129,19 @@ def test_tuner_keeps_device_calls_on_a_gpu(backend):
     assert isinstance(result.function(ps.RBF(), Z, q).psi1, DeviceArray)
 
 
-@pytest.mark.parametrize("form", list(Form))
-def test_covariances_of_device_arrays_are_computed_on_the_host(backend, form):
-    kern, case = ps.RBF() + ps.Linear(), random_case(form)
-    with pytest.warns(ps.FallbackWarning):
-        found = ps.psi_covariance(kern, *put_case(backend, *case)[:2], backend.name)
-    assert_all_close([found], [ps.psi_covariance(kern, *case[:2], "numpy")], 1e-12)
-
-
 @pytest.mark.parametrize("direct", [False, True])
-def test_an_ill_conditioned_model_takes_its_covariances_from_the_host(backend, direct):
+def test_an_ill_conditioned_model_takes_its_covariances_from_the_device(backend, swept, direct):
     sharp = {"kernel": ps.RBF(1e3, [8.0, 12.0]), "noise_variance": 1e-3, "X_variance": 1e-5}
-    given = problems.arrays(points=12)
-    with pytest.warns(ps.FallbackWarning, match="does not compute covariances"):
-        model = problems.build(
-            "gplvm", given, backend=ps.PSICOMP(backend.name, GPU_direct=direct), **sharp
-        )
+    given, psicomp = problems.arrays(points=12), ps.PSICOMP(backend.name, GPU_direct=direct)
+    model = problems.build("gplvm", given, backend=psicomp, **sharp)
+    assert ("double", "kCovariance") in swept
     assert_all_close([model.gradient], [problems.build("gplvm", given, **sharp).gradient], 1e-5)
+
+
+def test_results_that_stay_on_the_device_need_no_room_on_the_host(backend, monkeypatch):
+    Z, q, _ = random_case(count=300, points=60, columns=2)
+    monkeypatch.setattr("psistats.program.program.total_memory", lambda: 4000)
+    with pytest.raises(MemoryError, match="this machine has"):
+        ps.PSICOMP(backend.name).psicomputations(ps.RBF(), Z, q, True)
+    psi2 = ps.PSICOMP(GPU_direct=True).psicomputations(ps.RBF(), Z, q, True).psi2
+    assert psi2.shape == (300, 60, 60)

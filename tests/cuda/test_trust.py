@@ -30,7 +30,7 @@ def miscompiled(emulated, register, monkeypatch):
     monkeypatch.setattr(
         programs.Program,
         "source",
-        lambda program: source(program).replace("0.6931471805599453", "0.69314718"),
+        lambda program: source(program).replace("0.6931471805599457", "0.69314718"),
     )
     register(EmulatedBackend())
 
@@ -66,7 +66,7 @@ def test_a_fault_with_full_covariances_keeps_only_those_off_the_gpu(register, mo
     register(EmulatedBackend())
     monkeypatch.setattr(
         "psistats.backends.cuda.startup.first_fault",
-        lambda _backend, _settings, forms: "dZ is off" if Form.FULL_GAUSSIAN in forms else None,
+        lambda _backend, _device, check: "dZ is off" if check.form == Form.FULL_GAUSSIAN else None,
     )
     with pytest.warns(ps.FallbackWarning, match="dZ is off"):
         assert ps.PSICOMP().plan(ps.RBF(), LARGE[0], CORRELATED).backend != "emulator"

@@ -4,6 +4,7 @@
 // height (E - D) (E' - D'), where E = exp(-e² / 2) and D = E (1 - exp(-a)).
 #pragma once
 
+#include "forms/exponential.cuh"
 #include "forms/widths.cuh"
 #include "sweep/points.cuh"
 
@@ -47,8 +48,15 @@ template <bool kSubtracts>
 class Diagonal {
  public:
   PSI_INLINE explicit Diagonal(Warp& warp)
-      : widths(warp.scratch, kDims), rate(warp), mean(warp), dmean(warp), scaling(warp), ratio(warp),
-        warp_(warp), squares_(warp), product_squares_(warp) {}
+      : widths(warp.scratch, kDims),
+        rate(warp),
+        mean(warp),
+        dmean(warp),
+        scaling(warp),
+        ratio(warp),
+        warp_(warp),
+        squares_(warp),
+        product_squares_(warp) {}
 
   PSI_INLINE void load_row(int q) {
     const Dimension& dimension = warp_.dimension(q);
@@ -101,7 +109,8 @@ class Diagonal {
       double dlog_length = share * blur * (total - squares_(far, q)) +
                            (far_share + share * height_sq) * (squares_(side, q) + blur * gaps);
       if (kSubtracts) {
-        const double own = product_squares_(side, q) * at.inverse_n[side], tilt = at.ratio[side] * share;
+        const double own = product_squares_(side, q) * at.inverse_n[side],
+                     tilt = at.ratio[side] * share;
         curvature += own * (at.height_sq * far_share - tilt) + product * tilt;
         dlog_length += own * at.b[side] * (at.b[far] - at.height_sq * at.inverse_n[side]) -
                        at.b[far] * (product_squares_(far, q) + product * at.ratio[side]);
@@ -114,7 +123,7 @@ class Diagonal {
   }
 
   Widths widths;
-  Local<Real, kDims> rate;  // kHalfLog2e blur, which multiplies gap²
+  Local<Real, kDims, 0> rate;  // kHalfLog2e blur, which multiplies gap²
   ByDimension mean, dmean;
   BySide scaling, ratio;  // e = (mean - z) scaling, and ratio = b / n
 

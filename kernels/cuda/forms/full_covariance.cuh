@@ -29,9 +29,15 @@ class FullCovariance {
   static __device__ constexpr int pairs_in_flight(bool) { return kDims <= 10 ? 2 : 1; }
 
   PSI_INLINE explicit FullCovariance(Warp& warp)
-      : warp_(warp), left_(warp), right_(warp), dmean_(warp), dwhite_(warp),
-        D_(warp.scratch, kOrder, kOrder), moments_(warp.scratch, kOrder, kOrder),
-        own_moments_(warp.scratch, kOrder, kDims), work_(warp.scratch, kOrder, kOrder),
+      : warp_(warp),
+        left_(warp),
+        right_(warp),
+        dmean_(warp),
+        dwhite_(warp),
+        D_(warp.scratch, kOrder, kOrder),
+        moments_(warp.scratch, kOrder, kOrder),
+        own_moments_(warp.scratch, kOrder, kDims),
+        work_(warp.scratch, kOrder, kOrder),
         factor_(warp.scratch, kOrder) {}
 
   PSI_INLINE void load_row() {
@@ -71,7 +77,8 @@ class FullCovariance {
   PSI_INLINE Evaluated evaluate(const Pair& pair) const {
     Real exponent = pair.left(kExponent) + pair.right(kExponent);
     PSI_EACH_DIM(q) exponent = fma(pair.left(kCoupling + q), pair.right(q), exponent);
-    const Real X = power_less_one(clamp(exponent, 1023)), first = pair.left(kPsi1), second = pair.right(kPsi1);
+    const Real X = power_less_one(clamp(exponent, 1023)), first = pair.left(kPsi1),
+               second = pair.right(kPsi1);
     return {first * (second * X), first * fma(second, X, second)};
   }
 
@@ -88,7 +95,8 @@ class FullCovariance {
     of_psi2_ += 0.5 * of_psi2;  // A pair has two ends.
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
       const double w = of.factors[q];
-      dwhite_[q] = -(of_value * w + of_psi2 * times_D(own + q, own, of.factors) + times_D(own + q, far, of));
+      dwhite_[q] =
+          -(of_value * w + of_psi2 * times_D(own + q, own, of.factors) + times_D(own + q, far, of));
       PSI_LOOP for (int r = 0; r < kDims; ++r) {
         moments_(own + q, own + r) += of_psi2 * w * of.factors[r];
         moments_(own + q, far + r) += w * of[r];
@@ -97,7 +105,8 @@ class FullCovariance {
     }
     const FullRow& end = row(of.side);
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
-      dz[q] = -sum(q, kDims, [&](int r) { return end.matrix(r, q) * dwhite_[r]; }) * end.widths.inverse[q];
+      dz[q] = -sum(q, kDims, [&](int r) { return end.matrix(r, q) * dwhite_[r]; }) *
+              end.widths.inverse[q];
       dmean_[q] -= dz[q];
     }
   }
@@ -106,7 +115,7 @@ class FullCovariance {
   //   F + Fᵀ + F D - D Σ V,  plus S across the sides, and Σ upstream value (w wᵀ - I) within each.
   template <class Gaps>
   PSI_INLINE void row_vjp(double total, Gaps) const {
-    if (warp_.sweep.symmetric) share_between_sides();
+    if (warp_.sweep.shares_points()) share_between_sides();
     for_each_entry([&](int a, int b) {
       work_(a, b) = sum(0, kOrder, [&](int k) { return D_(a, k) * moments_(k, b); });
     });
@@ -115,13 +124,15 @@ class FullCovariance {
       moments_(a, b) = direct + work_(a, b) + work_(b, a) - of_psi2_ * D_(a, b) +
                        sum(0, kOrder, [&](int k) { return work_(a, k) * D_(k, b); });
     });
-    for (int turn = 0; turn < 2; ++turn) unwhiten_and_transpose(turn ? work_ : moments_, turn ? moments_ : work_);
+    for (int turn = 0; turn < 2; ++turn)
+      unwhiten_and_transpose(turn ? work_ : moments_, turn ? moments_ : work_);
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
       warp_.add_to_row(warp_.sweep.dmean, q, dmean_[q]);
       for_each_side([&](Side side) {
         const int own = side * kDims + q;
         const double height = row(side).widths.height[q];
-        warp_.dlog_length(side, q) += height * height * moments_(own, own) + total * row(side).gain_diagonal(q);
+        warp_.dlog_length(side, q) +=
+            height * height * moments_(own, own) + total * row(side).gain_diagonal(q);
       });
       PSI_LOOP for (int r = 0; warp_.sweep.dvariance && r <= q; ++r) covariance_vjp(q, r, total);
     }
@@ -148,13 +159,15 @@ class FullCovariance {
   // Sets D to -R.
   PSI_INLINE void correlate() const {
     const auto scaled = [&](int q, int r) {
-      return left_.covariance()(q < r ? r : q, q < r ? q : r) * left_.widths.inverse[q] * right_.widths.inverse[r];
+      return left_.covariance()(q < r ? r : q, q < r ? q : r) * left_.widths.inverse[q] *
+             right_.widths.inverse[r];
     };
     for_each_entry([&](int a, int b) { D_(a, b) = 0; });
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
       PSI_LOOP for (int r = 0; r < kDims; ++r) {
         work_(q, r) = sum(0, q + 1, [&](int k) { return left_.matrix(q, k) * scaled(k, r); });
-        D_(q, kDims + r) = D_(kDims + r, q) = -sum(0, r + 1, [&](int k) { return work_(q, k) * right_.matrix(r, k); });
+        D_(q, kDims + r) = D_(kDims + r, q) =
+            -sum(0, r + 1, [&](int k) { return work_(q, k) * right_.matrix(r, k); });
       }
     }
   }
@@ -167,16 +180,18 @@ class FullCovariance {
       return log1p(-sum(0, a, [&](int k) { return factor_(a, k) * factor_(a, k); }));
     });
     for_each_entry([&](int a, int b) {
-      D_(a, b) = (D_(a, b) - sum(0, a, [&](int k) { return factor_(a, k) * D_(k, b); })) / factor_(a, a);
+      D_(a, b) =
+          (D_(a, b) - sum(0, a, [&](int k) { return factor_(a, k) * D_(k, b); })) / factor_(a, a);
     });
     for_each_entry([&](int step, int b) {
       const int a = kOrder - 1 - step;
-      D_(a, b) = (D_(a, b) - sum(a + 1, kOrder, [&](int k) { return factor_(k, a) * D_(k, b); })) / factor_(a, a);
+      D_(a, b) = (D_(a, b) - sum(a + 1, kOrder, [&](int k) { return factor_(k, a) * D_(k, b); })) /
+                 factor_(a, a);
     });
     return log_det_ > kLeastLogDet;
   }
 
-  // In a symmetric sweep the left side's moments hold each pair from both of its ends.
+  // If the points are shared, the left side's moments hold each pair from both of its ends.
   PSI_INLINE void share_between_sides() const {
     for_each_entry([&](int a, int b) {
       if (a >= kDims) return;
@@ -189,7 +204,9 @@ class FullCovariance {
     for_each_side([&](Side side) {
       const int own = side * kDims;
       for_each_entry([&](int a, int q) {
-        if (q < kDims) to(own + q, a) = sum(q, kDims, [&](int k) { return from(a, own + k) * row(side).matrix(k, q); });
+        if (q < kDims)
+          to(own + q, a) =
+              sum(q, kDims, [&](int k) { return from(a, own + k) * row(side).matrix(k, q); });
       });
     });
   }
@@ -200,7 +217,8 @@ class FullCovariance {
     for_each_side([&](Side down) {
       for_each_side([&](Side across) {
         const double own = down == across ? total * row(down).precision(q, r) : 0;
-        gradient += (moments_(down * kDims + q, across * kDims + r) - own) * row(down).widths.inverse[q] * row(across).widths.inverse[r];
+        gradient += (moments_(down * kDims + q, across * kDims + r) - own) *
+                    row(down).widths.inverse[q] * row(across).widths.inverse[r];
       });
     });
     left_.add_to_covariance(q, r, 0.5 * gradient);

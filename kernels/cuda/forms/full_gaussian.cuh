@@ -2,6 +2,7 @@
 //   E[k k'] = height exp(-(|white + white'|² + |gap|²) / 2),  white = L⁻¹ (share (mean - z))
 #pragma once
 
+#include "forms/exponential.cuh"
 #include "forms/whitening.cuh"
 #include "sweep/points.cuh"
 
@@ -10,7 +11,8 @@ namespace psi {
 // A lane's row with a full covariance, whitened for an RBF of some lengthscales.
 class FullRow : public Whitening {
  public:
-  PSI_INLINE explicit FullRow(Warp& warp) : Whitening(warp.scratch, kDims), warp_(warp), mean_(warp) {}
+  PSI_INLINE explicit FullRow(Warp& warp)
+      : Whitening(warp.scratch, kDims), warp_(warp), mean_(warp) {}
 
   template <class Length>
   PSI_INLINE void load_row(Length length) const {
@@ -28,7 +30,9 @@ class FullRow : public Whitening {
 
   PSI_INLINE Covariance<Column> covariance() const {
     const Sweep& sweep = warp_.sweep;
-    return {sweep.variance + warp_.row * sweep.columns * sweep.columns, sweep.columns, {sweep.dimensions}};
+    return {sweep.variance + warp_.row * sweep.columns * sweep.columns,
+            sweep.columns,
+            {sweep.dimensions}};
   }
 
   // Returns share (mean - z) / width.
@@ -39,8 +43,8 @@ class FullRow : public Whitening {
 
   // Works in place from the last entry back, as entry q needs only the residuals up to q.
   PSI_INLINE void whiten(Strided<Real> residuals) const {
-    PSI_LOOP for (int q = kDims - 1; q >= 0; --q)
-        residuals[q] = sum(0, q + 1, [&](int r) { return matrix(q, r) * residuals[r]; });
+    PSI_LOOP for (int q = kDims - 1; q >= 0; --q) residuals[q] =
+        sum(0, q + 1, [&](int r) { return matrix(q, r) * residuals[r]; });
   }
 
   // Adds to the gradient for the covariance at (q, r), and at its mirror image.
@@ -48,7 +52,8 @@ class FullRow : public Whitening {
     const Index columns = warp_.sweep.columns;
     const Index down = warp_.dimension(q).column, across = warp_.dimension(r).column;
     warp_.add_to_row(warp_.sweep.dvariance, columns * columns, down * columns + across, gradient);
-    if (r != q) warp_.add_to_row(warp_.sweep.dvariance, columns * columns, across * columns + down, gradient);
+    if (r != q)
+      warp_.add_to_row(warp_.sweep.dvariance, columns * columns, across * columns + down, gradient);
   }
 
  private:
@@ -70,7 +75,12 @@ class FullGaussian {
   }
 
   PSI_INLINE explicit FullGaussian(Warp& warp)
-      : warp_(warp), row_(warp), moments_(warp.scratch, kDims), dmean_(warp), split_(warp), line_(warp) {}
+      : warp_(warp),
+        row_(warp),
+        moments_(warp.scratch, kDims),
+        dmean_(warp),
+        split_(warp),
+        line_(warp) {}
 
   PSI_INLINE void load_row() {
     row_.load_row([](const Dimension& dimension) { return dimension.joint_length; });
@@ -103,7 +113,9 @@ class FullGaussian {
   template <class Pair>
   PSI_INLINE void pair_vjp(const Pair& pair, Evaluated found, Real upstream) const {
     const Real weight = upstream * found.value;
-    PSI_EACH_DIM(q) pair.add(q, weight * (pair.left(q) + pair.right(q))), pair.add_gap_weight(q, weight);
+    PSI_EACH_DIM(q)
+    pair.add(q, weight * (pair.left(q) + pair.right(q))),
+        pair.add_gap_weight(q, weight);
   }
 
   PSI_INLINE void point_vjp(const PointSums& of, LaneArray dz) const {
@@ -112,12 +124,14 @@ class FullGaussian {
       const Dimension& dimension = warp_.dimension(q);
       const double share = dimension.share(of.side), white = of.factors[q];
       // This is minus the gradient for the residual.
-      const double pull = height_ * sum(q, kDims, [&](int r) { return row_.matrix(r, q) * line_[r]; });
+      const double pull =
+          height_ * sum(q, kDims, [&](int r) { return row_.matrix(r, q) * line_[r]; });
       PSI_LOOP for (int r = q; r < kDims; ++r) accumulate(&moments_(r, q), white * line_[r]);
       dz[q] = pull * share * row_.widths.inverse[q];
       dmean_[q] -= dz[q];
       // A lengthscale also moves the split of the residual between the two sides.
-      const double split = 2 * dimension.share(other(of.side)) * pull * row_.residual(of.side, of.point, q, share);
+      const double split =
+          2 * dimension.share(other(of.side)) * pull * row_.residual(of.side, of.point, q, share);
       if (!warp_.sweep.symmetric) split_[q] += of.side == kLeft ? split : -split;
     }
   }
@@ -142,7 +156,8 @@ class FullGaussian {
       const double djoint = total * row_.gain_diagonal(q) + height_sq * unwhitened(q);
       for_each_side([&](Side side) {
         const Dimension& dimension = warp_.dimension(q);
-        warp_.dlog_length(side, q) += height_ * (dimension.share(side) * djoint + dimension.share(other(side)) * gaps(q)) +
+        warp_.dlog_length(side, q) +=
+            height_ * (dimension.share(side) * djoint + dimension.share(other(side)) * gaps(q)) +
             (side == kLeft ? split_[q] : -split_[q]);
       });
     }

@@ -75,7 +75,8 @@ class Gaussian {
   PSI_INLINE void pair_vjp(const Pair& pair, const Evaluated& found, Real upstream) const {
     pair.add(kOfValue, upstream * found.value);
     if constexpr (kSubtracts)
-      pair.add(kOfProduct, upstream * (pair.left(kE) - pair.left(kD)) * (pair.right(kE) - pair.right(kD)));
+      pair.add(kOfProduct,
+               upstream * (pair.left(kE) - pair.left(kD)) * (pair.right(kE) - pair.right(kD)));
     PSI_EACH_DIM(q) pair.add_gap_weight(q, upstream * found.psi2);
   }
 

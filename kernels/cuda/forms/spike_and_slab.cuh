@@ -25,8 +25,14 @@ class SpikeAndSlab {
   static __device__ constexpr int pairs_in_flight(bool) { return 1; }
 
   PSI_INLINE explicit SpikeAndSlab(Warp& warp)
-      : warp_(warp), row_(warp), slab_weight_(warp), spike_weight_(warp), slabs_(warp),
-        prefixes_(warp), of_slabs_(warp), of_spikes_(warp) {}
+      : warp_(warp),
+        row_(warp),
+        slab_weight_(warp),
+        spike_weight_(warp),
+        slabs_(warp),
+        prefixes_(warp),
+        of_slabs_(warp),
+        of_spikes_(warp) {}
 
   PSI_INLINE void load_row() {
     PSI_EACH_DIM(q) {
@@ -111,7 +117,7 @@ class SpikeAndSlab {
   const Warp& warp_;
   Diagonal<false> row_;
   Local<Real, kDims, 0> slab_weight_;
-  ByDimension spike_weight_;  // The backward pass has no registers to spare for it.
+  ByDimension spike_weight_;             // The backward pass has no registers to spare for it.
   Local<Real, kDims> slabs_, prefixes_;  // of the latest pair
   ByDimension of_slabs_, of_spikes_;     // These are the sums over all the row's pairs.
 };

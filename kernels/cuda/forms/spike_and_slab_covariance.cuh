@@ -1,5 +1,5 @@
-// The covariance under spike-and-slab inputs. In one dimension, let p be an RBF's mean under the slab
-// and k its value at the spike. Then
+// The covariance under spike-and-slab inputs. In one dimension, let p be an RBF's mean under the
+// slab and k its value at the spike. Then
 //   mean = k + γ (p - k),  covariance = γ (the slab's covariance) + γ (1 - γ) (p - k) (p' - k').
 // With P the product of the two sides' means so far, each dimension turns the covariance C into
 // C (covariance + mean mean') + P covariance, in which nothing cancels.
@@ -25,10 +25,23 @@ class SpikeAndSlabCovariance {
   static __device__ constexpr int pairs_in_flight(bool) { return 1; }
 
   PSI_INLINE explicit SpikeAndSlabCovariance(Warp& warp)
-      : warp_(warp), row_(warp), slab_weight_(warp), switch_variance_(warp), X_(warp),
-        covariances_(warp), products_(warp), on_(warp), lack_(warp), of_slabs_(warp),
-        of_products_(warp), dvariance_(warp), dprobability_(warp), later_means_(warp),
-        height_(warp), height_lack_(warp), scaling_(warp) {}
+      : warp_(warp),
+        row_(warp),
+        slab_weight_(warp),
+        switch_variance_(warp),
+        X_(warp),
+        covariances_(warp),
+        products_(warp),
+        on_(warp),
+        lack_(warp),
+        of_slabs_(warp),
+        of_products_(warp),
+        dvariance_(warp),
+        dprobability_(warp),
+        later_means_(warp),
+        height_(warp),
+        height_lack_(warp),
+        scaling_(warp) {}
 
   PSI_INLINE void load_row() {
     PSI_EACH_DIM(q) {
@@ -39,7 +52,8 @@ class SpikeAndSlabCovariance {
       lack_[q] = lack_of_height(overlap.correlation_sq(), overlap.rest());
       of_slabs_[q] = of_products_[q] = dvariance_[q] = dprobability_[q] = 0;
       for_each_side([&](Side side) {
-        const double inverse_n = overlap.inverse_n[side], height = sqrt(overlap.height_sq * inverse_n);
+        const double inverse_n = overlap.inverse_n[side],
+                     height = sqrt(overlap.height_sq * inverse_n);
         height_(side, q) = height;
         height_lack_(side, q) = overlap.b[other(side)] * inverse_n / (1 + height);
         scaling_(side, q) = row_.scaling(side, q) * sqrt(inverse_n);
@@ -99,8 +113,9 @@ class SpikeAndSlabCovariance {
   PSI_INLINE void point_vjp(const PointSums& of, LaneArray dz) const {
     const Side side = of.side;
     double later = 1, earlier = of.dmean;  // The whole mean is a product over the dimensions.
-    PSI_LOOP for (int q = kDims - 1; kAddsMeans && q >= 0; --q)
-        later_means_[q] = later, later *= alone_at(side, of.point, q).mean;
+    PSI_LOOP for (int q = kDims - 1; kAddsMeans && q >= 0; --q) later_means_[q] = later,
+                                                                later *=
+                                                                alone_at(side, of.point, q).mean;
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
       const Alone at = alone_at(side, of.point, q);
       const double on = on_[q], scaling = scaling_(side, q), height = height_(side, q);
@@ -126,7 +141,8 @@ class SpikeAndSlabCovariance {
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
       row_.row_vjp(q, of_slabs_[q], of_products_[q], gaps(q), slab_weight(q));
       warp_.add_to_row(warp_.sweep.dvariance, q, dvariance_[q]);
-      warp_.add_to_row(warp_.sweep.dprobability, q, dprobability_[q] + of_slabs_[q] * row_.widths.height[q]);
+      warp_.add_to_row(warp_.sweep.dprobability, q,
+                       dprobability_[q] + of_slabs_[q] * row_.widths.height[q]);
     }
   }
 
@@ -141,7 +157,9 @@ class SpikeAndSlabCovariance {
   };
 
   PSI_INLINE double slab_weight(int q) const { return on_[q] * row_.widths.height[q]; }
-  PSI_INLINE double blur(Side side, int q) const { return height_lack_(side, q) * (1 + height_(side, q)); }
+  PSI_INLINE double blur(Side side, int q) const {
+    return height_lack_(side, q) * (1 + height_(side, q));
+  }
 
   PSI_INLINE Alone alone_at(Side side, Index point, int q) const {
     const double z = warp_.sweep.coordinate(side, point, q), mean = row_.mean[q];
@@ -150,23 +168,29 @@ class SpikeAndSlabCovariance {
     const double bell = power_of_two(kHalfLog2e * t * t);
     const double spike = power_of_two(kHalfLog2e * distance * distance);
     // This is t² - distance², which decides the jump where the two nearly agree.
-    const double excess = mean * scaling * ((mean - 2 * z) * scaling) - blur(side, q) * distance * distance;
-    const double difference = fabs(excess) < 1 ? spike * power_less_one(kHalfLog2e * excess) : bell - spike;
+    const double excess =
+        mean * scaling * ((mean - 2 * z) * scaling) - blur(side, q) * distance * distance;
+    const double difference =
+        fabs(excess) < 1 ? spike * power_less_one(kHalfLog2e * excess) : bell - spike;
     const double jump = height * difference - height_lack_(side, q) * spike;
-    return {t, distance, height * bell, spike, jump, fma(on_[q], height * bell, (1 - on_[q]) * spike)};
+    return {t,     distance, height * bell,
+            spike, jump,     fma(on_[q], height * bell, (1 - on_[q]) * spike)};
   }
 
   template <class Pair>
   PSI_INLINE Joined join(const Pair& pair, int q) {
-    const Real slab = covariance_of(pair.left(kE + q), pair.left(kD + q), pair.right(kE + q), pair.right(kD + q), X_[q]);
+    const Real slab = covariance_of(pair.left(kE + q), pair.left(kD + q), pair.right(kE + q),
+                                    pair.right(kD + q), X_[q]);
     const Real jumps = pair.left(kJump + q) * pair.right(kJump + q);
-    return {slab, fma(slab_weight_[q], slab, switch_variance_[q] * jumps), pair.left(kMean + q) * pair.right(kMean + q)};
+    return {slab, fma(slab_weight_[q], slab, switch_variance_[q] * jumps),
+            pair.left(kMean + q) * pair.right(kMean + q)};
   }
 
   const Warp& warp_;
   Diagonal<true> row_;
   Local<Real, kDims, 0> slab_weight_, switch_variance_;  // γ height and γ (1 - γ)
-  Local<Real, kDims> X_, covariances_, products_;  // of the latest pair; C and P before each dimension
+  Local<Real, kDims> X_, covariances_,
+      products_;  // of the latest pair; C and P before each dimension
   ByDimension on_, lack_, of_slabs_, of_products_, dvariance_, dprobability_, later_means_;
   BySide height_, height_lack_, scaling_;  // of one RBF alone under the slab
 };

@@ -34,6 +34,9 @@ enum Statistic { kPsi2, kCovariance, kCovariancePlusMeans };
 constexpr bool kFormsCovariance = PSI_STATISTIC != kPsi2;
 constexpr bool kAddsMeans = PSI_STATISTIC == kCovariancePlusMeans;
 
+// A scaled distance this large already gives 0. Capping it keeps 0 * distance finite.
+constexpr double kFar = 1e8;
+
 enum Side { kLeft, kRight, kSides };
 PSI_INLINE Side other(Side side) { return Side(1 - side); }
 
@@ -61,8 +64,9 @@ struct Sweep {
   const double* z[kSides];  // (points, columns), or null for the origin
   Index points[kSides];
   Real* gaps;         // (the span's points, right points, 2, kDims), or null if all are 0
-  Index symmetric;    // the sides are one kernel, and all points count as left ones
+  Index symmetric;    // the sides are one kernel, so only a triangle of pairs is visited
   Index symmetrized;  // the result's transpose is added to it afterwards
+  Index by_strips;    // splits divide the right points, and hold only the span of left ones
   double scale;
 
   const double* mean;         // (rows, columns)
@@ -87,6 +91,11 @@ struct Sweep {
   double* dweights;      // (splits, rows, sums)
   double* dz[kSides];    // (splits, groups, points, columns); one array if symmetric
   double* dparameters;   // (splits, groups, 2 kDims + 1), at unit scale
+
+  // The left points that each warp prepares.
+  PSI_INLINE Span held() const { return by_strips ? span : Span{0, points[kLeft]}; }
+  // If so, the right points are among those, and count as left ones.
+  PSI_INLINE bool shares_points() const { return symmetric && !by_strips; }
 
   PSI_INLINE double coordinate(Side side, Index point, int q) const {
     return z[side] ? z[side][point * columns + dimensions[q].column] : 0;

@@ -14,7 +14,8 @@ PSI_INLINE void tabulate_gaps(const Sweep& sweep) {
   for_each_index({sweep.span.begin * rights, sweep.span.end * rights}, [&](Index pair) {
     const Index left = pair / rights, right = pair % rights;
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
-      const double difference = sweep.coordinate(kLeft, left, q) - sweep.coordinate(kRight, right, q);
+      const double difference =
+          sweep.coordinate(kLeft, left, q) - sweep.coordinate(kRight, right, q);
       const double gap = clamp(difference * sweep.dimensions[q].gap_scale, kFar);
       sweep.gaps_of(left, right)[q] = Real(gap * gap);
       sweep.gaps_of(left, right)[kDims + q] = Real(gap);
@@ -44,13 +45,13 @@ class Gaps {
         stage_(warp.common<Stage>()),
         j_(warp.lane % kStrip),
         first_dim_(warp.lane / kStrip * kShare),
-        squares_(warp),
+        line_(warp),
         gaps_(warp),
-        of_left_(warp),
         of_right_(warp),
         of_strip_(warp),
         of_row_(warp.scratch.lane_array(kSummed)) {
-    PSI_EACH(k, kShare) squares_[k] = gaps_[k] = of_right_[k] = 0;
+    PSI_EACH(k, kShare) gaps_[k] = of_right_[k] = 0;
+    for_each_own([&](int, int q) { stage_.squares[j_][q] = 0; });
   }
 
   // The weights will be in units of `upstream_unit`.
@@ -65,11 +66,12 @@ class Gaps {
   }
 
   PSI_INLINE void stage(const Tile& tile) {
-    if (warp_.sweep.gaps) {
-      const Real* table = warp_.sweep.gaps_of(tile.left, tile.right(j_));
-      PSI_EACH(k, kShare) squares_[k] = table[dimension(k)], gaps_[k] = table[kDims + dimension(k)];
-    }
-    for_each_own([&](int k, int q) { stage_.squares[j_][q] = squares_[k]; });
+    if (!warp_.sweep.gaps) return;
+    const Real* table = warp_.sweep.gaps_of(tile.left, tile.right(j_));
+    // The loads come before the stores, so that they overlap.
+    PSI_EACH(k, kShare) line_[k] = table[dimension(k)];
+    PSI_EACH(k, kWeights ? kShare : 0) gaps_[k] = table[kDims + dimension(k)];
+    for_each_own([&](int k, int q) { stage_.squares[j_][q] = line_[k]; });
   }
 
   PSI_INLINE Real square(int j, int q) const { return stage_.squares[j][q]; }
@@ -87,15 +89,16 @@ class Gaps {
       const Real* weights = stage_.weights[j_ * kWeights + (kWeights > 1 ? q : 0)];
       Real total = 0;
       PSI_EACH(r, kLanes) total = fma(weights[r], stage_.rates[q][r], total);
-      of_left_[k] = total;
+      line_[k] = total;
     }
     for_each_own([&](int k, int q) {
-      const Real moment = tile.has(j_) ? of_left_[k] * gaps_[k] : 0;
+      const Real moment = tile.has(j_) ? line_[k] * gaps_[k] : 0;
       stage_.by_pair[q][j_] = moment;
       of_right_[k] += moment;
     });
-    warp_.sum_lines<kSummed, kStrip>([&](int q, int j) { return stage_.by_pair[q][j]; },
-                                     [&](int q, Real total) { add_to(kLeft, tile.left, q, -total); });
+    warp_.sum_lines<kSummed, kStrip>(
+        [&](int q, int j) { return stage_.by_pair[q][j]; },
+        [&](int q, Real total) { add_to(kLeft, tile.left, q, -total); });
   }
 
   // Adds the gradients for the strip's points. Sums over more than a strip are kept in double.
@@ -112,7 +115,9 @@ class Gaps {
   PSI_INLINE double of_row(int q) const { return kWeights ? of_row_[q] : 0; }
 
  private:
-  PSI_INLINE bool owns(int k) const { return (kLanes % kStrip == 0 && kShare * (kLanes / kStrip) == kDims) || first_dim_ + k < kDims; }
+  PSI_INLINE bool owns(int k) const {
+    return (kLanes % kStrip == 0 && kShare * (kLanes / kStrip) == kDims) || first_dim_ + k < kDims;
+  }
 
   PSI_INLINE int dimension(int k) const { return owns(k) ? first_dim_ + k : 0; }
 
@@ -134,7 +139,8 @@ class Gaps {
   const Warp& warp_;
   Stage& stage_;
   const int j_, first_dim_;
-  Local<Real, kShare> squares_, gaps_, of_left_, of_right_;
+  Local<Real, kShare> line_;  // what the lane is working on
+  Local<Real, kShare, 0> gaps_, of_right_;
   Local<Real, kSummed> of_strip_;
   const LaneArray of_row_;
   double unit_;

@@ -20,9 +20,11 @@ class ByPoint {
       : left(warp),
         stage(warp.common<Stage>()),
         lane_(warp.lane),
-        stored_(warp.scratch.lane_array<T>(warp.sweep.points[kLeft] * kSize)) {}
+        stored_(
+            warp.scratch.lane_array<T>((warp.sweep.held().end - warp.sweep.held().begin) * kSize)),
+        first_(warp.sweep.held().begin) {}
 
-  PSI_INLINE Strided<T> stored(Index point) const { return stored_.from(point * kSize); }
+  PSI_INLINE Strided<T> stored(Index point) const { return stored_.from((point - first_) * kSize); }
   PSI_INLINE Strided<T> right(int j) const { return {stage.lines[j * kSize] + lane_, kLanes + 1}; }
 
   template <class Array>
@@ -46,6 +48,7 @@ class ByPoint {
  private:
   const int lane_;
   const Strided<T> stored_;
+  const Index first_;
 };
 
 // What a form is given, to carry the sums over a point's pairs back to the parameters.
@@ -70,18 +73,24 @@ class Points {
   using Sums = ByPoint<struct OfSums, Real, kBackward * Form::kSums, kStrip>;
   using Means = ByPoint<struct OfMeans, double, kAddsMeans, kStrip>;
   using MeanSums = ByPoint<struct OfMeanSums, double, kBackward && kAddsMeans, kStrip>;
-  static constexpr int kSharedBytes = sizeof(typename Factors::Stage) + sizeof(typename Sums::Stage) +
-      sizeof(typename Means::Stage) + sizeof(typename MeanSums::Stage) + sizeof(Gradients);
+  static constexpr int kSharedBytes = sizeof(typename Factors::Stage) +
+                                      sizeof(typename Sums::Stage) + sizeof(typename Means::Stage) +
+                                      sizeof(typename MeanSums::Stage) + sizeof(Gradients);
 
   PSI_INLINE Points(Warp& warp, Form& form)
-      : factors(warp), sums(warp), means(warp), dmeans(warp), warp_(warp), form_(form),
+      : factors(warp),
+        sums(warp),
+        means(warp),
+        dmeans(warp),
+        warp_(warp),
+        form_(form),
         gradients_(warp.common<Gradients>()) {}
 
   // Returns the left point that has the largest mean, in mixed precision.
   PSI_INLINE Index prepare_left() {
     Index nearest = 0;
     double largest = 0;
-    PSI_LOOP for (Index point = 0; point < warp_.sweep.points[kLeft]; ++point) {
+    PSI_LOOP for (Index point = held().begin; point < held().end; ++point) {
       const double mean = form_.prepare(kLeft, point, factors.stored(point));
       if (kIsMixed && mean > largest) nearest = point, largest = mean;
       if (kAddsMeans) means.stored(point)[0] = mean;
@@ -91,7 +100,7 @@ class Points {
   }
 
   PSI_INLINE void load_right(int j, Index point) {
-    if (warp_.sweep.symmetric)
+    if (warp_.sweep.shares_points())
       factors.fetch(point, factors.right(j)), means.fetch(point, means.right(j));
     else
       prepare_right(j, point);
@@ -109,14 +118,14 @@ class Points {
 
   // The sums are in these units, for this lane's row.
   PSI_INLINE void store_right(int j, Index point, double unit) {
-    if (warp_.sweep.symmetric)
+    if (warp_.sweep.shares_points())
       sums.add_to(point, sums.right(j)), dmeans.add_to(point, dmeans.right(j));
     else
       finish_right(j, point, unit);
   }
 
   PSI_INLINE void finish_left(double unit) {
-    PSI_LOOP for (Index point = 0; point < warp_.sweep.points[kLeft]; ++point) {
+    PSI_LOOP for (Index point = held().begin; point < held().end; ++point) {
       point_vjp({kLeft, point, factors.stored(point), sums.stored(point), unit},
                 means.stored(point), dmeans.stored(point));
     }
@@ -128,6 +137,8 @@ class Points {
   MeanSums dmeans;
 
  private:
+  PSI_INLINE Span held() const { return warp_.sweep.held(); }
+
   PSI_INLINE void prepare_right(int j, Index point) {
     const double mean = form_.prepare(kRight, point, factors.right(j));
     if (kAddsMeans) means.right(j)[0] = mean;

@@ -1,8 +1,8 @@
 // Visits each distinct pair of points once for each row: for values, for gradients, or for both.
 //
-// A form of inputs supplies the formulas. For each row (`load_row`) and point (`prepare`) it finds a
-// few factors, from which it joins a pair's value (`evaluate`). The gradients go back the same way,
-// by `pair_vjp`, `point_vjp` and `row_vjp`. All its values lack the row's factor `height`.
+// A form of inputs supplies the formulas. For each row (`load_row`) and point (`prepare`) it finds
+// a few factors, from which it joins a pair's value (`evaluate`). The gradients go back the same
+// way, by `pair_vjp`, `point_vjp` and `row_vjp`. All its values lack the row's factor `height`.
 #pragma once
 
 #include "sweep/gaps.cuh"
@@ -34,7 +34,8 @@ class Sweeper {
     Values values(warp);
     Points points(warp, form);
     Upstream upstream(warp);
-    warp.for_each_row([&] { Sweeper{sweep, warp, form, points, gaps, values, upstream}.visit_row(); });
+    warp.for_each_row(
+        [&] { Sweeper{sweep, warp, form, points, gaps, values, upstream}.visit_row(); });
     if (kBackward) warp.add_up_parameters();
   }
 
@@ -124,14 +125,14 @@ class Sweeper {
       const Index next = tile.first_right + tile.count;
       const Index end = tile.symmetric && next < sweep_.span.end ? next : sweep_.span.end;
       tile.left = sweep_.span.begin + turn % gridDim.y;
-      if (tile.left < end) visit_strip(tile, end);
+      if (tile.left < end && (!sweep_.by_strips || turn % gridDim.y == 0)) visit_strip(tile, end);
       tile.first_right = next, tile.count = kStrip;
     }
   }
 
   PSI_INLINE void visit_strip(Tile tile, Index end) {
     PSI_LOOP for (int j = 0; j < kStrip; ++j) points_.load_right(j, tile.right(j));
-    for (; tile.left < end; tile.left += gridDim.y) {
+    for (; tile.left < end; tile.left += sweep_.by_strips ? 1 : gridDim.y) {
       const bool meets_diagonal = tile.symmetric && tile.left > tile.first_right;
       tile.begin = meets_diagonal ? int(tile.left - tile.first_right) : 0;
       visit_tile(tile);
@@ -153,12 +154,14 @@ class Sweeper {
     if (kBackward) gaps_.tile_vjp(tile), points_.store_left(tile.left);
   }
 
-  // All the values are found before anything is stored, or each would wait for the last one's store.
+  // All the values are found before anything is stored, or each would wait for the last one's
+  // store.
   PSI_INLINE void visit_pairs(const Tile& tile, int first) {
     typename Form::Evaluated found[kInFlight];
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) found[k] = form_.evaluate(Pair{points_, gaps_, first + k});
-    if (kBackward && kInFlight == 1) __syncwarp();  // makes the compiler read the stage again, not spill it
+    if (kBackward && kInFlight == 1)
+      __syncwarp();  // makes the compiler read the stage again, not spill it
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
       if (!kBackward || sweep_.values) values_.put(first + k, found[k].value);
@@ -199,9 +202,13 @@ class Sweeper {
 template <class Form, bool kBackward, int kParts = 2>
 __device__ constexpr int widest_strip() {
   constexpr int kStrip = kLanes / kParts, kMostBytes = 47 * 1024;
-  if constexpr (kTier == 2) return 8;
-  else if constexpr (kStrip == 1 || Sweeper<Form, kBackward, true, kStrip>::kSharedBytes <= kMostBytes) return kStrip;
-  else return widest_strip<Form, kBackward, kParts + 1>();
+  if constexpr (kTier == 2)
+    return 8;
+  else if constexpr (kStrip == 1 ||
+                     Sweeper<Form, kBackward, true, kStrip>::kSharedBytes <= kMostBytes)
+    return kStrip;
+  else
+    return widest_strip<Form, kBackward, kParts + 1>();
 }
 
 template <class Form, bool kBackward, bool kPlain>

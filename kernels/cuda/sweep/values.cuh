@@ -26,7 +26,9 @@ class Values {
   }
 
   PSI_INLINE void put(int j, Real value) const { stage_.values[j][warp_.lane] = value; }
-  PSI_INLINE void put_left_mean(double mean) const { stage_.left_means[warp_.lane] = factor_ * mean; }
+  PSI_INLINE void put_left_mean(double mean) const {
+    stage_.left_means[warp_.lane] = factor_ * mean;
+  }
 
   template <class RightMeans>
   PSI_INLINE void add_tile(const Tile& tile, const RightMeans& right_means) const {
@@ -41,13 +43,16 @@ class Values {
     if constexpr (kPlain) {
       double of_means = 0;
       if (kAddsMeans) warp_.sum_lines<kStrip>(product, [&](int, double sum) { of_means = sum; });
-      warp_.sum_lines<kStrip>(
-          value, [&](int j, Real sum) { add(blockIdx.x, j, kIsMixed ? of_means + unit_ * sum : sum); });
+      warp_.sum_lines<kStrip>(value, [&](int j, Real sum) {
+        add(blockIdx.x, j, kIsMixed ? of_means + unit_ * sum : sum);
+      });
     } else {
       constexpr int kParts = kLanes / kStrip;
       const int j = warp_.lane % kStrip, part = warp_.lane / kStrip;
       if (part == kParts || !tile.has(j)) return;
-      const auto whole = [&](int r) { return unit_ * value(j, r) + (kAddsMeans ? product(j, r) : 0); };
+      const auto whole = [&](int r) {
+        return unit_ * value(j, r) + (kAddsMeans ? product(j, r) : 0);
+      };
       if (sweep.per_row) {
         for (int r = part; r < warp_.valid; r += kParts) add(warp_.first_row + r, j, whole(r));
         return;
@@ -60,7 +65,8 @@ class Values {
         double total = 0;
 #pragma unroll
         for (int r = 0; r < kLanes; ++r) {
-          if (r < warp_.valid) total = fma(sweep.sums > 1 ? weights[r * sweep.sums] : 1, column[r], total);
+          if (r < warp_.valid)
+            total = fma(sweep.sums > 1 ? weights[r * sweep.sums] : 1, column[r], total);
         }
         add(blockIdx.x * sweep.sums + k, j, total);
       }

@@ -59,7 +59,8 @@ class Warp {
   template <int kLines, int kLength = kLanes, class Term, class Take>
   PSI_INLINE void sum_lines(Term term, Take take) const {
     constexpr int kAtOnce = kLines < 1 ? 1 : kLines < kLanes ? kLines : kLanes;
-    constexpr int kShare = (kLength - 1) / (kLanes / kAtOnce) + 1, kParts = (kLength - 1) / kShare + 1;
+    constexpr int kShare = (kLength - 1) / (kLanes / kAtOnce) + 1,
+                  kParts = (kLength - 1) / kShare + 1;
     using T = decltype(term(0, 0));
     T* const partial = reinterpret_cast<T*>(partial_);
     PSI_LOOP for (int first = 0; first < kLines; first += kAtOnce) {

@@ -3,8 +3,9 @@
 from psistats.arrays import Array
 from psistats.backends.base import Footprint, Problem, Sensitivities, Settings, add_parameters
 from psistats.backends.batch import Arrays, Batch, Targets
+from psistats.backends.cuda.grids import BOTH, GRADIENTS, VALUES, WARPS_PER_PROCESSOR, Wanted
 from psistats.backends.cuda.passes import Gradients
-from psistats.backends.cuda.schedule import BOTH, GRADIENTS, VALUES, WARPS_PER_PROCESSOR, Schedule, Sums, Wanted
+from psistats.backends.cuda.schedule import Schedule, Sums
 from psistats.backends.cuda.self_check import Check
 from psistats.backends.cuda.startup import StartsGpus
 from psistats.backends.cuda.transfers import Run
@@ -30,7 +31,9 @@ class CudaBackend(StartsGpus):
         if into.rows.form != problem.rows.form or upstream.shape != problem.shape:
             raise ValueError("the gradients' arrays do not match the problem")
         left_Z = into.Z if problem.left_Z is None else into.left_Z
-        targets = Gradients(into.rows, into.weights, None if problem.left is None else left_Z, into.Z)
+        targets = Gradients(
+            into.rows, into.weights, None if problem.left is None else left_Z, into.Z
+        )
         run = self._run([[problem]], GRADIENTS, settings)
         run.compute([upstream], [targets])
         return run.parameters()[0][0]
@@ -82,7 +85,7 @@ class CudaBackend(StartsGpus):
     def _run(self, sums: Sums, wanted: Wanted, settings: Settings) -> Run:
         schedule = self._schedule(sums, wanted, settings)
         Budget(schedule.limit).require(schedule.footprint.least_device_bytes)
-        sweeps = (grid.variants[0] for grids in schedule.grids for grid in grids)
+        sweeps = (each for grids in schedule.grids for grid in grids for each in grid.variants)
         checks = {Check(each.form, each.is_covariance, each.is_mixed) for each in sweeps}
         gpu = self.gpu(settings.device, *sorted(checks))
         if trace := tracing.current.get():

@@ -13,8 +13,8 @@ from psistats.arrays.device import DeviceArray
 from psistats.backends import array_functions as on_host
 from psistats.backends.cuda import covariances
 from psistats.backends.cuda.gpu import PRODUCT, QUOTIENT, WIDTH, Gpu
+from psistats.backends.cuda.grids import RESIDENT_WARPS
 from psistats.backends.cuda.programs import ARRAYS, LANES
-from psistats.backends.cuda.schedule import RESIDENT_WARPS
 
 _AXES = "abcd"
 _NO_INDEX = np.iinfo(np.int64).max  # A search starts from this, and lowers it to each fault's.

@@ -12,7 +12,14 @@ from psistats.arrays import Array
 from psistats.arrays.device import DeviceArray, c_strides
 from psistats.backends.cuda import programs
 from psistats.backends.cuda.driver import Driver
-from psistats.backends.cuda.programs import ARRAYS, FOLDED, KEPT_AXES, OPERANDS, SUMMED_AXES, Program
+from psistats.backends.cuda.programs import (
+    ARRAYS,
+    FOLDED,
+    KEPT_AXES,
+    OPERANDS,
+    SUMMED_AXES,
+    Program,
+)
 from psistats.errors import BackendError
 from psistats.system import tracing
 from psistats.system.machine import format_bytes

@@ -25,8 +25,8 @@ class Layout(NamedTuple):
 _SINGULAR_WORK = (0, 60, 200, 16)  # of factoring a covariance, in the worst case
 # By the form of the inputs, and by whether the pair loop forms covariances.
 LAYOUTS = {
-    (Form.GAUSSIAN, False): Layout("Gaussian", (24, 24), (0, 14), (1,), (0, 60), (0, 4), (14, 1)),
-    (Form.GAUSSIAN, True): Layout("Gaussian", (24, 24), (0, 14), (2,), (0, 99), (30, 5), (18, 1)),
+    (Form.GAUSSIAN, False): Layout("Gaussian", (16, 24), (0, 14), (1,), (0, 60), (0, 4), (14, 1)),
+    (Form.GAUSSIAN, True): Layout("Gaussian", (16, 24), (0, 14), (2,), (0, 99), (30, 5), (18, 1)),
     (Form.SPIKE_AND_SLAB, False): Layout(
         "SpikeAndSlab", (10, 16), (0, 20), (0, 2), (0, 60), (0, 18), (2, 16)
     ),
@@ -71,14 +71,16 @@ class Variant(NamedTuple):
         }
         return Program("primitive.cu", tuple(macros.items()))
 
-    def scratch_lines(self, left_points: int, sums: int, backward: bool) -> int:
+    def scratch_lines(self, held_points: int, sums: int, backward: bool) -> int:
         """The most lines of 32 doubles that a warp takes. It traps if they run out."""
         dims, factors = self.dims, at(self.layout.of_point, self.dims)
         by_point = (1 + backward) * (-(-factors // 2) + 1 if self.is_mixed else factors)
-        lines = at(self.layout.of_row, dims) + (left_points + 1) * by_point
+        lines = at(self.layout.of_row, dims) + (held_points + 1) * by_point
         lines += 2 * dims + 1 + backward * (dims + 2 * sums)
-        if self.tier == 2:  # This bounds what would have been in shared memory and registers.
-            lines += (_STRIP_AT_TIER_2 + 1) * (by_point + dims) + 6 * dims + 24
+        if self.tier:  # These two bound what would have been in registers and shared memory.
+            lines += by_point + 4 * dims + 2
+        if self.tier == 2:
+            lines += _STRIP_AT_TIER_2 * (by_point + dims) + 7 * dims + 24
         return lines
 
     def work(self, points: tuple[int, int], sums: int, backward: bool) -> tuple[int, int]:

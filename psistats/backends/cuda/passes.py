@@ -6,8 +6,8 @@ from psistats.arrays.device import DeviceArray
 from psistats.backends.base import Problem
 from psistats.backends.batch import Expectation
 from psistats.backends.cuda.gpu import Gpu
+from psistats.backends.cuda.grids import Grid
 from psistats.backends.cuda.programs import ARRAYS, LANES
-from psistats.backends.cuda.schedule import Grid
 from psistats.rows import Rows, blocks
 
 
@@ -23,7 +23,9 @@ class Gradients(NamedTuple):
     @classmethod
     def of(cls, rows: Rows, targets: Expectation) -> "Gradients":
         left, right = targets.left, targets.right
-        parameters = [each for side in (left, right) if side for each in (side.lengths, side.scales)]
+        parameters = [
+            each for side in (left, right) if side for each in (side.lengths, side.scales)
+        ]
         is_wanted = any(each is not None for each in parameters)
         return cls(rows, targets.weights, left and left.Z, right.Z, is_wanted)
 
@@ -110,6 +112,7 @@ class Pass(NamedTuple):
             "points": problem.shape[1:],
             "symmetric": problem.left is problem.right,
             "symmetrized": self.symmetrized,
+            "by_strips": self.grid.by_strips,
             "scale": problem.scale,
             "rows": block.stop - block.start,
             "columns": problem.Z.shape[1],

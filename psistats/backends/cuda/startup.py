@@ -4,7 +4,7 @@ import os
 import pkgutil
 import threading
 
-from psistats.backends.base import BusyGpuError, NoGpuError, Settings
+from psistats.backends.base import BusyGpuError, NoGpuError
 from psistats.backends.cuda.device import CudaDevice
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
@@ -99,7 +99,12 @@ class StartsGpus(GpuBackend):
             self._faults.pop((device, check), None)  # unchecked, so the next use tries again
             if not isinstance(error, (BackendError, MemoryError, *self._driver_type.failures)):
                 raise
-            kind = self._kind_of(cause := error.__cause__ or error)
+            cause = error
+            while (
+                isinstance(cause, BackendError) and cause.__cause__
+            ):  # One check may start another.
+                cause = cause.__cause__
+            kind = self._kind_of(cause)
             needs = "free memory and the right to use it" if kind is BusyGpuError else self.needs
             raise kind(
                 f"backend {self.name!r} could not start GPU {device}: {cause}. It needs {needs}"

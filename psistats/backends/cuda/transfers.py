@@ -11,8 +11,9 @@ from psistats.arrays.device import DeviceArray
 from psistats.backends.base import Problem
 from psistats.backends.cuda.geometry import active_columns, table
 from psistats.backends.cuda.gpu import Gpu
+from psistats.backends.cuda.grids import Grid
 from psistats.backends.cuda.passes import Gradients, Pass
-from psistats.backends.cuda.schedule import Grid, Schedule, Sums
+from psistats.backends.cuda.schedule import Schedule, Sums
 from psistats.rows import Rows, blocks
 
 _NO_GRADIENTS = Gradients(Rows._make([None] * 3), None, None, None, False)
@@ -148,7 +149,9 @@ class Run:
         else:
             upstream = whole[given.upstream]
         streams_values = self._wants_values and self._is_streamed(first)
-        values = gpu.zeros(*given.values[rows.block].shape) if streams_values else whole[given.values]
+        values = (
+            gpu.zeros(*given.values[rows.block].shape) if streams_values else whole[given.values]
+        )
         targets = {f"d{name}": rows[array] for name, array in into.rows._asdict().items()}
         targets |= {"values": values, "dweights": rows[into.weights]}
         targets |= {"left_dz": whole[into.left_Z], "right_dz": whole[into.right_Z]}

@@ -78,7 +78,11 @@ def _error_of_a_row(stream: RowSums, dsums: Sums) -> float:
     sample = task.inputs.cut(np.arange(0, count, -(-count // _SAMPLED_ROWS)))
     arguments = Arguments.of(stream.kernel, task.Z, sample)
     outputs = Outputs(psi0=False, psi1=None, psi2=SUMS, covariance=True)
-    program = Engine(Options(rule=task.engine.options.rule)).program(arguments, outputs, warns=False)
+    program = Engine(Options(rule=task.engine.options.rule)).program(
+        arguments, outputs, warns=False
+    )
     covariance = program.forward(arguments)[0].psi2[0] / len(sample.mean)
     mean_weights = data.totals.weights[data.example_columns] / data.total_rows  # of each pattern
-    return _SINGLE_EPSILON * float(np.linalg.norm(np.tensordot(mean_weights, dsums.psi2, 1) * covariance))
+    return _SINGLE_EPSILON * float(
+        np.linalg.norm(np.tensordot(mean_weights, dsums.psi2, 1) * covariance)
+    )

@@ -48,7 +48,9 @@ class WhiteningSums(RowSums):
         # The backward pass needs each block's psi1 before it starts on that block.
         self._for_psi1 = Arguments.of(self.kernel, task.Z, task.inputs)
         only_psi1 = outputs._replace(psi0=False, psi2=None, covariance=False)
-        self._psi1 = task.engine.with_options(direct=False).program(self._for_psi1, only_psi1, warns=False)
+        self._psi1 = task.engine.with_options(direct=False).program(
+            self._for_psi1, only_psi1, warns=False
+        )
 
     def _zeros(self) -> Sums:
         sums = super()._zeros()

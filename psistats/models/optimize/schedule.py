@@ -80,7 +80,10 @@ def options_for_a_picture(rows: int, batch_size: int, max_iters: int | None) -> 
     """The arguments of ``optimize`` for the estimator, which never follows batches with L-BFGS."""
     if rows < _ROWS_FOR_BATCHES:
         return {"optimizer": _LBFGS_NAMES[0], "max_iters": max_iters or _FOR_A_PICTURE.iterations}
-    return {"optimizer": _MINIBATCH, "max_iters": max_iters or _FOR_A_PICTURE.passes(rows, batch_size)}
+    return {
+        "optimizer": _MINIBATCH,
+        "max_iters": max_iters or _FOR_A_PICTURE.passes(rows, batch_size),
+    }
 
 
 def _refuse_others(choice: str, options: dict[str, Any], *known: str) -> None:
