@@ -106,21 +106,17 @@ def report(title: str, variant: Variant, points: int) -> None:
     for name in "values", "gradients", "single pass":
         is_backward = name != "values"
         kernel = "psi_plain_backward" if is_backward else "psi_plain_forward"
-        shape = re.search(rf"shapeILb{is_backward:d}ELi(\d+)ELi(\d+)E", log)
-        usage = re.search(
-            rf"'{kernel}'.*?(\d+) bytes spill s.*?(\d+) reg.*?(\d+) bytes smem", log, re.S
-        )
-        assert shape and usage
-        runs, code = (
-            runs_of_stages(points, *map(int, shape.groups())),
-            instructions(source, listing, kernel),
-        )
+        strip, in_flight = re.findall(rf"shapeILb{is_backward:d}ELi(\d+)ELi(\d+)E", log)[0]
+        usage = rf"(?s)'{kernel}'.*?(\d+) bytes spill s.*?(\d+) reg.*?(\d+) bytes smem"
+        spilled, registers, shared = re.findall(usage, log)[0]
+        runs = runs_of_stages(points, int(strip), int(in_flight))
+        code = instructions(source, listing, kernel)
         ran = [each for each in code if name != "gradients" or "add_tile" not in each.functions]
         float64 = count(ran, runs, FLOAT64)
         of_tiles = [count(ran, runs, kind) for kind in (FLOAT64, "", "LDS|STS")]
         cells = [f"{sum(each[stage] for stage in _OF_TILES) / pairs:.1f}" for each in of_tiles]
         whole = f"{float64.total() / pairs:.1f}" if variant.layout.name in _UNROLLED else "-"
-        _print_row(name, whole, *cells, shape[1], usage[2], usage[3], usage[1])
+        _print_row(name, whole, *cells, strip, registers, shared, spilled)
 
 
 def _print_row(name: str, *cells: str) -> None:

@@ -39,5 +39,5 @@ def covering(cases):
 
 
 def pytest_collection_finish():
-    """The libraries and the collected tests live to the end, so the collector may pass over them."""
+    """The libraries and the tests live to the end, so the collector may pass over them."""
     gc.freeze()

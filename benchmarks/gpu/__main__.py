@@ -1,8 +1,8 @@
 """Everything that needs a GPU, within eight minutes: ``python -m benchmarks.gpu``.
 
-It times each GPU backend, runs the tests on it, plainly and under compute-sanitizer, and writes a
-report and gpu.json. It needs NumPy, xxhash, pytest and a GPU library, and uses GPy, paramz and
-PyTorch where present.
+It times each GPU backend, and in the time that is left runs the tests on it, plainly and under
+compute-sanitizer. Each result goes into a report and gpu.json as it comes. It needs NumPy, xxhash,
+pytest and a GPU library, and uses GPy, paramz and PyTorch where present.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -25,41 +26,73 @@ from benchmarks.gpu.timings import OPTIONS
 from psistats import backends
 
 _ROOT = Path(__file__).parents[2]
-_SECONDS, _TIMING_SECONDS, _LEAST_SECONDS = 460, 240, 40  # in all; for all timings; for each run
+_SECONDS, _LEAST_SECONDS = 460, 60  # in all, and for each run of timings
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
 _UNPOOLED = ["env", "PSISTATS_CUDA_CHECKS=sanitizer"]  # which tests/cuda/test_gpu.py reads
 _SANITIZED_TESTS = "any_grid or many_columns or in_and_out or any_layout or pooled"
 
 
 class Outcome(NamedTuple):
-    title: str
     verdict: str
     output: str = ""
 
 
-def _run(title: str, command: list[str], deadline: float) -> Outcome:
-    with subprocess.Popen(
-        command,
-        cwd=_ROOT,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            output, _ = process.communicate(timeout=max(0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            return Outcome(title, "FAILED: out of time", _end(process))
-        except KeyboardInterrupt:
-            _end(process)
-            raise
-    return Outcome(title, "FAILED" if process.returncode else "passed", output)
+class Report:
+    """Runs commands, and keeps both files up to date, so that nothing is lost with the machine."""
+
+    def __init__(self, text: Path, figures: Path) -> None:
+        self._text, self._figures, self._writing = text, figures, threading.Lock()
+        self._deadline = time.monotonic() + _SECONDS
+        self.outcomes: dict[str, Outcome] = {}
+
+    def run(self, title: str, command: list[str], spare_seconds: float = 0) -> Outcome:
+        seconds, output = self._deadline - spare_seconds - time.monotonic(), ""
+        if seconds <= 0:
+            return self.note(title, "not run: out of time")
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen(command, cwd=_ROOT, start_new_session=True, **pipes) as process:
+            (timer := threading.Timer(seconds, _end, [process])).start()
+            try:
+                for line in process.stdout:
+                    self.note(title, "unfinished", output := output + line)
+                process.wait()
+            finally:
+                timer.cancel()
+                _end(process)
+        is_late = time.monotonic() >= self._deadline - spare_seconds
+        verdict = "FAILED: out of time" if is_late else "FAILED"
+        return self.note(title, verdict if process.returncode else "passed", output)
+
+    def note(self, title: str, verdict: str, output: str = "") -> Outcome:
+        with self._writing:
+            self.outcomes[title] = Outcome(verdict, output)
+            self._write()
+        return self.outcomes[title]
+
+    @property
+    def summary(self) -> str:
+        return "\n".join(f"{title:<20} {each.verdict}" for title, each in self.outcomes.items())
+
+    def _write(self) -> None:
+        outputs = {title: each.output for title, each in self.outcomes.items() if each.output}
+        details = [f"== {title}\n{output}" for title, output in outputs.items()]
+        self._text.write_text("\n\n".join([self.summary, *details]), encoding="utf-8")
+        timings = {
+            title: [json.loads(line) for line in lines]
+            for title, output in outputs.items()
+            if (lines := re.findall(r'^\{"workload".*\}$', output, re.MULTILINE))
+        }
+        figures = {
+            "machine": self.outcomes["backends"].output.splitlines(),
+            "verdicts": {title: each.verdict for title, each in self.outcomes.items()},
+            "timings": timings,
+        }
+        self._figures.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
 
 
-def _end(process: subprocess.Popen[str]) -> str:
+def _end(process: subprocess.Popen[str]) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    return process.communicate()[0]
 
 
 def _checks(names: list[str]) -> dict[str, list[str] | str]:
@@ -84,73 +117,49 @@ def _checks(names: list[str]) -> dict[str, list[str] | str]:
     return checks
 
 
-def _timings(names: list[str], options: list[str], deadline: float) -> list[Outcome]:
+def _time(report: Report, names: list[str], options: list[str]) -> None:
     """One at a time, so that nothing else is on the GPU. The backends share their kernels."""
     runs = [(name, "basics") for name in names]
     runs[1:1] = [(name, section) for name in names[:1] for section in ("paths", "libraries")]
-    outcomes = []
     for number, (name, section) in enumerate(runs):
         command = [sys.executable, "-m", "benchmarks.gpu.timings", name, section, *options]
         # A run may take what those before it left, and must leave a little to those after it.
-        limit = deadline - _LEAST_SECONDS * (len(runs) - 1 - number)
-        outcomes.append(_run(f"{name}: {section}", command, limit))
-    return outcomes
+        report.run(f"{name}: {section}", command, _LEAST_SECONDS * (len(runs) - 1 - number))
 
 
-def _check(title: str, command: list[str] | str, deadline: float) -> Outcome:
+def _check(report: Report, title: str, command: list[str] | str) -> None:
     if isinstance(command, str):
-        return Outcome(title, f"not run: {command}")
-    outcome = _run(title, command, deadline)
-    if outcome.verdict == "passed" and not re.search(r"\d+ passed", outcome.output):
-        return outcome._replace(verdict="not run: every test was skipped")
-    return outcome
-
-
-def _write(outcomes: list[Outcome], report: Path, record: Path) -> str:
-    """Returns the summary."""
-    summary = "\n".join(f"{title:<20} {verdict}" for title, verdict, _ in outcomes)
-    details = [f"== {title}\n{output}" for title, _, output in outcomes if output]
-    report.write_text("\n\n".join([summary, *details]), encoding="utf-8")
-    timings = {
-        title: [json.loads(line) for line in lines]
-        for title, _, output in outcomes
-        if (lines := re.findall(r'^\{"workload".*\}$', output, re.MULTILINE))
-    }
-    results = {
-        "machine": outcomes[0].output.splitlines(),
-        "verdicts": {title: verdict for title, verdict, _ in outcomes},
-        "timings": timings,
-    }
-    record.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-    return summary
+        report.note(title, f"not run: {command}")
+        return
+    verdict, output = report.run(title, command)
+    if re.search(r"^=========.*Device not supported", output, re.MULTILINE):
+        report.note(title, "not run: compute-sanitizer refuses this device", output)
+    elif verdict == "passed" and not re.search(r"\d+ passed", output):
+        report.note(title, "not run: every test was skipped", output)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, parents=[OPTIONS])
     parser.add_argument("--report", type=Path, default=Path("gpu-report.txt"))
     parser.add_argument("--json", type=Path, default=Path("gpu.json"))
-    given, began = parser.parse_args(), time.monotonic()
+    parser.add_argument("--only-tests", action="store_true", help="give them all of the time")
+    given = parser.parse_args()
     options = ["--shape", *map(str, given.shape), "--torch-device", given.torch_device]
 
-    outcomes = [_run("backends", [sys.executable, "-m", "psistats"], began + _TIMING_SECONDS)]
-    states = dict(line.partition(" ")[::2] for line in outcomes[0].output.splitlines())
-    names = [
-        name for name in backends.GPU_NAMES if states.get(name, "").lstrip().startswith("works")
-    ]
+    report = Report(given.report, given.json)
+    listing = report.run("backends", [sys.executable, "-m", "psistats"]).output
+    names = [name for name in backends.GPU_NAMES if re.search(rf"^{name} +works", listing, re.M)]
     if names:
-        outcomes += _timings(names, options, began + _TIMING_SECONDS)
-        _write(outcomes, given.report, given.json)  # in case the machine is lost during the tests
+        _time(report, [] if given.only_tests else names, options)
         checks = _checks(names)
         with ThreadPoolExecutor(len(checks)) as pool:
-            outcomes += pool.map(
-                partial(_check, deadline=began + _SECONDS), checks, checks.values()
-            )
+            list(pool.map(partial(_check, report), checks, checks.values()))
     else:
-        outcomes[0] = outcomes[0]._replace(verdict="FAILED: no GPU backend works")
+        report.note("backends", "FAILED: no GPU backend works", listing)
 
-    print(_write(outcomes, given.report, given.json))
+    print(report.summary)
     print(f"The report is in {given.report}, and the figures are in {given.json}")
-    sys.exit(any(verdict.startswith("FAILED") for _, verdict, _ in outcomes))
+    sys.exit(any(each.verdict.startswith("FAILED") for each in report.outcomes.values()))
 
 
 if __name__ == "__main__":

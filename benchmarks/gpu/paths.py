@@ -45,10 +45,14 @@ def _inputs(place: Place, data: Data) -> Any:
     return (ps.FullGaussian if data.rows[1].ndim == 3 else kind)(*place.arrays(data.rows))
 
 
-def both_calls(place: Place, data: Data, plus: Any = None, wanted: Any = None) -> Run:
+def both_calls(
+    place: Place, data: Data, plus: Any = None, wanted: Any = None, precision: str = "double"
+) -> Run:
     kern, q = ps.RBF(data.variance, data.lengthscale), _inputs(place, data)
     kern, upstream = kern + plus if plus else kern, place.arrays(data.upstream)
-    psicomp = ps.PSICOMP(place.backend, cache=False, GPU_direct=bool(place.put))
+    psicomp = ps.PSICOMP(
+        place.backend, cache=False, GPU_direct=bool(place.put), precision=precision
+    )
     return lambda: (
         *psicomp.psicomputations(kern, data.Z, q),
         *psicomp.psiDerivativecomputations(kern, *upstream, data.Z, q, wanted=wanted),
@@ -65,6 +69,11 @@ def cross_psi2(place: Place, data: Data) -> Run:
     sides = ps.RBF(data.variance, data.lengthscale), data.Z, ps.RBF(0.5, 3.0), -data.Z[::2]
     q = _inputs(place, data)
     return lambda: [ps.cross_psi2(*sides, q, place.backend)]
+
+
+def covariance(place: Place, data: Data) -> Run:
+    kern, q = ps.RBF(data.variance, data.lengthscale), _inputs(place, data)
+    return lambda: [ps.psi_covariance(kern, data.Z, q, place.backend)]
 
 
 def model(place: Place, data: Data) -> Run:

@@ -21,7 +21,7 @@ from benchmarks.harness import Data, Side, Workload, check_agreement
 from psistats import backends
 
 OURS = "device arrays"  # the case that the others are compared with
-_TARGETS = {Workload(1_000_000, 100, 10): 80, Workload(1_000_000, 100, 10, True): 500}  # H100, ms
+_TARGETS = {Workload(1_000_000, 100, 10): 40, Workload(1_000_000, 100, 10, True): 500}  # H100, ms
 _ROUNDS, _ENOUGH_SECONDS, _CHECKED_ROWS = 3, 2, 40
 _REFERENCE = Place("numpy")
 
@@ -36,6 +36,7 @@ class Case(NamedTuple):
     sides: list[Side]  # the fastest counts
     needs: tuple[str, ...] = ()  # modules
     reference: Side = partial(paths.both_calls, _REFERENCE)
+    tolerance: float = 1e-9
 
 
 def _basics(name: str, large: Workload) -> Iterator[Case]:
@@ -44,6 +45,8 @@ def _basics(name: str, large: Workload) -> Iterator[Case]:
             for label, place in (OURS, paths.on_device(name)), ("host arrays", Place(name)):
                 workload = large._replace(N=count, slab=slab)
                 yield Case(workload, label, [partial(paths.both_calls, place)])
+    mixed = partial(paths.both_calls, paths.on_device(name), precision="mixed")
+    yield Case(large, "mixed precision", [mixed], tolerance=1e-5)
     if name == "pycuda":
         small = workload._replace(slab=False)
         yield Case(small, "GPy's CUDA kernel, on host arrays", [peers.gpys_cuda_kernel], ("GPy",))
@@ -58,6 +61,7 @@ def _paths(name: str, large: Workload) -> Iterator[Case]:
         ("RBF + RBF", partial(paths.both_calls, plus=ps.RBF(0.5, 3.0))),
         ("only dZ wanted", partial(paths.both_calls, wanted="dZ")),
         ("cross_psi2 with half the points", paths.cross_psi2),
+        ("psi_covariance, values only", paths.covariance),
         ("a model's evaluation", paths.model, "paramz", "scipy"),
         ("FullGaussian", paths.full_gaussian),
     ]:
@@ -116,7 +120,8 @@ def _milliseconds(side: Side, workload: Workload) -> float:
 def measure(case: Case) -> dict[str, Any]:
     few = case.workload._replace(N=min(case.workload.N, _CHECKED_ROWS))
     try:
-        check_agreement({"numpy": _on_host(case.reference), "it": _on_host(case.sides[0])}, few)
+        sides = {"numpy": _on_host(case.reference), "it": _on_host(case.sides[0])}
+        check_agreement(sides, few, case.tolerance)
         return {"milliseconds": min(_milliseconds(side, case.workload) for side in case.sides)}
     except (Exception, SystemExit) as error:
         traceback.print_exc()

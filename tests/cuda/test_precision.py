@@ -99,7 +99,7 @@ class MixedPrecision:
 
     @mixed_forms
     def test_psi2_has_only_the_covariances_error(self, backend, swept, form):
-        Z, q, upstream = case = random_case(form, 70, 19, 2)
+        Z, q, _ = case = random_case(form, 70, 19, 2)
         q.variance[:] *= 1e-3
         found, expected = (evaluate(each, ps.RBF(), *case) for each in (mixed(backend), REFERENCE))
         assert set(swept) == {("float", "kCovariancePlusMeans"), ("double", "kPsi2")}  # for psi1

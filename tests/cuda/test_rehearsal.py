@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import peers, timings
+from benchmarks.gpu.__main__ import Report
 from benchmarks.harness import Workload
 from tests.cuda import double
 
@@ -29,6 +30,7 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if any(word in item.name for word in kept)]
 """
 SANITIZER = """#!/bin/sh
+[ "$2" = initcheck ] && echo "========= Error: Device not supported. Please refer to..." && exit 1
 [ "$PSISTATS_CUDA_CHECKS $1" = "sanitizer --tool" ] && shift 6 && exec "$@"
 """
 
@@ -61,10 +63,20 @@ def test_with_both_libraries_and_a_sanitizer(tmp_path):
     (tmp_path / "compute-sanitizer").chmod(0o755)
     status, verdicts, cases = rehearse(tmp_path, ["GPy"])
     assert verdicts.pop("PyTorch").startswith("not run")  # its tests need real CUDA tensors
-    assert (status, list(verdicts.values())) == (0, ["passed"] * 13)
+    for name in "cupy", "pycuda":
+        assert (
+            verdicts.pop(f"{name}: initcheck") == "not run: compute-sanitizer refuses this device"
+        )
+    assert (status, list(verdicts.values())) == (0, ["passed"] * 11)
     absent = set() if importlib.util.find_spec("torch") else {"PyTorch tensors", "plain PyTorch"}
     assert not_timed(cases) == {"GPy's CUDA kernel, on host arrays", *absent}
-    for case in "FullGaussian", "a model's evaluation", "CuPy arrays", "plain CuPy":
+    for case in (
+        "mixed precision",
+        "FullGaussian",
+        "a model's evaluation",
+        "CuPy arrays",
+        "plain CuPy",
+    ):
         assert cases[case][0]["over device arrays"] > 0
 
 
@@ -79,6 +91,21 @@ def test_with_only_cupy(tmp_path):
 def test_with_no_gpu(tmp_path):
     status, verdicts, _ = rehearse(tmp_path, PSISTATS_DOUBLE_BYTES="0")
     assert (status, verdicts) == (1, {"backends": "FAILED: no GPU backend works"})
+
+
+def test_each_timing_is_on_disk_before_the_next_begins(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.gpu.__main__._SECONDS", 3)
+    report, figures = Report(tmp_path / "report", tmp_path / "json"), tmp_path / "json"
+    report.note("backends", "passed")
+    script = f"""import pathlib, time
+print('{{"workload": "first"}}', flush=True)
+while "first" not in pathlib.Path({str(figures)!r}).read_text():
+    time.sleep(0.01)
+print('{{"workload": "second"}}', flush=True)
+time.sleep(99)"""
+    assert report.run("slow", [sys.executable, "-c", script]).verdict == "FAILED: out of time"
+    assert report.run("next", ["true"]).verdict == "not run: out of time"
+    assert len(json.loads(figures.read_text(encoding="utf-8"))["timings"]["slow"]) == 2
 
 
 def test_a_side_that_disagrees_is_not_timed():

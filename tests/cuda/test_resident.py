@@ -139,9 +139,9 @@ def test_an_ill_conditioned_model_takes_its_covariances_from_the_device(backend,
 
 
 def test_results_that_stay_on_the_device_need_no_room_on_the_host(backend, monkeypatch):
-    Z, q, _ = random_case(count=300, points=60, columns=2)
+    Z, q, _ = random_case(count=40, columns=2)
     monkeypatch.setattr("psistats.program.program.total_memory", lambda: 4000)
     with pytest.raises(MemoryError, match="this machine has"):
-        ps.PSICOMP(backend.name).psicomputations(ps.RBF(), Z, q, True)
+        ps.PSICOMP(backend.name, memory_limit=2**24).psicomputations(ps.RBF(), Z, q, True)
     psi2 = ps.PSICOMP(GPU_direct=True).psicomputations(ps.RBF(), Z, q, True).psi2
-    assert psi2.shape == (300, 60, 60)
+    assert psi2.shape == (40, 4, 4)

@@ -144,7 +144,7 @@ class Gpu:
         return self.zeros(sum(map(math.prod, shapes))).split(shapes)
 
     def several_packed(self, arrays: Sequence[Array]) -> list[DeviceArray]:
-        """Copies of host arrays. The small ones go up together, as each transfer has a fixed cost."""
+        """Copies of host arrays. Small ones go up together, as a transfer has a fixed cost."""
         small = [each for each in arrays if each.size <= _MOST_JOINED]
         joined = self.packed(np.concatenate([np.empty(0), *small], axis=None))
         parts = iter(joined.split([each.shape for each in small]))

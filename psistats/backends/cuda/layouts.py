@@ -25,8 +25,8 @@ class Layout(NamedTuple):
 _SINGULAR_WORK = (0, 60, 200, 16)  # of factoring a covariance, in the worst case
 # By the form of the inputs, and by whether the pair loop forms covariances.
 LAYOUTS = {
-    (Form.GAUSSIAN, False): Layout("Gaussian", (16, 24), (0, 14), (1,), (0, 60), (0, 4), (14, 1)),
-    (Form.GAUSSIAN, True): Layout("Gaussian", (16, 24), (0, 14), (2,), (0, 99), (30, 5), (18, 1)),
+    (Form.GAUSSIAN, False): Layout("Gaussian", (10, 24), (0, 14), (1,), (0, 60), (0, 4), (14, 1)),
+    (Form.GAUSSIAN, True): Layout("Gaussian", (10, 24), (0, 14), (2,), (0, 99), (30, 5), (18, 1)),
     (Form.SPIKE_AND_SLAB, False): Layout(
         "SpikeAndSlab", (10, 16), (0, 20), (0, 2), (0, 60), (0, 18), (2, 16)
     ),
@@ -84,7 +84,7 @@ class Variant(NamedTuple):
         return lines
 
     def work(self, points: tuple[int, int], sums: int, backward: bool) -> tuple[int, int]:
-        """Estimates a row's work: once in each split, and again for each of a sweep's left points."""
+        """Estimates a row's work: once in each split, and again for each left point."""
         layout, dims, times = self.layout, self.dims, 3 if backward else 1
         once = at(layout.row_work, dims) + times * sum(points) * at(layout.point_work, dims)
         return once, points[1] * (times * at(layout.pair_work, dims) + 4 * (sums - 1))

@@ -47,7 +47,7 @@ class Precision:
         return was_refused or self._is_bearable()
 
     def has_held_back_the_fit(self) -> bool:
-        """Whether rounding may be why an optimiser has stopped. If so, less is borne from now on."""
+        """Whether rounding may have stopped an optimiser. If so, less is borne from now on."""
         if not _HARMLESS_ERROR < self._error <= self._most_error:
             return False
         self._most_error = _HARMLESS_ERROR
