@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from psistats.backends.cuda.driver import COMPILER_OPTIONS
 from psistats.backends.cuda.layouts import Variant
+from psistats.backends.device import MOST_MIXED_COLUMNS
 from psistats.rows import Form
 
 # Conversions and the first steps of divisions and roots take the float64 units too.
@@ -129,4 +130,5 @@ if __name__ == "__main__":
     headings = "in all", "float64", "instructions", "shared", "strip", "registers", "shared bytes"
     _print_row("", *headings, "spilled")
     for label, each in VARIANTS.items():
-        report(label, each._replace(dims=dims), points)
+        if not each.is_mixed or dims <= MOST_MIXED_COLUMNS[each.form]:
+            report(label, each._replace(dims=dims), points)

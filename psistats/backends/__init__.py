@@ -19,7 +19,7 @@ from psistats.backends.base import (
     Settings,
 )
 from psistats.backends.batch import Batch, Expectation, RbfSum
-from psistats.backends.device import GpuBackend
+from psistats.backends.device import Check, GpuBackend
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.rows import Form, Rows
 
@@ -44,8 +44,8 @@ _BUILT_IN = {
 }
 GPU_NAMES = ("cupy", "pycuda")  # in order of preference
 _started: dict[str, Backend] = {}
-# Why a GPU backend was last passed over, by name, device, form and process: a fork loses the GPU.
-_passed_over: dict[tuple[str, int, Form, int], tuple[type[BackendError], str]] = {}
+# Why a GPU backend was last passed over, by name, device, check and process: a fork loses the GPU.
+_passed_over: dict[tuple[str, int, Check, int], tuple[type[BackendError], str]] = {}
 
 
 @functools.cache
@@ -83,27 +83,27 @@ def load(name: str) -> Backend:
 
 def load_gpu(device: int | None) -> GpuBackend:
     """The first GPU backend that works on that device. Raises `BackendError` if none does."""
-    backend, obstacles = _search_gpus(device, Form.GAUSSIAN)
+    backend, obstacles = _search_gpus(device, Check(Form.GAUSSIAN))
     if backend is None:
         raise BackendError("no GPU backend works here:\n" + "\n".join(obstacles))
     return backend
 
 
-def find_gpu(device: int | None, form: Form) -> GpuBackend | None:
-    """The first GPU backend that works on that device for that form of inputs, or None."""
-    return _search_gpus(device, form)[0]
+def find_gpu(device: int | None, check: Check) -> GpuBackend | None:
+    """The first GPU backend that works on that device and passes the check, or None."""
+    return _search_gpus(device, check)[0]
 
 
-def _search_gpus(device: int | None, form: Form) -> tuple[GpuBackend | None, list[str]]:
+def _search_gpus(device: int | None, check: Check) -> tuple[GpuBackend | None, list[str]]:
     """A failure is warned of once, and only a busy GPU is tried again."""
     obstacles = []
     for name in GPU_NAMES:
-        key = name, device or 0, form, os.getpid()
+        key = name, device or 0, check, os.getpid()
         known, reason = _passed_over.get(key, (None, ""))
         if known in (None, BusyGpuError):
             try:
                 backend = cast(GpuBackend, load(name))
-                backend.device(device, form)
+                backend.device(device, check)
                 return backend, []
             except BackendError as error:
                 is_new = (type(error), str(error)) not in _passed_over.values()

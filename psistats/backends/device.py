@@ -3,15 +3,24 @@
 import abc
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from psistats.arrays.device import DeviceArray
 from psistats.backends.base import Backend
 from psistats.rows import Form
 
 DOUBLE, MIXED = "double", "mixed"
-# A full covariance's work for each row and point must be double, and would leave little to gain.
-MIXED_FORMS = Form.GAUSSIAN, Form.SPIKE_AND_SLAB
+# Rounding grows with the columns of Z, and past these it would break the promise of 1e-6. A full
+# covariance's work for each row and point must be double, and would leave little to gain.
+MOST_MIXED_COLUMNS = {Form.GAUSSIAN: 24, Form.SPIKE_AND_SLAB: 8, Form.FULL_GAUSSIAN: 0}
+
+
+class Check(NamedTuple):
+    """The kernels that a GPU must get right before a call is trusted to it."""
+
+    form: Form
+    is_covariance: bool = False
+    is_mixed: bool = False
 
 
 class Device(Protocol):
@@ -53,5 +62,5 @@ class GpuBackend(Backend):
     """A backend that also takes and returns device arrays."""
 
     @abc.abstractmethod
-    def device(self, number: int | None, form: Form = Form.GAUSSIAN) -> Device:
-        """That GPU, or the first. Raises `BackendError` unless it works for inputs of that form."""
+    def device(self, number: int | None, *checks: Check) -> Device:
+        """That GPU, or the first. Raises `BackendError` unless it works and passes the checks."""

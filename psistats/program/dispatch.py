@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from psistats import backends
 from psistats.backends import Backend, Batch, Settings
-from psistats.backends.device import MIXED, MIXED_FORMS, Device, GpuBackend
+from psistats.backends.device import MIXED, MOST_MIXED_COLUMNS, Check, Device, GpuBackend
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.expectations.rules import RuleSize
 from psistats.program.arguments import SUMS
@@ -119,16 +119,20 @@ def _automatic(
         count * points * (structure.other_points or points) * columns >= _LEAST_GPU_WORK
         and formulas.primitives
         and structure.outputs.psi2 == SUMS
-        and (gpu := backends.find_gpu(settings.device, structure.form))
     ):
-        return _faster(gpu, settings, can_mix(structure, formulas))
+        may_mix = can_mix(structure, formulas)
+        is_mixed = may_mix and settings.precision == MIXED
+        check = Check(structure.form, structure.outputs.covariance, is_mixed)
+        if gpu := backends.find_gpu(settings.device, check):
+            return _faster(gpu, settings, may_mix)
     return _host_backend()
 
 
 def can_mix(structure: Structure, formulas: Formulas) -> bool:
     """Whether a GPU has mixed precision for such calls."""
     has_pairs = structure.outputs.psi2 and not (structure.other_points or structure.outputs.certain)
-    return bool(has_pairs and formulas.primitives and structure.form in MIXED_FORMS)
+    is_narrow = structure.Z[1] <= MOST_MIXED_COLUMNS[structure.form]
+    return bool(has_pairs and formulas.primitives and is_narrow)
 
 
 def _faster(backend: GpuBackend, settings: Settings, may_mix: bool) -> tuple[Backend, str]:

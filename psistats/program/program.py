@@ -146,7 +146,9 @@ class Program:
         if not isinstance(dispatch.backend, GpuBackend):
             return f"{DOUBLE}, because backend {dispatch.backend.name!r} has no mixed precision"
         if not can_mix(self.structure, self.formulas):
-            return f"{DOUBLE}, because this kernel or form of inputs has no mixed precision"
+            return (
+                f"{DOUBLE}, because this kernel, form or number of columns has no mixed precision"
+            )
         return MIXED
 
     def _run_small(self, tape: Tape, arguments: Arguments, upstream: Any) -> list[Any] | None:

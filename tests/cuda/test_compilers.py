@@ -11,12 +11,12 @@ from psistats.backends.cuda import programs
 from psistats.backends.cuda.driver import COMPILER_OPTIONS
 from psistats.backends.cuda.layouts import LAYOUTS, Variant
 from psistats.backends.cuda.programs import ARRAYS, COVARIANCES, KERNELS
-from psistats.backends.device import MIXED_FORMS
+from psistats.backends.device import MOST_MIXED_COLUMNS
 from psistats.rows import Form
 from tests.cuda.suites import ALL_CHECKS, FORMS
 
 EXACT = [Variant(form, 0, is_covariance) for form, is_covariance in LAYOUTS]
-MIXED = [Variant(form, 0, is_mixed=True) for form in MIXED_FORMS]
+MIXED = [Variant(form, 0, is_mixed=True) for form, most in MOST_MIXED_COLUMNS.items() if most]
 USUAL = [ARRAYS, COVARIANCES, Variant(Form.GAUSSIAN, 10).program]
 CUT_OFFS = [each._replace(dims=dims).program for each in EXACT for dims in each.layout.cut_offs]
 NVCC_CASES, NVRTC_CASES = ([(program, 90) for program in USUAL] for _ in range(2))

@@ -4,13 +4,14 @@ import copy
 import gc
 import pickle
 
+import numpy as np
 import pytest
 
 import psistats as ps
 
 pytest.importorskip("paramz")
 from psistats.backends import Settings
-from psistats.models import BayesianGPLVM, load
+from psistats.models import BayesianGPLVM, SparseGPRegression, load
 from psistats.models.inference.objective import Objective
 from psistats.psicomp import with_options
 from tests.cases import Unmixed
@@ -184,3 +185,34 @@ def test_the_default_batch_fills_the_gpu(driver, monkeypatch, processors, expect
     )
     build("gplvm", given, backend="emulator").optimize("minibatch", max_iters=1)
     assert sizes[-1] == expected  # The batches are of equal size, and there are at least four.
+
+
+def measured(variance, seed):
+    """A regression with little noise, in mixed precision and in double."""
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-3, 3, (len(variance), 1))
+    Y = np.sin(X) + 0.01 * rng.normal(size=X.shape)
+    return [
+        lambda backend=backend, **options: SparseGPRegression(
+            X, Y, X_variance=variance, num_inducing=12, backend=backend, seed=seed, **options
+        )
+        for backend in (ps.PSICOMP("emulator", precision="mixed"), "numpy")
+    ]
+
+
+@pytest.mark.usefixtures("driver")
+def test_a_few_wide_rows_are_enough_to_refuse_mixed_precision():
+    variance = np.full((256, 1), 1e-12)
+    variance[1::64] = 0.1
+    with pytest.warns(ps.FallbackWarning, match="goes back to double"):
+        measured(variance, 0)[0](kernel=ps.RBF(100.0, 2.0), noise_variance=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("driver")
+@pytest.mark.filterwarnings("ignore:mixed precision may put")
+def test_a_fit_that_goes_on_in_double_keeps_what_it_gains_there():
+    mixed, double = (build() for build in measured(np.full((96, 1), 1e-3), 5))
+    mixed.optimize()
+    double.optimize()
+    assert mixed.log_likelihood() == pytest.approx(double.log_likelihood(), abs=0.01)

@@ -7,7 +7,8 @@ import pytest
 
 import psistats as ps
 from psistats.backends import Settings
-from psistats.backends.device import MIXED_FORMS
+from psistats.backends.cuda.layouts import variants
+from psistats.backends.device import MOST_MIXED_COLUMNS
 from psistats.backends.reference import NumpyBackend
 from psistats.rows import Form
 from tests.cases import evaluate, inputs_of, random_case, random_rows
@@ -19,6 +20,7 @@ from tests.oracles import assert_all_close, assert_close
 
 PROMISE = 1e-6  # of the covariance's largest entry
 IN_SINGLE, IN_DOUBLE = ("float", "kCovariance"), ("double", "kCovariance")
+MIXED_FORMS = Form.GAUSSIAN, Form.SPIKE_AND_SLAB
 mixed_forms = pytest.mark.parametrize("form", MIXED_FORMS, ids=lambda form: form.name.lower())
 
 
@@ -98,6 +100,17 @@ class MixedPrecision:
         assert swept == [IN_SINGLE]
 
     @mixed_forms
+    @pytest.mark.slow
+    def test_the_promise_holds_up_to_the_most_columns(self, backend, swept, form):
+        columns = MOST_MIXED_COLUMNS[form]
+        Z, q, _ = random_case(form, 40, 9, columns)
+        q.variance[:] *= 0.01
+        kern = ps.RBF(1.0, columns**0.5)
+        found = ps.psi_covariance(kern, Z, q, mixed(backend))
+        assert swept == [IN_SINGLE]
+        assert_close(found, ps.psi_covariance(kern, Z, q, "numpy"), PROMISE)
+
+    @mixed_forms
     def test_psi2_has_only_the_covariances_error(self, backend, swept, form):
         Z, q, _ = case = random_case(form, 70, 19, 2)
         q.variance[:] *= 1e-3
@@ -153,9 +166,15 @@ def test_the_plan_says_which_precision_runs_and_why(backend):
     assert "precision   mixed\n" in str(mixed(backend).plan(ps.RBF(), Z, q))
     assert ps.PSICOMP(backend.name).plan(ps.RBF(), Z, q).precision == "double"
     for kern, inputs in (ps.Linear(), q), (ps.RBF(), ps.FullGaussian(q.mean, np.eye(2))):
-        assert (
-            "double, because this kernel or form" in mixed(backend).plan(kern, Z, inputs).precision
-        )
+        assert "double, because this kernel" in mixed(backend).plan(kern, Z, inputs).precision
+
+
+@mixed_forms
+def test_more_columns_than_the_promise_allows_are_computed_in_double(backend, form):
+    Z, q, _ = random_case(form, columns=MOST_MIXED_COLUMNS[form] + 1)
+    assert "number of columns has no mixed" in mixed(backend).plan(ps.RBF(), Z, q).precision
+    problem = random_problem(form, "symmetric", REDUCTIONS[0], (3, 2, Z.shape[1]))
+    assert [each.is_mixed for each in variants(problem, Settings(precision="mixed"))] == [False]
 
 
 def test_other_backends_accept_the_option_and_compute_in_double():

@@ -75,6 +75,18 @@ def test_a_fault_with_full_covariances_keeps_only_those_off_the_gpu(register, mo
         evaluate(ps.PSICOMP("emulator"), ps.RBF(), *random_case(Form.FULL_GAUSSIAN))
 
 
+@pytest.mark.usefixtures("emulated")
+def test_a_fault_in_mixed_precision_keeps_only_that_off_the_gpu(register, monkeypatch):
+    register(EmulatedBackend())
+    monkeypatch.setattr(
+        "psistats.backends.cuda.startup.first_fault",
+        lambda _backend, _device, check: "dZ is off" if check.is_mixed else None,
+    )
+    with pytest.warns(ps.FallbackWarning, match="dZ is off"):
+        assert ps.PSICOMP(precision="mixed").plan(ps.RBF(), *LARGE).backend != "emulator"
+    assert ps.PSICOMP().plan(ps.RBF(), *LARGE).backend == "emulator"
+
+
 def test_auto_takes_the_gpu_only_where_it_helps(emulated, register):
     register(emulated)
     plan, (Z, q) = ps.PSICOMP().plan, LARGE

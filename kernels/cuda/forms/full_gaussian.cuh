@@ -113,9 +113,10 @@ class FullGaussian {
   template <class Pair>
   PSI_INLINE void pair_vjp(const Pair& pair, Evaluated found, Real upstream) const {
     const Real weight = upstream * found.value;
-    PSI_EACH_DIM(q)
-    pair.add(q, weight * (pair.left(q) + pair.right(q))),
-        pair.add_gap_weight(q, weight);
+    PSI_EACH_DIM(q) {
+      pair.add(q, weight * (pair.left(q) + pair.right(q)));
+      pair.add_gap_weight(q, weight);
+    }
   }
 
   PSI_INLINE void point_vjp(const PointSums& of, LaneArray dz) const {

@@ -113,9 +113,10 @@ class SpikeAndSlabCovariance {
   PSI_INLINE void point_vjp(const PointSums& of, LaneArray dz) const {
     const Side side = of.side;
     double later = 1, earlier = of.dmean;  // The whole mean is a product over the dimensions.
-    PSI_LOOP for (int q = kDims - 1; kAddsMeans && q >= 0; --q) later_means_[q] = later,
-                                                                later *=
-                                                                alone_at(side, of.point, q).mean;
+    PSI_LOOP for (int q = kDims - 1; kAddsMeans && q >= 0; --q) {
+      later_means_[q] = later;
+      later *= alone_at(side, of.point, q).mean;
+    }
     PSI_LOOP for (int q = 0; q < kDims; ++q) {
       const Alone at = alone_at(side, of.point, q);
       const double on = on_[q], scaling = scaling_(side, q), height = height_(side, q);

@@ -101,9 +101,12 @@ class Gaps {
         [&](int q, Real total) { add_to(kLeft, tile.left, q, -total); });
   }
 
-  // Adds the gradients for the strip's points. Sums over more than a strip are kept in double.
+  // Adds the gradients for the strip's points. The row's sums for the gaps move to double.
   PSI_INLINE void strip_vjp(const Tile& tile) {
-    PSI_EACH(q, kSummed) of_row_[q] += of_strip_[q], of_strip_[q] = 0;
+    PSI_EACH(q, kSummed) {
+      of_row_[q] += of_strip_[q];
+      of_strip_[q] = 0;
+    }
     if (!wants_points()) return;
     for_each_own([&](int k, int q) {
       if (j_ < tile.count) add_to(kRight, tile.right(j_), q, of_right_[k]);

@@ -6,9 +6,9 @@ from psistats.backends.batch import Arrays, Batch, Targets
 from psistats.backends.cuda.grids import BOTH, GRADIENTS, VALUES, WARPS_PER_PROCESSOR, Wanted
 from psistats.backends.cuda.passes import Gradients
 from psistats.backends.cuda.schedule import Schedule, Sums
-from psistats.backends.cuda.self_check import Check
 from psistats.backends.cuda.startup import StartsGpus
 from psistats.backends.cuda.transfers import Run
+from psistats.backends.device import Check
 from psistats.system import tracing
 from psistats.system.memory import Budget
 

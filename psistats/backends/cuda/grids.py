@@ -62,9 +62,8 @@ class Grids:
         self._split_work, self._left_work = self._work(left, right)
         is_summed = wanted.values and not problem.per_row
         self._group_bytes = is_summed * floats(problem.weight_columns * left * right)
-        self._gap_bytes = (
-            0 if problem.left is None else floats(2 * self.dims * right)
-        )  # a left point's
+        # The table of gaps takes this much for each left point.
+        self._gap_bytes = 0 if problem.left is None else floats(2 * self.dims * right)
         self.least = self._holding_all(1, 1, 1)
 
     def best(self, rows: int, warps: int, limit: int) -> Grid:

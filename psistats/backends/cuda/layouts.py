@@ -6,7 +6,7 @@ from typing import NamedTuple
 from psistats.backends.base import Problem, Settings
 from psistats.backends.cuda.geometry import active_columns
 from psistats.backends.cuda.programs import Program
-from psistats.backends.device import MIXED, MIXED_FORMS
+from psistats.backends.device import MIXED, MOST_MIXED_COLUMNS
 from psistats.rows import Form
 
 
@@ -97,7 +97,8 @@ def variants(problem: Problem, settings: Settings) -> list[Variant]:
     if problem.is_covariance and form == Form.FULL_GAUSSIAN:
         return [exact, exact._replace(is_covariance=False)]
     has_own_pairs = problem.left is not None and problem.left_Z is None
-    if settings.precision == MIXED and form in MIXED_FORMS and has_own_pairs:
+    is_narrow = problem.Z.shape[1] <= MOST_MIXED_COLUMNS[form]
+    if settings.precision == MIXED and is_narrow and has_own_pairs:
         return [exact._replace(is_mixed=True), exact]
     return [exact]
 

@@ -94,6 +94,7 @@ class Pass(NamedTuple):
         fields["scratch"] = gpu.empty(grid.splits, grid.groups, grid.scratch_lines, LANES)
         for points in blocks(left, grid.left_points):
             fields["span"] = points.start, points.stop
+            # The first sweep marks the rows that it defers, and a second takes only those.
             for variant, marks in zip(grid.variants, ("deferred", "only"), strict=False):
                 if dims:
                     pairs = (points.stop - points.start) * right

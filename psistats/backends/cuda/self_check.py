@@ -2,25 +2,16 @@
 
 import contextvars
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from psistats.arrays import Array
 from psistats.backends.base import Backend, Problem, Sensitivities, Settings
-from psistats.backends.device import MIXED
+from psistats.backends.device import MIXED, Check
 from psistats.backends.reference import NumpyBackend
-from psistats.rows import Form, Rows
+from psistats.rows import Rows
 
 _TOLERANCE, _MIXED_TOLERANCE = 1e-11, 1e-5  # of each result's largest entry
-
-
-class Check(NamedTuple):
-    """The kernels to check."""
-
-    form: Form
-    is_covariance: bool = False
-    is_mixed: bool = False
 
 
 def first_fault(backend: Backend, device: int, check: Check) -> str | None:

@@ -8,8 +8,8 @@ from psistats.backends.base import BusyGpuError, NoGpuError
 from psistats.backends.cuda.device import CudaDevice
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
-from psistats.backends.cuda.self_check import Check, first_fault
-from psistats.backends.device import GpuBackend
+from psistats.backends.cuda.self_check import first_fault
+from psistats.backends.device import Check, GpuBackend
 from psistats.errors import BackendError
 from psistats.rows import Form
 
@@ -99,10 +99,8 @@ class StartsGpus(GpuBackend):
             self._faults.pop((device, check), None)  # unchecked, so the next use tries again
             if not isinstance(error, (BackendError, MemoryError, *self._driver_type.failures)):
                 raise
-            cause = error
-            while (
-                isinstance(cause, BackendError) and cause.__cause__
-            ):  # One check may start another.
+            cause = error  # One check may start another, whose error it then wraps.
+            while isinstance(cause, BackendError) and cause.__cause__:
                 cause = cause.__cause__
             kind = self._kind_of(cause)
             needs = "free memory and the right to use it" if kind is BusyGpuError else self.needs
@@ -110,8 +108,8 @@ class StartsGpus(GpuBackend):
                 f"backend {self.name!r} could not start GPU {device}: {cause}. It needs {needs}"
             ) from error
 
-    def device(self, number: int | None, form: Form = Form.GAUSSIAN) -> CudaDevice:
-        return CudaDevice(self.gpu(number, Check(form)))
+    def device(self, number: int | None, *checks: Check) -> CudaDevice:
+        return CudaDevice(self.gpu(number, *checks))
 
     def verify(self, device: int | None = None) -> None:
         self.gpu(device)

@@ -134,7 +134,7 @@ class Objective:
             stream, factor = self._for_a_step(parameters)
             spare = q_sums._replace(A=q_sums.A.copy())
             terms = bound.Uncollapsed(InducingPosterior(factor, spare, parameters.noise, data))
-            if not self.precision.accepts(stream, terms.dsums):
+            if self.precision.is_due() and self.precision.must_redo(stream, terms.dsums):
                 stream = self._for_a_step(parameters)[0]
             own, shared = stream.single_pass(terms.dsums, gradients.rows, wanted)
             sums = WhitenedSums.of(own, factor, data)
@@ -214,7 +214,7 @@ class Objective:
                 return replace(self, jitter=old_rule)._collapse(task, noise)
             sums = totals_of(stream)
             found = self._unless_singular(bound.collapsed, sums, factor, noise, data)
-            if not self.precision.accepts(stream, found and found.dsums):
+            if self.precision.must_redo(stream, found and found.dsums):
                 return self._collapse(task._replace(engine=task.engine.in_double()), noise)
             if found:
                 return stream, found

@@ -93,6 +93,11 @@ class Fit:
             self.best = found.without_gradients()
         return found
 
+    def reevaluate_best(self) -> None:
+        """Forgets the best value so far, which rounding may have raised out of reach."""
+        found = self._hooks.evaluate(self.best.parameters, self.constraints.wanted)
+        self.best = self._latest = found.without_gradients()
+
     def count_failure(self, error: Exception) -> None:
         self.failures, self.last_failure = self.failures + 1, error.with_traceback(None)
 

@@ -38,6 +38,7 @@ class FullBatch:
             ).status
             if fit.iterations == last or not fit.objective.precision.has_held_back_the_fit():
                 return ending_of(status, fit)
+            fit.reevaluate_best()
 
 
 def ending_of(status: str, fit: Fit) -> Ending:
