@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ pytest.importorskip("paramz")
 from psistats.backends import Settings
 from psistats.models import BayesianGPLVM, SparseGPRegression, load
 from psistats.models.inference.objective import Objective
+from psistats.models.inference.precision import Precision
 from psistats.psicomp import with_options
 from tests.cases import Unmixed
 from tests.models.problems import KINDS, arrays, assert_close, build
@@ -187,32 +189,24 @@ def test_the_default_batch_fills_the_gpu(driver, monkeypatch, processors, expect
     assert sizes[-1] == expected  # The batches are of equal size, and there are at least four.
 
 
-def measured(variance, seed):
-    """A regression with little noise, in mixed precision and in double."""
-    rng = np.random.default_rng(seed)
-    X = rng.uniform(-3, 3, (len(variance), 1))
-    Y = np.sin(X) + 0.01 * rng.normal(size=X.shape)
-    return [
-        lambda backend=backend, **options: SparseGPRegression(
-            X, Y, X_variance=variance, num_inducing=12, backend=backend, seed=seed, **options
-        )
-        for backend in (ps.PSICOMP("emulator", precision="mixed"), "numpy")
-    ]
-
-
 @pytest.mark.usefixtures("driver")
 def test_a_few_wide_rows_are_enough_to_refuse_mixed_precision():
-    variance = np.full((256, 1), 1e-12)
+    X, variance = np.random.default_rng(0).uniform(-3, 3, (256, 1)), np.full((256, 1), 1e-12)
     variance[1::64] = 0.1
+    sharp = {"kernel": ps.RBF(100.0, 2.0), "noise_variance": 1e-4, "num_inducing": 12, "seed": 0}
+    psicomp = ps.PSICOMP("emulator", precision="mixed")
     with pytest.warns(ps.FallbackWarning, match="goes back to double"):
-        measured(variance, 0)[0](kernel=ps.RBF(100.0, 2.0), noise_variance=1e-4)
+        SparseGPRegression(X, np.sin(X), X_variance=variance, backend=psicomp, **sharp)
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("driver")
-@pytest.mark.filterwarnings("ignore:mixed precision may put")
-def test_a_fit_that_goes_on_in_double_keeps_what_it_gains_there():
-    mixed, double = (build() for build in measured(np.full((96, 1), 1e-3), 5))
-    mixed.optimize()
-    double.optimize()
-    assert mixed.log_likelihood() == pytest.approx(double.log_likelihood(), abs=0.01)
+def test_a_fit_that_goes_on_in_double_forgets_the_values_that_rounding_raised(monkeypatch):
+    model, errors, exact = build("gplvm"), [1e3, 0.0], Objective.value_and_grad
+
+    def rounded(*arguments):
+        found = exact(*arguments)
+        return replace(found, value=found.value + errors[0])
+
+    monkeypatch.setattr(Objective, "value_and_grad", rounded)
+    monkeypatch.setattr(Precision, "has_held_back_the_fit", lambda _: errors[0] and errors.pop(0))
+    assert model.optimize(bfgs_factor=1e14).f_opt == -model.log_likelihood()
+    assert errors == [0.0]
