@@ -19,6 +19,7 @@ from psistats.models.data.arguments import read_number
 from psistats.models.optimize.diagnosis import diagnose
 from psistats.models.optimize.fit import Fit, Hooks
 from psistats.models.optimize.schedule import choose_optimizers, default_batch_size, name_of
+from psistats.models.optimize.svi import Svi
 from psistats.models.starts.restart import fresh_parameters
 from psistats.system.machine import one_blas_thread
 
@@ -162,9 +163,12 @@ class Trainable(ParamzModel):
                 (names, iterations, options, start is None, checkpoint is None),
             )
             self._begin(start, checkpoint)
-            fit = self._new_fit(callback, checkpoint, messages, every)
+            # Minibatches evaluate all rows seldom, and a callback needs the model at each step.
+            full = [each for each in optimizers if not (isinstance(each, Svi) or callback)]
+            evaluations = sum(each.max_iters for each in full)
+            fit = self._new_fit(callback, checkpoint, messages, every, evaluations)
             last, ending = fit.run(optimizers)
-            return _Result(record(fit, last, ending), ending.is_settled)
+            return _Result(record(fit, last, ending, self.objective_function()), ending.is_settled)
 
     def _begin(self, start: ArrayLike | None, checkpoint: Path | None) -> None:
         """Moves to the start. A fit that cannot begin leaves the model as it was."""
@@ -186,7 +190,12 @@ class Trainable(ParamzModel):
             raise
 
     def _new_fit(
-        self, callback: Any, checkpoint: Path | None, messages: bool, checkpoint_every: float
+        self,
+        callback: Any,
+        checkpoint: Path | None,
+        messages: bool,
+        checkpoint_every: float,
+        evaluations: int,
     ) -> Fit:
         def constraint_sizes() -> dict[Any, int]:
             return {key: len(places) for key, places in self.constraints.items()}
@@ -208,6 +217,10 @@ class Trainable(ParamzModel):
             first = self._as_reported(first.parameters)
             hooks = hooks._replace(
                 evaluate=self._as_reported, write=lambda found: self._move_to(found.parameters)
+            )
+        elif (faster := self._elbo.for_a_fit(first.parameters, evaluations)) is not self._elbo:
+            hooks = hooks._replace(
+                evaluate=faster.value_and_grad, write=lambda found: self._move_to(found.parameters)
             )
         return Fit(first, for_optimizers(self, first.parameters), hooks, messages, checkpoint_every)
 

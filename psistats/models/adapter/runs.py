@@ -37,11 +37,11 @@ class ParamzOptimizer:
         return ending._replace(status="Stopped") if fit.failures else ending
 
 
-def record(fit: Fit, last: Optimizer, ending: Ending) -> Run:
+def record(fit: Fit, last: Optimizer, ending: Ending, loss: float) -> Run:
     """What ``optimize`` returns, for a fit whose ``last`` optimiser had this ending."""
     run = last.run if isinstance(last, ParamzOptimizer) else Run(max_iters=last.max_iters)
     run.opt_name, run.status = last.name, ending.status
-    run.x_opt, run.f_opt = fit.constraints.to_free(fit.best.parameters), -fit.best.value
+    run.x_opt, run.f_opt = fit.constraints.to_free(fit.best.parameters), loss
     run.iterations, run.funct_eval, run.failures = fit.iterations, fit.evaluations, fit.failures
     run.time = str(datetime.timedelta(seconds=fit.seconds))
     return run

@@ -89,7 +89,7 @@ class Observations:
         _, self.example_columns, self.pattern_sizes = np.unique(
             self.pattern, return_index=True, return_counts=True
         )
-        self._is_complete = len(self.pattern_sizes) == 1 and not table.gaps
+        self.is_complete = len(self.pattern_sizes) == 1 and not table.gaps
         self._fingerprint = self._present_fingerprint() if table.is_borrowed else None
         self._kept: tuple[Array, Array | None] | None = None
         is_own_array = isinstance(self.Y, np.ndarray) and not table.is_borrowed
@@ -132,7 +132,7 @@ class Observations:
             unscaled = values if scale is None else values * scale[:, None]
             squares += np.einsum("nd,nd->d", values, unscaled)
             square += np.vdot(unscaled, unscaled)
-            seen = np.ones((len(values), 1)) if self._is_complete else self.weights[block] > 0
+            seen = np.ones((len(values), 1)) if self.is_complete else self.weights[block] > 0
             by_pattern[0] += seen.sum(axis=0)
             by_pattern[1] += 0 if scale is None else np.log(scale) @ seen
             by_pattern[2] += seen.sum(axis=0) if scale is None else (1 / scale) @ seen
@@ -199,7 +199,7 @@ class Observations:
 
     @property
     def _is_unweighted(self) -> bool:
-        return self._is_complete and self.side.noise_scale is None
+        return self.is_complete and self.side.noise_scale is None
 
     def _keep(self) -> None:
         weights = None if self._is_unweighted else self._read_weights(slice(None))
@@ -207,7 +207,7 @@ class Observations:
 
     def _read_values(self, rows: Any) -> Array:
         values = centred(self.Y, rows, self.offset)
-        if not self._is_complete:
+        if not self.is_complete:
             values[np.isnan(values)] = 0
         return self._over_noise_scale(values, rows)
 

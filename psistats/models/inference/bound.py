@@ -30,6 +30,13 @@ class Collapsed(NamedTuple):
     posterior: InducingPosterior
     trace_term: float  # Σ β (psi0 - tr A) / 2, the cost of what the inducing points do not explain
 
+    def repeated(self, times: float) -> "Collapsed":
+        """The same for outputs that each occur so many ``times``. It overwrites its own arrays."""
+        if times != 1:
+            for array in *self.dsums.arrays(), self.dKuu, self.dnoise:
+                array *= times
+        return self._replace(value=times * self.value, trace_term=times * self.trace_term)
+
 
 def working_bytes(points: int, data: Observations, is_collapsed: bool) -> int:
     """The most memory that either form needs for M ``points``, beside the sums."""

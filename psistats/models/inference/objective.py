@@ -18,6 +18,7 @@ from psistats.arrays import Array, Indices, require
 from psistats.arrays.labels import Names
 from psistats.covariances.base import Kernel
 from psistats.errors import FallbackWarning, MemoryLimitError, ParameterError, warn
+from psistats.models.data.condensing import condensed, pays_to_condense
 from psistats.models.data.observations import ColumnTotals, Observations
 from psistats.models.inference import bound
 from psistats.models.inference.inducing import InducingPosterior, WhitenedSums
@@ -95,6 +96,7 @@ class Objective:
     psicomp: PSICOMP
     jitter: JitterRule
     precision: Precision = field(default_factory=Precision)
+    repeats: float = 1.0  # how many of the model's outputs each column of the data stands for
 
     def value_and_grad(self, parameters: Parameters, wanted: frozenset[str] = ALL) -> Evaluation:
         """The bound on all rows, at the best q(u). Gradients not ``wanted`` may be incomplete."""
@@ -161,6 +163,18 @@ class Objective:
         """The objective on some of this process's rows. It takes a `Parameters.batch`."""
         return replace(self, data=self.data.batch(rows), latent=self.latent.batch(rows))
 
+    def for_a_fit(self, like: Parameters, evaluations: int) -> "Objective":
+        """This objective, or one that is faster for wide Y, and equal in all but its q(u)."""
+        is_limited, data = engine_of(self.psicomp).budget.limit, self.data
+        if (
+            is_limited
+            or len(like.noise) > 1
+            or not pays_to_condense(data, len(like.Z), evaluations)
+        ):
+            return self
+        narrow = condensed(data)
+        return replace(self, data=narrow, repeats=data.Y.shape[1] / narrow.Y.shape[1])
+
     def filling_rows(self, parameters: Parameters, most_share: float) -> int:
         """The rows of a batch that fills every rank's GPU, if it has one, up to a share of all."""
         task = self.task(parameters, 0)
@@ -182,7 +196,7 @@ class Objective:
             units[:columns] = self.latent.deviations
         return relevance(self.template.at(parameters.theta), units)[:columns]
 
-    def task(self, parameters: Parameters, reserved: int, by_row: bool = False) -> Task:
+    def task(self, parameters: Parameters, reserved: int) -> Task:
         """The sums to take at these parameters. It raises a `ParameterError` for bad ones."""
         kernel, Z, prior = self.template.at(parameters.theta), parameters.Z, self.latent.prior
         try:
@@ -193,10 +207,9 @@ class Objective:
                 prior.require_finite_kl(parameters.rows)
         except ValueError as error:
             raise ParameterError(str(error)) from None
-        asked = engine_of(self.psicomp)  # No error is estimated for single rows.
-        engine = asked.in_double() if by_row else self.precision.applied(asked)
+        engine = self.precision.applied(engine_of(self.psicomp))
         inputs, is_certain = self.inputs(parameters), self.latent.is_certain
-        return Task(engine, kernel, Z, inputs, self.data, is_certain, Memory(reserved), by_row)
+        return Task(engine, kernel, Z, inputs, self.data, is_certain, Memory(reserved))
 
     def _collapse(self, task: Task, noise: Array) -> tuple[RowSums, bound.Collapsed]:
         """The bound with the least jitter that works, and the stream whose sums it took."""
@@ -214,6 +227,7 @@ class Objective:
                 return replace(self, jitter=old_rule)._collapse(task, noise)
             sums = totals_of(stream)
             found = self._unless_singular(bound.collapsed, sums, factor, noise, data)
+            found = found and found.repeated(self.repeats)
             if self.precision.must_redo(stream, found and found.dsums):
                 return self._collapse(task._replace(engine=task.engine.in_double()), noise)
             if found:

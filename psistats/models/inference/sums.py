@@ -11,7 +11,6 @@ from psistats.engine import Engine
 from psistats.models.data.observations import Observations
 from psistats.program.arguments import (
     ROW_GRADIENTS,
-    STATISTICS,
     SUMS,
     USUAL_GRADIENTS,
     Arguments,
@@ -24,8 +23,6 @@ from psistats.program.loop import Consumer, Saved
 from psistats.program.residence import Residence
 from psistats.rows import Rows, blocks
 from psistats.system.memory import OVERHEAD, Memory, floats
-
-_BY_ROW = ROW_GRADIENTS | {"psi1_weights", "psi2_weights"}
 
 
 class Sums(NamedTuple):
@@ -54,7 +51,6 @@ class Task(NamedTuple):
     data: Observations
     is_certain: bool
     reserved: Memory  # the caller's own, which counts against the limit
-    by_row: bool  # whether `RowSums.row_values` may be called
     keeps_data: bool = True  # whether Y should stay on a GPU, which pays if it is read again
 
 
@@ -67,11 +63,8 @@ class RowSums:
         if engine.options.direct and not task.keeps_data:  # It would send all the rows there.
             engine = engine.with_options(direct=False, gpu_only=True)
         outputs = outputs or Outputs(psi1=SUMS, certain=task.is_certain)
-        weights = (
-            np.ones((len(data.Y), 1)) if task.by_row and data.weights is None else data.weights
-        )
         values = data.values if outputs.psi1 == SUMS else None
-        self._arguments = Arguments.of(kernel, Z, task.inputs, values, weights)
+        self._arguments = Arguments.of(kernel, Z, task.inputs, values, data.weights)
         self._program = engine.program(self._arguments, outputs)
         self._mixture = mixture = self._program.formulas.mixture
         # If a mixture of RBFs stands in for the kernel, Kuu must come from that mixture too.
@@ -86,8 +79,7 @@ class RowSums:
         fixed = floats(of_sums + of_Kuu) + 4 * OVERHEAD
         memory = task.reserved.plus(Memory(fixed, floats(of_kl) + data.bytes_to_read_a_row))
         if self._is_limited:  # Planning refuses a limit that is too low, before memory is taken.
-            wanted = _BY_ROW | {STATISTICS} if task.by_row else USUAL_GRADIENTS
-            self._program.plan(self._arguments, caller=memory, wanted=wanted)
+            self._program.plan(self._arguments, caller=memory)
         self._memory = memory
         # On a GPU this keeps Y on the device between evaluations. Otherwise it does nothing.
         owner = data if task.keeps_data else None
@@ -130,26 +122,6 @@ class RowSums:
             return sums, self._backward(arguments, memory, dsums, drows, wanted, sums)
 
         return self._residence.run(both)
-
-    def row_values(self, dsums: Sums, drows: Rows) -> Array:
-        """(N,): each row's part of the sums' inner product with ``dsums``. It fills ``drows``."""
-        weights: Any = self._arguments.psi2_weights
-        values = np.zeros(len(drows.mean))
-        upstream = self._upstream(dsums, values)
-
-        def take(block: slice, results: Results) -> None:
-            gradients, statistics = results.gradients, results.statistics
-            self._take_rows(block, gradients, drows)
-            # The sums are linear in their weights, so a row's part is its weights × their gradient.
-            values[block] += upstream.psi0[block] * statistics.psi0
-            if gradients.psi1_weights is not None:
-                values[block] += np.einsum(
-                    "nd,nd->n", gradients.psi1_weights, self._data.values[block]
-                )
-            values[block] += np.einsum("nk,nk->n", gradients.psi2_weights, weights[block])
-
-        self._program.single_pass(self._arguments, upstream, _BY_ROW, Consumer(take, self._memory))
-        return values
 
     def Kuu(self) -> Array:
         return self.kernel.covariance(self._arguments.Z, None)
@@ -212,11 +184,8 @@ class RowSums:
             found = getattr(gradients, name)  # Its further columns are those of the covariates.
             target[block] = 0.0 if found is None else found[:, : target.shape[1]]
 
-    def _upstream(self, dsums: Sums, values: Array | None = None) -> Statistics:
-        """The same gradients in the shapes of a program's results, where psi0 is by row.
-
-        A subclass adds to the rows' ``values`` whatever part of them the program cannot give.
-        """
+    def _upstream(self, dsums: Sums) -> Statistics:
+        """The same gradients in the shapes of a program's results, where psi0 is by row."""
         weights, dpsi0 = self._data.weights, np.full(len(self._data.Y), dsums.psi0[0])
         if weights is not None:
             for block in blocks(len(dpsi0), 1 + OVERHEAD // floats(len(self._data.pattern))):

@@ -68,26 +68,24 @@ class WhiteningSums(RowSums):
             some = weighted[rows].T @ features[rows]
             square += whole - some if is_complement else some
 
-    def _upstream(self, dsums: Sums, values: Array | None = None) -> Statistics:
+    def _upstream(self, dsums: Sums) -> Statistics:
         def dpsi1(block: slice) -> Array:
             psi1 = self._psi1.forward(self._for_psi1.cut(block))[0].psi1
             features = psi1[:, 0] @ self._factor.inverse_T
             linear = self._data.values[block] @ dsums.Y_psi1
             quadratic = self._patterns(block).times(features, dsums.squares)
-            if values is not None:
-                values[block] += np.einsum("nm,nm->n", features, linear + quadratic)
             return ((linear + 2 * quadratic) @ self._factor.inverse)[:, None]
 
         by_block = LazyRows(dpsi1, (len(self._data.Y), len(self._factor.L)))
         dcovariance = None if self.task.is_certain else dsums.psi2
         return Statistics(super()._upstream(dsums).psi0, by_block, dcovariance)
 
-    def _patterns(self, block: slice) -> "_Patterns":
+    def _patterns(self, block: slice) -> "Patterns":
         weights, count = self._data.weights, block.stop - block.start
-        return _Patterns(np.ones((count, 1)) if weights is None else weights[block])
+        return Patterns(np.ones((count, 1)) if weights is None else weights[block])
 
 
-class _Patterns:
+class Patterns:
     """Which of a block's rows each pattern of gaps has, from their ``weights`` (n, K).
 
     A pattern that lacks a few rows is treated as all rows less those, unless they weigh the more.

@@ -17,11 +17,14 @@ _SAMPLE_SEED = 2**61 - 1  # A common seed would tie the sample to data that was 
 class LandmarkSearch:
     def __init__(self, gp: FittedGP) -> None:
         self._gp, self._points = gp, mean_of(gp.landmarks)
-        self._latent, self._beta = self._points[:, : gp.columns], 1 / gp.parameters.noise
+        self._latent, self._beta = self._points[:, : gp.columns], gp.posterior.beta
         # Even a known entry need not be met more closely than the landmarks are spaced.
         own_variance = gp.landmarks.variance[:, : gp.columns].mean(axis=0)
         self._slack = own_variance + 1e-4 * self._latent.var(axis=0) + 1e-150
-        self._gram = (self._beta * gp.process.weights) @ gp.process.weights.T
+        self._precise_weights = self._beta * gp.process.weights
+        self._gram = self._precise_weights @ gp.process.weights.T
+        fit_at_once = self._at_once(2 * gp.process.points) >= len(self._points)
+        self._kept_terms = self._terms(slice(None)) if fit_at_once else None
 
     def likeliest(
         self, new: NewRows, count: int, with_prior: bool = True, is_sample: bool = False
@@ -32,32 +35,48 @@ class LandmarkSearch:
         """
         gumbel_noise = np.random.default_rng(_SAMPLE_SEED).gumbel(size=len(self._points))
         found = np.empty((len(new.Y), count), np.intp)
-        for block in blocks(len(new.Y), self._at_once(new.Y.shape[1])):
-            costs = self._costs(new.cut(block), with_prior) - is_sample * gumbel_noise
-            found[block] = np.argpartition(costs, count - 1, axis=1)[:, :count]
+        widest = new.Y.shape[1] + 2 * self._gp.process.points + len(self._points)
+        for block in blocks(len(new.Y), self._at_once(widest)):
+            costs = self._costs(new.cut(block), with_prior)
+            if is_sample:
+                costs -= gumbel_noise
+            if count == 1:  # This is many times faster.
+                found[block, 0] = costs.argmin(axis=1)
+            else:
+                found[block] = costs.argpartition(count - 1)[:, :count]
         return found
 
     def _costs(self, new: NewRows, with_prior: bool) -> Array:
         """(N, L): minus the log posterior at each landmark, up to a constant for each row."""
         gp, weights, is_gap = self._gp, self._gp.process.weights, np.isnan(new.Y)
-        residuals = new.Y - gp.offset - self._reference(new.side.covariates) @ weights
-        projected = np.where(is_gap, 0.0, self._beta * residuals) @ weights.T
-        gappy = is_gap.any(axis=0)
-        unseen, gappy_weights = (is_gap * self._beta)[:, gappy], weights[:, gappy]
-        costs = np.empty((len(new.Y), len(self._points)))
-        for some in blocks(len(self._points), self._at_once(unseen.shape[1])):
-            points = self._points[some]
-            features = gp.features(points) - self._reference(points[:, gp.columns :])
-            squares = np.sum(features @ self._gram * features, axis=1)
-            squares = squares - unseen @ (features @ gappy_weights).T ** 2
-            costs[:, some] = squares / 2 - projected @ features.T
-        if new.side.noise_scale is not None:
-            costs /= new.side.noise_scale[:, None]
-        if with_prior:
-            precision = 1 / (new.prior.variance + self._slack)
-            theirs, ours = self._latent - self._latent[0], new.prior.mean - self._latent[0]
-            costs += precision @ theirs.T**2 / 2 - (precision * ours) @ theirs.T
+        residuals = new.Y - (gp.offset + self._reference(new.side.covariates) @ weights)
+        residuals[is_gap] = 0
+        scale = np.ones(len(new.Y)) if new.side.noise_scale is None else new.side.noise_scale
+        precision = with_prior / (new.prior.variance + self._slack)
+        coefficients = np.column_stack(
+            [
+                -(residuals @ self._precise_weights.T) / scale[:, None],
+                0.5 / scale,
+                precision / 2,
+                precision * (self._latent[0] - new.prior.mean),
+            ]
+        )
+        gappy = np.flatnonzero(is_gap.any(axis=0))
+        unseen = is_gap[:, gappy] * self._beta[gappy] / (2 * scale[:, None])
+        costs, gappy_weights = np.empty((len(new.Y), len(self._points))), weights[:, gappy]
+        for some in blocks(len(self._points), self._at_once(len(gappy) + 2 * len(weights))):
+            terms = self._terms(some) if self._kept_terms is None else self._kept_terms[some]
+            np.matmul(coefficients, terms.T, out=costs[:, some])
+            if len(gappy):
+                costs[:, some] -= unseen @ (terms[:, : len(weights)] @ gappy_weights).T ** 2
         return costs
+
+    def _terms(self, some: slice) -> Array:
+        """(L, M + 1 + 2 Q): the terms of these landmarks in which the costs are linear."""
+        points, offsets = self._points[some], self._latent[some] - self._latent[0]
+        features = self._gp.features(points) - self._reference(points[:, self._gp.columns :])
+        squares = np.sum(features @ self._gram * features, axis=1)
+        return np.column_stack([features, squares, offsets**2, offsets])
 
     def _reference(self, covariates: Array | None) -> Array:
         """k(x, Z) at the first landmark's latent point, with each of these rows of covariates.
@@ -69,6 +88,5 @@ class LandmarkSearch:
             return self._gp.features(self._points[:1])
         return self._gp.features(np.c_[np.tile(self._latent[0], (len(covariates), 1)), covariates])
 
-    def _at_once(self, outputs: int) -> int:
-        widest = outputs + 2 * self._gp.process.points + len(self._points)
-        return self._gp.rows_at_once(floats(widest), parts=24)
+    def _at_once(self, width: int) -> int:
+        return self._gp.rows_at_once(floats(width), parts=16)
