@@ -15,7 +15,9 @@ OK, OVER_LIMIT, NO_MEMORY = range(3)
 METHODS = {"pair loop": 1, "matrix products": 2, "grid": 4}  # that a caller may ask for
 PLANNED_METHODS = {**METHODS, "masked pair loop": 8}
 
-_LONG_WORK = 4e7  # multiply-adds that may take long enough for someone to press Ctrl-C
+# Fewer multiply-adds than this end before anyone could press Ctrl-C. They stay on the caller's
+# thread, since the threads of a call that another one starts share a core for some milliseconds.
+_LONG_WORK = 2e8
 _FEATURE_BITS = {"baseline": 0, "avx2": 1, "avx512": 2}  # slowest first
 _FOLDER = Path(__file__).parent
 _view_bytes: Any = ctypes.c_char.from_buffer

@@ -78,6 +78,7 @@ class Recipe:
     kernel: Kernel | None
     init: str | Array
     max_iters: int | None
+    tol: float | None
     per_column_noise: bool
     backend: str | PSICOMP
     verbose: bool
@@ -99,7 +100,7 @@ class Recipe:
             data.total_rows, batch_size_of(model), self.max_iters
         )
         with diagnosis.worded(_WORDING):
-            model.optimize(messages=self.verbose, **options)
+            model.optimize(messages=self.verbose, tol=self.tol, **options)
         return model, name
 
     def _choose_start(self, data: Observations, init: str) -> tuple[str, dict[str, Any]]:

@@ -55,6 +55,7 @@ class Trainable(ParamzModel):
         messages: bool = False,
         max_iters: int | None = None,
         *,
+        tol: float | None = None,
         callback: Callable[[Progress], Any] | None = None,
         checkpoint: Path | None = None,
         checkpoint_every: float = 60.0,
@@ -73,6 +74,9 @@ class Trainable(ParamzModel):
             Whether to show progress.
         max_iters
             The most iterations, where a pass of minibatches over the rows counts as one.
+        tol
+            The fit has converged once it gains less than this many nats for each observed value
+            of Y in 10 iterations, or in 100 minibatches, and no latent dimension is switching off.
         callback
             Called after each iteration with the fields ``model``, ``iteration``, ``bound`` and
             ``seconds`` in one argument. A true result ends the fit. With minibatches it costs an
@@ -84,7 +88,15 @@ class Trainable(ParamzModel):
         Minibatches compare the start, the end, and the parameters at each callback and checkpoint.
         """
         result = self._fit(
-            optimizer, start, messages, max_iters, callback, checkpoint, checkpoint_every, **options
+            optimizer,
+            start,
+            messages,
+            max_iters,
+            tol,
+            callback,
+            checkpoint,
+            checkpoint_every,
+            **options,
         )
         self.optimization_runs.append(result.run)
         self._diagnose(result)
@@ -131,6 +143,7 @@ class Trainable(ParamzModel):
         start: ArrayLike | None = None,
         messages: bool = False,
         max_iters: int | None = None,
+        tol: float | None = None,
         callback: Callable[[Progress], Any] | None = None,
         checkpoint: Path | None = None,
         checkpoint_every: float = 60.0,
@@ -141,6 +154,7 @@ class Trainable(ParamzModel):
                 raise TypeError(f"callback is of type {type_name(callback)}; expected a function")
             iterations = None if max_iters is None else as_count("max_iters", max_iters)
             every = read_number("checkpoint_every", checkpoint_every, "finite and non-negative")
+            tol = None if tol is None else read_number("tol", tol, "finite and non-negative")
             self._bring_up_to_date()
             data, stream = self._elbo.data, [self._seed, len(self.optimization_runs)]
             if type(optimizer) is Run:  # The record of one of our fits asks for another like it.
@@ -159,14 +173,14 @@ class Trainable(ParamzModel):
                 raise ValueError("only the optimizers 'lbfgsb' and 'minibatch' work across ranks")
             names = [each.name for each in optimizers]
             self._ranks.require_same(
-                "the optimizer, max_iters, the options and the presence of start and checkpoint",
-                (names, iterations, options, start is None, checkpoint is None),
+                "the optimizer, max_iters, tol, the options, and having start or checkpoint",
+                (names, iterations, tol, options, start is None, checkpoint is None),
             )
             self._begin(start, checkpoint)
             # Minibatches evaluate all rows seldom, and a callback needs the model at each step.
             full = [each for each in optimizers if not (isinstance(each, Svi) or callback)]
             evaluations = sum(each.max_iters for each in full)
-            fit = self._new_fit(callback, checkpoint, messages, every, evaluations)
+            fit = self._new_fit(callback, checkpoint, messages, every, tol, evaluations)
             last, ending = fit.run(optimizers)
             return _Result(record(fit, last, ending, self.objective_function()), ending.is_settled)
 
@@ -195,6 +209,7 @@ class Trainable(ParamzModel):
         checkpoint: Path | None,
         messages: bool,
         checkpoint_every: float,
+        tol: float | None,
         evaluations: int,
     ) -> Fit:
         def constraint_sizes() -> dict[Any, int]:
@@ -222,7 +237,8 @@ class Trainable(ParamzModel):
             hooks = hooks._replace(
                 evaluate=faster.value_and_grad, write=lambda found: self._move_to(found.parameters)
             )
-        return Fit(first, for_optimizers(self, first.parameters), hooks, messages, checkpoint_every)
+        constraints = for_optimizers(self, first.parameters)
+        return Fit(first, constraints, hooks, messages, checkpoint_every, tol)
 
     def _restart(self, draw: int | None, options: dict[str, Any]) -> tuple[_Result, Array]:
         """Fits from the fresh start with this number, if any. It also returns the final values."""

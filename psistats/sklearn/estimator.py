@@ -39,6 +39,9 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     max_iter
         Iterations of L-BFGS, by default 500. From 5,000 rows on it counts passes of minibatches,
         and the default is 3,000 steps or 10 passes, whichever is more.
+    tol
+        The fit ends once it gains less than this many nats for each observed value in 10
+        iterations, or in 100 minibatches, and no component is switching off. None turns that off.
     per_column_noise
         Whether each feature has its own noise variance.
     backend
@@ -80,6 +83,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         kernel: Kernel | None = None,
         init: str | ArrayLike = "auto",
         max_iter: int | None = None,
+        tol: float | None = 0.004,
         per_column_noise: bool = False,
         backend: str | PSICOMP = "auto",
         verbose: bool = False,
@@ -90,6 +94,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.kernel = kernel
         self.init = init
         self.max_iter = max_iter
+        self.tol = tol
         self.per_column_noise = per_column_noise
         self.backend = backend
         self.verbose = verbose
@@ -108,6 +113,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             kernel=self.kernel,
             init=self._checked_init(rows, columns),
             max_iters=None if self.max_iter is None else as_count("max_iter", self.max_iter),
+            tol=self.tol,
             per_column_noise=self.per_column_noise,
             backend=self.backend,
             verbose=bool(self.verbose),

@@ -2,7 +2,7 @@
 // pairs are read from it, so a row's cost does not depend on M. The backward pass is the adjoint.
 #pragma once
 
-#include "methods/grid_tables.hpp"
+#include "methods/grid_order.hpp"
 
 namespace psi {
 
@@ -23,70 +23,44 @@ class Grid {
       : shape_(shape),
         geometry_(shape.geometry),
         problem_(geometry_.problem),
+        has_windows_(problem_.form == PSI_GAUSSIAN && cost(true) < cost(false)),
         of_rows_(workspace.doubles(shape.size())),
-        of_pairs_(workspace.doubles(problem_.backward * shape.size())) {}
+        of_pairs_(workspace.doubles(problem_.backward * shape.size())),
+        least_values_(workspace.doubles(problem_.sums)),
+        order_(shape, workspace, has_windows_) {}
 
-  double cost() const {
-    const double nodes = shape_.axes[0].nodes + shape_.axes[1].nodes + shape_.axes[2].nodes;
-    const double each = 5.0 * shape_.size() + 50 * nodes;
-    return kFixedCost + problem_.rows * each + geometry_.pairs * (each + 25 * nodes + 600);
-  }
+  double cost() const { return cost(has_windows_); }
 
   Index partial_size() const { return shape_.size() + StoredGradients::size(geometry_); }
 
+  // The more numerous side is loaded only once. For windows the rows' grid must come first.
   template <class Sweep>
   void run(Sweep&& sweep) const {
-    const bool differentiates_pairs = problem_.wants_points() || problem_.wants_lengths();
-    const bool reads_pairs = problem_.forward || differentiates_pairs;
-    const auto gradients = [&](double* partial) {
-      return StoredGradients{geometry_, partial + shape_.size()};
-    };
-    if (problem_.backward) {
-      std::fill_n(of_pairs_, shape_.size(), 0.0);
-      sweep(
-          geometry_.pairs,
-          [&](Worker& worker, const Block& block, double* partial) {
-            worker.load_pairs(block);
-            worker.spread(partial);
-          },
-          [&](double* partial) { add(partial, of_pairs_); });
+    const bool backward = problem_.backward;
+    const bool reads_pairs = problem_.forward || differentiates_pairs();
+    if (has_windows_) {
+      visit_rows(sweep, {/*spreads=*/true, /*gathers=*/false});
+      prepare_windows();
+      visit_pairs(sweep, {/*spreads=*/backward, /*gathers=*/true});
+      visit_rows(sweep, {/*spreads=*/false, /*gathers=*/backward});
+    } else {
+      visit_pairs(sweep, {/*spreads=*/backward, /*gathers=*/false});
+      visit_rows(sweep, {/*spreads=*/reads_pairs, /*gathers=*/backward});
+      visit_pairs(sweep, {/*spreads=*/false, /*gathers=*/reads_pairs});
     }
-    std::fill_n(of_rows_, shape_.size(), 0.0);
-    sweep(
-        problem_.rows,
-        [&](Worker& worker, const Block& block, double* partial) {
-          worker.load_rows(block);
-          if (reads_pairs) worker.spread(partial);
-          if (problem_.backward) worker.rows_vjp(of_pairs_, gradients(partial));
-        },
-        [&](double* partial) {
-          if (reads_pairs) add(partial, of_rows_);
-          if (problem_.backward) gradients(partial).add_to_results();
-        });
-    if (!reads_pairs) return;
-    sweep(
-        geometry_.pairs,
-        [&](Worker& worker, const Block& block, double* partial) {
-          worker.load_pairs(block);
-          worker.gather(of_rows_, differentiates_pairs);
-          if (problem_.forward) worker.add_values();
-          if (differentiates_pairs) worker.pairs_vjp(gradients(partial));
-        },
-        [&](double* partial) {
-          if (differentiates_pairs) gradients(partial).add_to_results();
-        });
   }
 
   class Worker : GridTables {
    public:
     Worker(const Grid& method, Workspace& workspace, Index vectors)
         : GridTables(method.shape_, workspace, vectors),
+          method_(method),
           bare_heights_(workspace.table(geometry_.dims, vectors)),
           pair_factors_(workspace.table(1, vectors).data),
           points_(workspace.table(2, vectors)),
           coordinates_(workspace.table(2 * geometry_.dims, vectors)) {}
 
-    using GridTables::gather, GridTables::spread;
+    using GridTables::spread;
 
     void load_rows(const Block& block) {
       constexpr double kInverseRootTwoPi = 0.3989422804014327;
@@ -94,7 +68,7 @@ class Grid {
       block.gather_weights(problem_, weights_);
       for (Index q = 0; q < geometry_.dims; ++q) {
         const GridAxis& axis = shape_.axes[q];
-        const Bells& bells = bells_[q];
+        Bells& bells = bells_[q];
         const Index column = geometry_.dimensions[q].column;
         const double joint = joint_width(q), pair = GridAxis::kPairWidth;
         block.gather(problem_.mean + column, problem_.columns, bells.position);
@@ -110,6 +84,7 @@ class Grid {
           bells.height[i] = on * bare_heights_[q][i];
           if (axis.has_spike) bells.factors[axis.nodes][i] = 1 - on;
         }
+        bells.cover_all();
         bells.evaluate(block.vectors);
       }
     }
@@ -148,7 +123,7 @@ class Grid {
       std::fill_n(pair_factors_, block.vectors, Vec{});
       for (Index q = 0; q < geometry_.dims; ++q) {
         const GridAxis& axis = shape_.axes[q];
-        const Bells& bells = bells_[q];
+        Bells& bells = bells_[q];
         for (Index i = 0; i < block.vectors; ++i) {
           bells.position[i] = axis.position(centre(q, i, axis.origin));
           bells.scaling[i] = splat(1 / GridAxis::kPairWidth);
@@ -157,6 +132,7 @@ class Grid {
           if (axis.has_spike)
             bells.factors[axis.nodes][i] = bell(spike_distance(q, i) * spike_distance(q, i));
         }
+        if (method_.has_windows_) bells.cover_pairs(block.rows);
         bells.evaluate(block.vectors);
       }
       for (Index i = 0; i < block.vectors; ++i) pair_factors_[i] = bell(pair_factors_[i]);
@@ -169,6 +145,15 @@ class Grid {
               lanes(pair_factors_)[j] *
               problem_.upstream_at(k, problem_.place(left, right), problem_.mirror(left, right));
       }
+    }
+
+    // A pair far from all rows owes its value to its bell's tails, so its block takes every node.
+    void gather_pairs(const double* grid, bool differentiate) {
+      gather(grid, differentiate);
+      if (covers_all() || !has_small_value()) return;
+      for (Index q = 0; q < geometry_.dims; ++q)
+        bells_[q].cover_all(), bells_[q].evaluate(block_.vectors);
+      gather(grid, differentiate);
     }
 
     // No other block has these pairs, so threads can write to the result directly.
@@ -218,6 +203,13 @@ class Grid {
       return exponent[0];
     }
 
+    bool has_small_value() const {
+      for (Index k = 0; k < problem_.sums; ++k)
+        for (Index j = 0; j < block_.rows; ++j)
+          if (!(std::abs(lanes(values_[k])[j]) >= method_.least_values_[k])) return true;
+      return false;
+    }
+
     double joint_width(Index q) const {
       return geometry_.dimensions[q].joint_length / shape_.axes[q].spacing;
     }
@@ -227,12 +219,17 @@ class Grid {
         shared.log_length(side, q) += geometry_.dimensions[q].share(side) * sum_lanes(gradient);
     }
 
-    // Lists the block's pairs in row-major order. Padding repeats the last pair.
+    // Lists the block's pairs, in row-major order unless they are sorted. Padding repeats the last
+    // pair.
     void list_pairs() const {
       const Index width = geometry_.points[kRight];
       Index left = 0, right = block_.first;
       while (right >= width) right += geometry_.first_right(++left) - width;
       for (Index j = 0; j < block_.vectors * kLanes; ++j) {
+        if (method_.has_windows_ && j < block_.rows) {
+          const Index place = method_.order_[block_.first + j];
+          left = place / width, right = place % width;
+        }
         for (const auto& [side, m] : {std::pair{kLeft, left}, {kRight, right}}) {
           lanes(points_[side])[j] = m;
           for (Index q = 0; q < geometry_.dims; ++q)
@@ -257,6 +254,7 @@ class Grid {
       return clamp(centre(q, i, 0) / geometry_.dimensions[q].joint_length, kFar);
     }
 
+    const Grid& method_;
     Table bare_heights_;  // of the rows' bells, without the slab's probability
     Vec* pair_factors_;
     Table points_, coordinates_;  // of the pairs
@@ -265,6 +263,75 @@ class Grid {
  private:
   static constexpr double kFixedCost = 2e6;
 
+  // Whether a sweep adds its side to that side's grid, and whether it reads the other's.
+  struct Visit {
+    bool spreads, gathers;
+  };
+
+  double cost(bool has_windows) const {
+    double nodes = 0, window_nodes = 0, window_size = shape_.size();
+    for (const GridAxis& axis : shape_.axes) {
+      const double window =
+          has_windows ? std::min(axis.nodes, PairOrder::kUsualWindow) : axis.nodes;
+      nodes += axis.nodes, window_nodes += window, window_size *= window / axis.nodes;
+    }
+    const double of_row = 5.0 * shape_.size() + (has_windows ? 75 : 50) * nodes;
+    const double of_pair =
+        5 * window_size + (has_windows ? 50 * window_nodes + 2000 : 75 * nodes + 600);
+    return kFixedCost + problem_.rows * of_row + geometry_.pairs * of_pair;
+  }
+
+  bool differentiates_pairs() const { return problem_.wants_points() || problem_.wants_lengths(); }
+  StoredGradients gradients(double* partial) const { return {geometry_, partial + shape_.size()}; }
+
+  template <class Sweep>
+  void visit_rows(Sweep& sweep, Visit visit) const {
+    if (visit.spreads) std::fill_n(of_rows_, shape_.size(), 0.0);
+    if (!visit.spreads && !visit.gathers) return;
+    sweep(
+        problem_.rows,
+        [&](Worker& worker, const Block& block, double* partial) {
+          worker.load_rows(block);
+          if (visit.spreads) worker.spread(partial);
+          if (visit.gathers) worker.rows_vjp(of_pairs_, gradients(partial));
+        },
+        [&](double* partial) {
+          if (visit.spreads) add(partial, of_rows_);
+          if (visit.gathers) gradients(partial).add_to_results();
+        });
+  }
+
+  template <class Sweep>
+  void visit_pairs(Sweep& sweep, Visit visit) const {
+    if (visit.spreads) std::fill_n(of_pairs_, shape_.size(), 0.0);
+    if (!visit.spreads && !visit.gathers) return;
+    const bool differentiates = visit.gathers && differentiates_pairs();
+    sweep(
+        geometry_.pairs,
+        [&](Worker& worker, const Block& block, double* partial) {
+          worker.load_pairs(block);
+          if (visit.gathers) worker.gather_pairs(of_rows_, differentiates);
+          if (visit.gathers && problem_.forward) worker.add_values();
+          if (differentiates) worker.pairs_vjp(gradients(partial));
+          if (visit.spreads) worker.spread(partial);
+        },
+        [&](double* partial) {
+          if (visit.spreads) add(partial, of_pairs_);
+          if (differentiates) gradients(partial).add_to_results();
+        });
+  }
+
+  // What a window leaves out is below the rounding of a value this large.
+  void prepare_windows() const {
+    constexpr double kLeastShare = 1e-6;
+    const Index size = shape_.size() / problem_.sums;
+    for (Index k = 0; k < problem_.sums; ++k) {
+      const auto [low, high] = std::minmax_element(of_rows_ + k * size, of_rows_ + (k + 1) * size);
+      least_values_[k] = kLeastShare * std::max(-*low, *high);
+    }
+    order_.sort();
+  }
+
   void add(const double* partial, double* grid) const {
     for (Index i = 0, size = shape_.size(); i < size; ++i) grid[i] += partial[i];
   }
@@ -272,7 +339,10 @@ class Grid {
   const Shape& shape_;
   const Geometry& geometry_;
   const Problem& problem_;
+  const bool has_windows_;
   double *of_rows_, *of_pairs_;  // the rows' grid and the pairs' grid
+  double* least_values_;         // by sum: a smaller value needs the whole grid
+  PairOrder order_;
 };
 
 }  // namespace psi

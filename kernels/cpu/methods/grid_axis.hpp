@@ -57,6 +57,7 @@ class GridAxis {
 
   // A pair's bell has this width. A row's bell has sqrt(width² - kPairWidth²).
   static constexpr double kPairWidth = 1.65;
+  static constexpr double kPairReach = 17;  // Beyond this its nodes hold 3e-24 of its mass.
 
   Index nodes = 1;
   bool has_spike = false;
@@ -90,7 +91,8 @@ class GridAxis {
 // The bells of a block of rows or pairs on one axis: height exp(-(scaling (position - node))² / 2).
 struct Bells {
   Bells(const GridAxis& axis, Workspace& workspace, Index vectors, bool backward)
-      : nodes(axis.nodes),
+      : axis(axis),
+        nodes(axis.nodes),
         first_node(axis.first_node),
         position(workspace.table(1, vectors).data),
         scaling(workspace.table(1, vectors).data),
@@ -102,7 +104,24 @@ struct Bells {
       factors.clear();
       std::fill_n(factors[0], vectors, splat(1));
     }
-    factors.count = axis.lines();
+    cover_all();
+  }
+
+  void cover_all() { cover(0, axis.nodes); }
+
+  // Narrows the tables to the nodes within reach of these pairs. The axis must have no spike.
+  void cover_pairs(Index count) {
+    const auto [low, high] = std::minmax_element(lanes(position), lanes(position) + count);
+    const Index first = std::max(0.0, std::ceil(*low - axis.first_node - GridAxis::kPairReach));
+    const Index last =
+        std::min<Index>(*high - axis.first_node + GridAxis::kPairReach, axis.nodes - 1);
+    const Index size = std::min(round_up(last + 1 - first, kGroup), axis.nodes);
+    cover(std::min(first, axis.nodes - size), size);
+  }
+
+  void cover(Index first, Index size) {
+    begin = first, nodes = size, first_node = axis.first_node + first;
+    factors.count = dfactors.count = size + axis.has_spike;
   }
 
   PSI_NOINLINE void evaluate(Index vectors) const {
@@ -143,7 +162,8 @@ struct Bells {
     return {sums.zeroth, sums.first * scaling[i], sums.second * scaling[i] * scaling[i]};
   }
 
-  Index nodes;
+  const GridAxis& axis;
+  Index begin, nodes;  // the window of the axis that the tables cover
   double first_node;
   Vec *position, *scaling, *height;
   Table factors;

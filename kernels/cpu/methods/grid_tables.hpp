@@ -75,9 +75,10 @@ class GridTables {
 
   // For each sum, writes the total over the block of weight times bells.
   void spread(double* grid) const {
+    if (!covers_all()) std::fill_n(grid, shape_.size(), 0.0);
     for_each_slice([&](Index k, Index depth, Index start) {
       weigh_second_axis(k, depth);
-      inner_products(scratch_, bells_[0].factors, block_.vectors, false, grid + start,
+      inner_products(scratch(), bells_[0].factors, block_.vectors, false, grid + start,
                      shape_.line_size());
     });
   }
@@ -92,16 +93,21 @@ class GridTables {
       if (differentiate) bells.dfactors.clear();
     for_each_slice([&](Index k, Index depth, Index start) {
       const Matrix slice{grid + start, shape_.line_size(), 1};
-      multiply<false>(slice, bells_[0].factors, vectors, scratch_);
-      sum_products(scratch_, bells_[1].factors, vectors, slice_values);
+      multiply<false>(slice, bells_[0].factors, vectors, scratch());
+      sum_products(scratch(), bells_[1].factors, vectors, slice_values);
       for (Index i = 0; i < vectors; ++i)
         values_[k][i] = fma(slice_values[i], bells_[2].factors[depth][i], values_[k][i]);
       if (!differentiate) return;
       scale_rows<true>(lines_.part(1, 1), weights_[k], vectors, bells_[2].dfactors.part(depth, 1));
-      scale_rows<true>(scratch_, slice_weights(k, depth), vectors, bells_[1].dfactors);
+      scale_rows<true>(scratch(), slice_weights(k, depth), vectors, bells_[1].dfactors);
       weigh_second_axis(k, depth);
-      multiply<true>(slice.transposed(), scratch_, vectors, bells_[0].dfactors);
+      multiply<true>(slice.transposed(), scratch(), vectors, bells_[0].dfactors);
     });
+  }
+
+  bool covers_all() const {
+    return std::all_of(bells_.begin(), bells_.end(),
+                       [](const Bells& bells) { return bells.nodes == bells.axis.nodes; });
   }
 
   // Returns the sum over k of weights[k] values[k], for vector i.
@@ -122,12 +128,15 @@ class GridTables {
   template <class Visit>
   void for_each_slice(Visit&& visit) const {
     [[maybe_unused]] const FlushSubnormals flush;
-    for (Index k = 0, start = 0; k < problem_.sums; ++k)
-      for (Index depth = 0; depth < shape_.axes[2].lines() && !geometry_.cancelled(); ++depth) {
-        visit(k, depth, start);
-        start += shape_.slice_size();
+    const Index corner = bells_[1].begin * shape_.line_size() + bells_[0].begin;
+    for (Index k = 0; k < problem_.sums; ++k)
+      for (Index depth = 0; depth < bells_[2].factors.count && !geometry_.cancelled(); ++depth) {
+        const Index slice = k * shape_.axes[2].lines() + bells_[2].begin + depth;
+        visit(k, depth, slice * shape_.slice_size() + corner);
       }
   }
+
+  Table scratch() const { return scratch_.part(0, bells_[1].factors.count); }
 
   const Vec* slice_weights(Index k, Index depth) const {
     scale_rows<false>(weights_.part(k, 1), bells_[2].factors[depth], block_.vectors, lines_);

@@ -29,7 +29,7 @@ class ParamzOptimizer:
         self.name, self.max_iters = self.run.opt_name, self.run.max_iters
 
     def maximize(self, fit: Fit) -> Ending:
-        loss = Loss(fit, on_gain=fit.end_iteration)
+        loss = Loss(fit, on_gain=fit.end_exact_iteration)
         x = fit.constraints.to_free(fit.best.parameters)
         self.run.run(x, f_fp=loss, f=lambda x: loss(x)[0], fp=lambda x: loss(x)[1])
         ending = ending_of(str(self.run.status), fit)

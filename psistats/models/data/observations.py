@@ -89,6 +89,7 @@ class Observations:
         _, self.example_columns, self.pattern_sizes = np.unique(
             self.pattern, return_index=True, return_counts=True
         )
+        self._runs = list(_runs_of_one_size(self.pattern, self.pattern_sizes))
         self.is_complete = len(self.pattern_sizes) == 1 and not table.gaps
         self._fingerprint = self._present_fingerprint() if table.is_borrowed else None
         self._kept: tuple[Array, Array | None] | None = None
@@ -171,13 +172,9 @@ class Observations:
 
     def pattern_groups(self, most: int) -> Iterator[tuple[slice, Indices]]:
         """Yields up to ``most`` patterns of n columns each at a time, and their columns (k, n)."""
-        columns, sizes = np.argsort(self.pattern, kind="stable"), self.pattern_sizes
-        before = np.cumsum(sizes) - sizes
-        runs = np.unique(sizes, return_index=True, return_counts=True)
-        for size, first, count in zip(*(each.tolist() for each in runs), strict=True):
-            of_size = columns[before[first] :][: count * size].reshape(count, size)
-            for some in blocks(count, most):
-                yield slice(first + some.start, first + some.stop), of_size[some]
+        for first, columns in self._runs:
+            for some in blocks(len(columns), most):
+                yield slice(first + some.start, first + some.stop), columns[some]
 
     def batch(self, rows: Indices) -> "Observations":
         """Some of the rows. The patterns and the totals are still those of the whole data."""
@@ -230,6 +227,14 @@ def _patterns(table: OutputTable, ranks: Ranks) -> Indices:
     local = _number([column.tobytes() for column in bits.T])
     numbers = np.array(_number(list(zip(*ranks.collect(local), strict=True))))
     return np.argsort(np.argsort(np.bincount(numbers), kind="stable"))[numbers]
+
+
+def _runs_of_one_size(pattern: Indices, sizes: Indices) -> Iterator[tuple[int, Indices]]:
+    """Yields the first of the k patterns that have n columns each, and their columns (k, n)."""
+    columns, before = np.argsort(pattern, kind="stable"), np.cumsum(sizes) - sizes
+    runs = np.unique(sizes, return_index=True, return_counts=True)
+    for size, first, count in zip(*(each.tolist() for each in runs), strict=True):
+        yield first, columns[before[first] :][: count * size].reshape(count, size)
 
 
 def _number(keys: list[Any]) -> list[int]:

@@ -9,7 +9,8 @@ from psistats.arrays import Array, Indices, require
 from psistats.arrays.labels import Names
 from psistats.models.data.observations import Observations
 from psistats.models.inference.parameters import Parameters
-from psistats.rows import Rows
+from psistats.rows import Rows, blocks
+from psistats.system.memory import OVERHEAD, floats
 
 
 class Prior(NamedTuple):
@@ -57,7 +58,7 @@ class Prior(NamedTuple):
             require_uncertain("X.binary_prob", rows.probability)
 
     def kl_and_grad(self, rows: Rows, drows: Rows) -> Array:
-        """(N,): KL(q(x_n) ‖ p(x_n)). Its gradients are subtracted from ``drows``."""
+        """(N, Q): each entry's KL(q ‖ p). Its gradients are subtracted from ``drows``."""
         shift, on = rows.mean - self.mean, rows.probability
         variance, width = rows.variance, self.variance  # of the posterior and of the prior
         if np.any(is_known := self.is_known):
@@ -67,10 +68,10 @@ class Prior(NamedTuple):
         drows.mean[...] -= weight / width * shift
         drows.variance[...] -= weight * (0.5 / width - 0.5 / variance)
         if on is None or self.pi is None or drows.probability is None:
-            return slab.sum(axis=1)
+            return slab
         when_on, when_off = slab + np.log(on / self.pi), np.log((1 - on) / (1 - self.pi))
         drows.probability[...] -= when_on - when_off
-        return np.sum(on * when_on + (1 - on) * when_off, axis=1)
+        return on * when_on + (1 - on) * when_off
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,14 @@ class Latent:
         if not (prior and rows and drows):
             return 0.0
         return sum(prior.cut(at).kl_and_grad(rows.cut(at), drows.cut(at)).sum() for at in blocks)
+
+    def kl_by_column(self, parameters: Parameters) -> Array:
+        """(Q,): each column's part of that divergence."""
+        prior, rows, total = self.prior, parameters.rows, np.zeros(len(self.deviations))
+        if prior and rows:
+            for at in blocks(len(rows.mean), 1 + OVERHEAD // floats(len(total))):
+                total += prior.cut(at).kl_and_grad(rows.cut(at), rows.cut(at).zeros()).sum(axis=0)
+        return total
 
     def batch(self, rows: Indices) -> "Latent":
         prior, measured = self.prior, self.measured

@@ -73,7 +73,7 @@ class RowBound:
         by_block = LazyRows(dpsi1, (len(which), self._gp.process.points))
         upstream = Statistics(self._dpsi0[which], by_block, self.dsums.psi2)
         program.backward(arguments, upstream, _WANTED, consumer=Consumer(take, self._memory))
-        return values - self._new.prior.cut(which).kl_and_grad(rows, drows), drows
+        return values - self._new.prior.cut(which).kl_and_grad(rows, drows).sum(axis=1), drows
 
     def _arguments(self, which: Indices, rows: Rows) -> Arguments:
         inputs = with_covariates(rows, self._new.side.cut(which).covariates)

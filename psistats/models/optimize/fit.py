@@ -7,10 +7,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from psistats.models.inference.objective import BAD_STEP, Evaluation
-from psistats.models.inference.parameters import Parameters
+from psistats.models.inference.parameters import ALL, Parameters
 from psistats.models.mpi.ranks import Unanimous
 from psistats.models.optimize.constraints import Constraints
+from psistats.models.optimize.convergence import CONVERGED, Plateau
 from psistats.models.optimize.progress import choose_display
+
+_ITERATIONS_COMPARED = 10  # This is the window over which the gain is held against tol.
 
 
 class Ending(NamedTuple):
@@ -40,6 +43,10 @@ class _Stopped(Unanimous):
     """Leaves an optimiser, which may have no way of its own to be stopped."""
 
 
+class _Converged(Unanimous):
+    """Leaves an optimiser that knows nothing of ``tol``."""
+
+
 class Fit:
     """One call of ``optimize``. It writes the model for a callback, a checkpoint and the end."""
 
@@ -50,8 +57,9 @@ class Fit:
         hooks: Hooks,
         messages: bool,
         checkpoint_every: float,
+        tol: float | None,
     ) -> None:
-        self.objective, self.constraints = start.objective, constraints
+        self.objective, self.constraints, self.tol = start.objective, constraints, tol
         self._ranks, self._hooks, self._every = start.objective.data.ranks, hooks, checkpoint_every
         self.best = self._latest = start.without_gradients()
         self._pending: Parameters | None = None
@@ -69,8 +77,10 @@ class Fit:
                 if not goes_on:
                     break
         finally:
-            try:  # Evaluating it again gives the fixed parameters' gradients too.
-                self._hooks.write(self.best)
+            is_latest = self._latest.parameters is self.best.parameters
+            try:  # Otherwise it is evaluated again, for the fixed parameters' gradients too.
+                is_whole = is_latest and self.constraints.wanted == ALL
+                self._hooks.write(self._latest if is_whole else self.best)
             finally:
                 if self._hooks.save:
                     self._hooks.save()
@@ -132,6 +142,12 @@ class Fit:
             if any(self._ranks.collect(bool(callback and callback(self.iterations, self.seconds)))):
                 raise _Stopped
 
+    def end_exact_iteration(self) -> None:
+        """`end_iteration` for an optimiser that evaluates all rows, which ``tol`` can then end."""
+        self.end_iteration()
+        if self._plateau.is_reached(self.best.value, self.best.parameters):
+            raise _Converged
+
     def show(self, share: float = 0.0, estimate: float | None = None) -> None:
         """Shows the best bound or an ``estimate``, with a ``share`` of the next iteration done."""
         done = self.iterations - self._iterations_before + share
@@ -142,10 +158,13 @@ class Fit:
         """Returns how the optimiser ended, and whether the fit may go on to the next one."""
         self._display.begin(optimizer.name, optimizer.max_iters, optimizer.unit)
         self._iterations_before, status, goes_on = self.iterations, "Interrupted", True
+        self._plateau = Plateau(self.objective, self.tol, _ITERATIONS_COMPARED)
         try:
             with self._ranks.together(), np.errstate(all="ignore"):
                 try:
                     ending = optimizer.maximize(self)
+                except _Converged:
+                    ending = Ending(CONVERGED, is_settled=True)
                 except _Stopped:
                     ending, goes_on = Ending("Stopped by the callback", is_settled=False), False
             status = ending.status

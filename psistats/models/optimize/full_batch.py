@@ -33,7 +33,7 @@ class FullBatch:
                 lambda: coordinates.variances(fit.best.parameters),
                 last - fit.iterations,
                 dot=coordinates.dot,
-                on_iteration=fit.end_iteration,
+                on_iteration=fit.end_exact_iteration,
                 **self._options,
             ).status
             if fit.iterations == last or not fit.objective.precision.has_held_back_the_fit():

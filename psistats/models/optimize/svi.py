@@ -14,13 +14,16 @@ from psistats.models.inference.kernel import shortest_lengthscales
 from psistats.models.inference.objective import BAD_STEP
 from psistats.models.inference.parameters import Parameters
 from psistats.models.optimize import natural
+from psistats.models.optimize.convergence import CONVERGED, Plateau
 from psistats.models.optimize.fit import Ending, Fit
 from psistats.models.optimize.lbfgs import MAX_ITERS_REACHED
 
 _ADAM_RATE, _INDUCING_RATE, _ROW_RATE = 0.03, 0.3, 0.7
 _ROWS_A_POINT = 60  # q(u) averages at least this many rows for each point, up to one whole pass.
-_LAST_COOLING = 0.02  # Adam's and q(u)'s rates fall to this share over the last half of the steps.
-_STEPS_COMPARED = 20  # The estimates of at least this many steps are averaged to judge progress.
+_LAST_COOLING = 0.02  # Adam's and q(u)'s rates fall to this share at the end.
+_STEPS_A_REVIEW = 20  # The estimates of at least this many steps are averaged to judge progress.
+_STEPS_COMPARED = 100  # The gain over at least this many steps is held against tol.
+_SHARE_TO_COOL = 0.3  # A fit that has converged cools for this share of the steps that it took.
 _RECOVERY = 1.2  # Halved rates grow back by this factor each time that the bound has risen.
 _STEPS_TO_SETTLE, _STEPS_TO_GIVE_UP, _FIRST_BATCHES = 500, 20, 3
 
@@ -36,29 +39,49 @@ class Svi:
     def maximize(self, fit: Fit) -> Ending:
         data, first_bound = fit.objective.data, fit.best.value
         batches = math.ceil(data.total_rows / self._batch_size)  # in one pass
-        total, done, estimates, failures = self.max_iters * batches, 0, [], fit.failures
+        cooling = _Cooling(self.max_iters * batches)
+        done, estimates, failures, status = 0, [], fit.failures, MAX_ITERS_REACHED
+        between_reviews = batches * math.ceil(_STEPS_A_REVIEW / batches)
+        plateau = Plateau(fit.objective, fit.tol, math.ceil(_STEPS_COMPARED / between_reviews))
         state = _State(fit, batches, self._generator)
-        for _ in range(self.max_iters):
+        while done < cooling.end:
             for rows in np.array_split(self._generator.permutation(len(data.Y)), batches):
                 done += 1
-                cooling = min(1.0, 2 * (1 - done / total) + _LAST_COOLING)
-                estimates.append(state.try_step(np.sort(rows), cooling))
+                estimates.append(state.try_step(np.sort(rows), cooling.at(done)))
                 have_all_failed = fit.failures - failures == done
-                if have_all_failed and done == min(total, _STEPS_TO_GIVE_UP):
+                if have_all_failed and done == min(cooling.end, _STEPS_TO_GIVE_UP):
                     raise fit.last_failure  # No step has worked, so their length is not at fault.
                 fit.set_pending(state.parameters)
                 fit.save_if_due()
+                if done % between_reviews == 0:
+                    state.review(float(np.mean(estimates)))
+                    estimates.clear()
+                    if status != CONVERGED and plateau.is_reached(state.bound, state.parameters):
+                        status = CONVERGED
+                        cooling.hasten(done, batches * math.ceil(_SHARE_TO_COOL * done / batches))
                 if done % batches == 0:
-                    if len(estimates) >= _STEPS_COMPARED:
-                        state.review(float(np.mean(estimates)))
-                        estimates.clear()
                     fit.evaluations += 1  # A pass counts as one evaluation.
                     fit.end_iteration()
                 fit.show(done % batches / batches, state.bound if state.bound > -math.inf else None)
         fit.evaluate_pending()
+        is_settled = status == CONVERGED or done >= _STEPS_TO_SETTLE
         stalled = "Stalled: the passes did not improve the bound"
-        status = MAX_ITERS_REACHED if fit.best.value > first_bound else stalled
-        return Ending(status, is_settled=total >= _STEPS_TO_SETTLE)
+        return Ending(status if fit.best.value > first_bound else stalled, is_settled)
+
+
+class _Cooling:
+    """The factor on Adam's and q(u)'s rates. It falls from half-way to the last step, ``end``."""
+
+    def __init__(self, end: int) -> None:
+        self.end, self._slope = end, 2 / end
+
+    def at(self, step: int) -> float:
+        return min(1.0, self._slope * (self.end - step) + _LAST_COOLING)
+
+    def hasten(self, step: int, steps_left: int) -> None:
+        """Falls the rest of the way within so many steps."""
+        if step + steps_left < self.end:
+            self.end, self._slope = step + steps_left, (self.at(step) - _LAST_COOLING) / steps_left
 
 
 class _State:

@@ -1,0 +1,41 @@
+"""Decides when a fit has converged to within the user's ``tol``."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from psistats.arrays import Array
+from psistats.models.inference.objective import Objective
+from psistats.models.inference.parameters import Parameters
+
+CONVERGED = "Converged: the bound gains less than tol"
+_FADING = 5  # A dimension is switching off while it sheds this many times tol for each row.
+
+
+class _Mark(NamedTuple):
+    bound: float  # for each observed value
+    information: Array  # (Q,): each latent dimension's KL divergence for each row
+
+
+class Plateau:
+    """Compares each state of a fit with the one that came ``window`` states earlier.
+
+    With many outputs, switching off a spare dimension gains next to nothing for each value of Y.
+    So a dimension whose divergence from the prior still falls keeps the fit going.
+    """
+
+    def __init__(self, objective: Objective, tol: float | None, window: int) -> None:
+        self._objective, self._tol = objective, tol
+        self._marks = deque[_Mark](maxlen=window + 1)
+
+    def is_reached(self, bound: float, parameters: Parameters) -> bool:
+        """Notes the next state. All ranks call this together, and get the same answer."""
+        if self._tol is None:
+            return False
+        data, marks = self._objective.data, self._marks
+        information = data.total(self._objective.latent.kl_by_column(parameters)) / data.total_rows
+        marks.append(_Mark(bound / data.count, information))
+        is_flat = len(marks) == marks.maxlen and marks[-1].bound - marks[0].bound < self._tol
+        is_fading = np.any(marks[0].information - information > _FADING * self._tol)
+        return data.agreed(bool(is_flat and not is_fading))
