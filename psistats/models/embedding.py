@@ -35,7 +35,7 @@ from psistats.psicomp import PSICOMP
 from psistats.system.machine import one_blas_thread
 
 STARTS = list(manifolds.METHODS)
-_PILOT_ROWS, _PILOT_ITERATIONS = 2000, 30
+_PILOT_ROWS, _PILOT_ITERATIONS = 2000, 20
 _PLACING_STEPS = 8  # A row's first latent point need not be exact.
 _LEAST_ROWS_FOR_MANIFOLDS = 30  # Fewer have no neighbourhoods to go by.
 _FIRST_VARIANCE = 0.01  # More would blur the neighbourhoods that a start has found.

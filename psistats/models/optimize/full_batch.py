@@ -98,7 +98,10 @@ class FreeCoordinates:
         As L-BFGS's first guess at the inverse Hessian, this saves most of a fit's iterations.
         """
         guess = parameters.with_flat(np.ones(len(parameters.flat)))
-        guess.shared[:] = 1 / self._objective.data.total_rows
+        counts = self._objective.data.totals.counts
+        # The kernel is known from the rows and from the inducing variables of all outputs.
+        guess.shared[:] = 1 / (self._objective.data.total_rows + len(guess.Z) * len(counts) / 2)
+        guess.noise[:] = 2 / counts.reshape(len(guess.noise), -1).sum(axis=1)
         is_transformed = parameters.zeros(bool)
         for at in self._constraints.transformed.values():
             is_transformed.flat[at] = True

@@ -17,6 +17,7 @@ MAX_ITERS_REACHED = "Maximum number of iterations reached"
 _STALLED = "Stalled: no step along the gradient improves the objective"
 _HISTORY, _TRIALS = 10, 20
 _DECREASE, _CURVATURE = 1e-4, 0.9  # These are the constants of the Wolfe conditions.
+_FIRST_STEP = 0.3  # With no history, a step may move each coordinate by about this, in its metric.
 _EPSILON = float(np.finfo(np.float64).eps)
 
 Function = Callable[[Array], tuple[float, Array]]  # Its value is infinite where it fails.
@@ -69,7 +70,8 @@ def minimize(
             scale = np.divide(last.curvature, dot(last.dgradient, metric * last.dgradient))
             direction = two_loops(point.gradient, history, metric * scale, dot)
         else:
-            direction = point.gradient * (-metric / norm)
+            length = np.clip(norm, 1, max(1, _FIRST_STEP * math.sqrt(dot(*np.ones((2, len(x)))))))
+            direction = point.gradient * (-metric * (length / norm))
         found, is_sound = _line_search(function, point, direction, dot)
         if found is point:
             if not history:

@@ -12,8 +12,8 @@ from psistats.arrays import Array, Indices
 
 _NEIGHBOURS, _LANDMARKS = 10, 100  # of Isomap
 _PERPLEXITY, _HALVINGS = 20, 20
-_EXAGGERATIONS = [12.0] * 150 + [1.0] * 50  # Each step of t-SNE multiplies attraction by one.
-_CELLS = 48  # along each side of the mesh
+_EXAGGERATIONS = np.geomspace(12, 1, 150)  # Each step of t-SNE multiplies attraction by one.
+_SPACING, _LEAST_CELLS, _MOST_CELLS = 0.6, 12, 48  # The cells are along each side of the mesh.
 
 
 def isomap(points: Array, columns: int) -> Array:
@@ -92,9 +92,11 @@ def _affinities(points: Array) -> sparse.coo_array:
 def _repulsion(places: Array) -> Array:
     """(N,): t-SNE's push on each point, as a convolution of their density on a mesh."""
     offsets = places - complex(places.real.min(), places.imag.min())
-    spacing = offsets.view(float).max() / (_CELLS - 1.001)
+    extent = offsets.view(float).max()
+    cells = fft.next_fast_len(int(np.clip(extent / _SPACING, _LEAST_CELLS, _MOST_CELLS)))
+    spacing = extent / (cells - 1.001)
     (across, right), (up, above) = (np.divmod(x / spacing, 1) for x in (offsets.real, offsets.imag))
-    side = 2 * _CELLS  # The padding keeps the convolution from wrapping round.
+    side = 2 * cells  # The padding keeps the convolution from wrapping round.
     corners = (across * side + up).astype(int) + np.array([[0], [1], [side], [side + 1]])
     shares = (np.array([1 - right, right])[:, None] * np.array([1 - above, above])).reshape(4, -1)
     density = fft.fft2(np.bincount(corners.ravel(), shares.ravel(), side**2).reshape(side, side))
