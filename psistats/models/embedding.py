@@ -35,7 +35,10 @@ from psistats.psicomp import PSICOMP
 from psistats.system.machine import one_blas_thread
 
 STARTS = list(manifolds.METHODS)
-_PILOT_ROWS, _PILOT_ITERATIONS = 2000, 20
+TOL = 0.002
+_PILOT_ROWS, _LAP, _MOST_LAPS = 2000, 12, 6  # A lap is so many iterations of L-BFGS.
+# In nats for each value: the most that a pilot may still make up, and a lap's gain that is settled.
+_MOST_HOPE, _LEAST_PACE = 0.15, 0.06
 _PLACING_STEPS = 8  # A row's first latent point need not be exact.
 _LEAST_ROWS_FOR_MANIFOLDS = 30  # Fewer have no neighbourhoods to go by.
 _FIRST_VARIANCE = 0.01  # More would blur the neighbourhoods that a start has found.
@@ -113,27 +116,41 @@ class Recipe:
             print(f"Trying the starts {', '.join(names)}", flush=True)
         if len(scores) > _PILOT_ROWS:
             sample = scores[np.sort(self.generator.choice(len(scores), _PILOT_ROWS, replace=False))]
-        pilots = self._fit_pilots(read_data(sample), names)
-        name, pilot = max(pilots.items(), key=lambda item: item[1].log_likelihood())
+        rows = read_data(sample)
+        name, pilot = _race({name: self._pilot(name, rows) for name in names}, rows.count)
         placed = pilot.infer_newX(scores, max_iters=_PLACING_STEPS)
         shared = {"kernel": pilot.kern.to_kernel(), "Z": pilot.Z.values}
         return name, {"X": placed.mean, "X_variance": placed.variance, **shared}
 
-    def _fit_pilots(self, scores: Observations, names: list[str]) -> dict[str, BayesianGPLVM]:
-        pilots = {}
-        for name in names:
-            X, lengths = manifolds.latent_points(name, scores, self.columns, self.generator)
-            kernel = RBF(scores.mean_square, lengths) if self.kernel is None else self.kernel
-            pilots[name] = self._build(scores, X=X, kernel=kernel)
-            with diagnosis.worded(None):  # The real fit will warn of any fault.
-                pilots[name].optimize("lbfgsb", max_iters=_PILOT_ITERATIONS)
-        return pilots
+    def _pilot(self, name: str, scores: Observations) -> BayesianGPLVM:
+        X, lengths = manifolds.latent_points(name, scores, self.columns, self.generator)
+        kernel = RBF(scores.mean_square, lengths) if self.kernel is None else self.kernel
+        return self._build(scores, X=X, kernel=kernel)
 
     def _build(self, data: Any, **start: Any) -> BayesianGPLVM:
         start = {"kernel": self.kernel, "X_variance": _FIRST_VARIANCE, **start}
         return BayesianGPLVM(
             data, self.columns, self.points, backend=self.backend, seed=self._seed, **start
         )
+
+
+def _race(pilots: dict[str, BayesianGPLVM], values: float) -> tuple[str, BayesianGPLVM]:
+    """Fits pilots to so many ``values`` in laps, and drops each one that cannot catch the leader."""
+    bounds = {name: pilot.log_likelihood() / values for name, pilot in pilots.items()}
+    for lap in range(_MOST_LAPS):
+        gains = {}
+        for name, pilot in pilots.items():
+            with diagnosis.worded(None):  # The real fit will warn of any fault.
+                pilot.optimize("lbfgsb", max_iters=_LAP, tol=TOL)
+            gains[name] = min(pilot.log_likelihood() / values - bounds[name], _MOST_HOPE)
+            bounds[name] = pilot.log_likelihood() / values
+        leader = max(pilots, key=bounds.__getitem__)
+        pilots = {
+            name: pilots[name] for name in pilots if bounds[name] + gains[name] >= bounds[leader]
+        }
+        if lap and (len(pilots) == 1 or max(map(gains.__getitem__, pilots)) < _LEAST_PACE):
+            break
+    return leader, pilots[leader]
 
 
 def mean_score(model: BayesianGPLVM, table: Any) -> float:

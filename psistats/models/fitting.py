@@ -233,7 +233,7 @@ class Trainable(ParamzModel):
             hooks = hooks._replace(
                 evaluate=self._as_reported, write=lambda found: self._move_to(found.parameters)
             )
-        elif (faster := self._elbo.for_a_fit(first.parameters, evaluations)) is not self._elbo:
+        elif (faster := self._elbo.for_a_fit(first.parameters, evaluations, tol)) is not self._elbo:
             hooks = hooks._replace(
                 evaluate=faster.value_and_grad, write=lambda found: self._move_to(found.parameters)
             )

@@ -83,7 +83,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         kernel: Kernel | None = None,
         init: str | ArrayLike = "auto",
         max_iter: int | None = None,
-        tol: float | None = 0.004,
+        tol: float | None = embedding.TOL,
         per_column_noise: bool = False,
         backend: str | PSICOMP = "auto",
         verbose: bool = False,

@@ -36,6 +36,7 @@ from psistats.system.memory import Memory
 
 # An evaluation raises these at parameters that are merely bad. Any other error is a fault.
 BAD_STEP = ParameterError, np.linalg.LinAlgError
+_SHARE_OF_TOL, _MOST_ROUNDING = 0.02, 1e-4  # These limit the rounding in a fit that has a tol.
 _Result = TypeVar("_Result")
 
 
@@ -97,6 +98,7 @@ class Objective:
     jitter: JitterRule
     precision: Precision = field(default_factory=Precision)
     repeats: float = 1.0  # how many of the model's outputs each column of the data stands for
+    rounding: float = 1e-7  # the error that is allowed, in nats for each observed value
 
     def value_and_grad(self, parameters: Parameters, wanted: frozenset[str] = ALL) -> Evaluation:
         """The bound on all rows, at the best q(u). Gradients not ``wanted`` may be incomplete."""
@@ -163,17 +165,19 @@ class Objective:
         """The objective on some of this process's rows. It takes a `Parameters.batch`."""
         return replace(self, data=self.data.batch(rows), latent=self.latent.batch(rows))
 
-    def for_a_fit(self, like: Parameters, evaluations: int) -> "Objective":
-        """This objective, or one that is faster for wide Y, and equal in all but its q(u)."""
-        is_limited, data = engine_of(self.psicomp).budget.limit, self.data
-        if (
-            is_limited
-            or len(like.noise) > 1
-            or not pays_to_condense(data, len(like.Z), evaluations)
-        ):
-            return self
-        narrow = condensed(data)
-        return replace(self, data=narrow, repeats=data.Y.shape[1] / narrow.Y.shape[1])
+    def for_a_fit(self, like: Parameters, evaluations: int, tol: float | None) -> "Objective":
+        """This objective, or a faster one for so many evaluations that differs only in its q(u).
+
+        The faster one may also round by a small share of ``tol``.
+        """
+        faster, data = self, self.data
+        if evaluations and tol and (rounding := _SHARE_OF_TOL * tol) > self.rounding:
+            faster = replace(faster, rounding=min(rounding, _MOST_ROUNDING))
+        may_condense = len(like.noise) == 1 and not engine_of(self.psicomp).budget.limit
+        if may_condense and pays_to_condense(data, len(like.Z), evaluations):
+            narrow = condensed(data)
+            faster = replace(faster, data=narrow, repeats=data.Y.shape[1] / narrow.Y.shape[1])
+        return faster
 
     def filling_rows(self, parameters: Parameters, most_share: float) -> int:
         """The rows of a batch that fills every rank's GPU, if it has one, up to a share of all."""
@@ -219,7 +223,8 @@ class Objective:
             if not (factor := self._unless_singular(KuuFactor, Kuu, jitter)):
                 continue
             stream: RowSums | None = plain
-            if self.jitter.version > 1 and data.total(rounding_matters(factor, noise, data)):
+            may_whiten = self.jitter.version > 1
+            if may_whiten and data.total(rounding_matters(factor, noise, data, self.rounding)):
                 factor = data.agreed(factor)  # All processes must whiten alike.
                 stream = self._whitening(task, factor)
             if stream is None:

@@ -20,18 +20,18 @@ from psistats.models.inference.sums import RowSums, Sums, Task
 from psistats.program.arguments import ROWS, SUMS, Arguments, Outputs, Statistics
 from psistats.system.memory import Memory, floats
 
-_NATS_IN_ALL, _NATS_A_VALUE = 1e-3, 1e-7  # The bound may be off by the greater of these.
+_NATS_IN_ALL = 1e-3  # The bound may be off by this much, however few values Y has.
 
 
-def rounding_matters(factor: KuuFactor, noise: Array, data: Observations) -> bool:
-    """Whether the rounding of psi2 as a whole could show in the bound.
+def rounding_matters(factor: KuuFactor, noise: Array, data: Observations, allowed: float) -> bool:
+    """Whether the rounding of psi2 as a whole could cost over ``allowed`` nats for each value.
 
     It estimates the error of Σ β tr A, as if each row's psi2 were as large as Kuu allows.
     """
     variances = np.sum(factor.L**2, axis=1)
     magnification = np.linalg.norm(variances * np.sum(factor.inverse**2, axis=0))
     error = EPSILON * np.sum(data.totals.weights / noise) * variances.mean() * magnification
-    return bool(error > max(_NATS_IN_ALL, _NATS_A_VALUE * data.count))
+    return bool(error > max(_NATS_IN_ALL, allowed * data.count))
 
 
 class WhiteningSums(RowSums):
