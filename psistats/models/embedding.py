@@ -36,7 +36,7 @@ from psistats.system.machine import one_blas_thread
 
 STARTS = list(manifolds.METHODS)
 TOL = 0.002
-_PILOT_ROWS, _LAP, _MOST_LAPS = 2000, 12, 6  # A lap is so many iterations of L-BFGS.
+_PILOT_ROWS, _LAP, _MOST_LAPS = 2000, 12, 3  # A lap is so many iterations of L-BFGS.
 # In nats for each value: the most that a pilot may still make up, and a lap's gain that is settled.
 _MOST_HOPE, _LEAST_PACE = 0.15, 0.06
 _PLACING_STEPS = 8  # A row's first latent point need not be exact.
@@ -111,7 +111,8 @@ class Recipe:
         names = [init]
         if init == "auto":
             names = STARTS if data.total_rows >= _LEAST_ROWS_FOR_MANIFOLDS else ["pca"]
-        sample = scores = manifolds.principal_scores(data, self.columns, self.generator)
+        scores, share = manifolds.principal_scores(data, self.columns, self.generator)
+        sample = scores
         if self.verbose:
             print(f"Trying the starts {', '.join(names)}", flush=True)
         if len(scores) > _PILOT_ROWS:
@@ -120,12 +121,16 @@ class Recipe:
         name, pilot = _race({name: self._pilot(name, rows) for name in names}, rows.count)
         placed = pilot.infer_newX(scores, max_iters=_PLACING_STEPS)
         shared = {"kernel": pilot.kern.to_kernel(), "Z": pilot.Z.values}
+        if not self.per_column_noise:  # What the pilot did not see is noise too.
+            of_pilot = pilot.likelihood.variance.values
+            shared["noise_variance"] = share * of_pilot + (1 - share) * data.mean_square
         return name, {"X": placed.mean, "X_variance": placed.variance, **shared}
 
     def _pilot(self, name: str, scores: Observations) -> BayesianGPLVM:
         X, lengths = manifolds.latent_points(name, scores, self.columns, self.generator)
         kernel = RBF(scores.mean_square, lengths) if self.kernel is None else self.kernel
-        return self._build(scores, X=X, kernel=kernel)
+        noise = manifolds.first_noise(scores, self.columns)
+        return self._build(scores, X=X, kernel=kernel, noise_variance=noise)
 
     def _build(self, data: Any, **start: Any) -> BayesianGPLVM:
         start = {"kernel": self.kernel, "X_variance": _FIRST_VARIANCE, **start}

@@ -14,6 +14,7 @@ _COMPONENTS = 50  # The methods see at most this many principal components of th
 _MOST_UNFOLDED = 2  # A method gives this many dimensions. The rest are principal components.
 _WEAK = 1 / 30  # A component below this share of the first's variance gets a longer lengthscale.
 _MOST_IN_USE = 4  # This limits the sum of 1 / lengthscale² over those further dimensions.
+_LEAST_NOISE, _MOST_NOISE = 0.005, 0.1  # These are shares of the data's mean square.
 METHODS: dict[str, Callable[[Array, int], Array]] = {
     "pca": lambda scores, columns: scores[:, :columns],
     "isomap": isomap,
@@ -21,11 +22,17 @@ METHODS: dict[str, Callable[[Array, int], Array]] = {
 }
 
 
-def principal_scores(data: Observations, columns: int, generator: np.random.Generator) -> Array:
-    """The leading scores (N, R), scaled to the data's mean square so that one kernel suits both."""
+def principal_scores(
+    data: Observations, columns: int, generator: np.random.Generator
+) -> tuple[Array, float]:
+    """The leading scores (N, R), and the share of the data's variance that they hold.
+
+    They are scaled to the data's mean square, so that one kernel suits both.
+    """
     scores, variances = principal_components(Residuals(data), max(columns, _COMPONENTS), generator)
-    found = variances > 0
-    return scores[:, found] * np.sqrt(data.mean_square * variances[found] / variances[found].mean())
+    scores, variances = scores[:, variances > 0], variances[variances > 0]
+    share = min(1.0, variances.sum() * data.total_rows / (data.mean_square * data.count))
+    return scores * np.sqrt(data.mean_square * variances / variances.mean()), share
 
 
 def latent_points(
@@ -42,3 +49,13 @@ def latent_points(
         weights /= max(1, weights.sum() / _MOST_IN_USE)
         X, shares = np.hstack([X, more]), np.append(shares, weights)
     return (X - X.mean(axis=0)) / X.std(axis=0), lengthscales(shares)
+
+
+def first_noise(scores: Observations, columns: int) -> float:
+    """A noise variance below what so many principal components leave.
+
+    At a higher one, weak dimensions would switch off before the fit came to need them.
+    """
+    left = scores.Y[:, columns:].var(axis=0)
+    share = left.sum() / max(len(left), 1) / scores.mean_square
+    return float(np.clip(share / 3, _LEAST_NOISE, _MOST_NOISE) * scores.mean_square)

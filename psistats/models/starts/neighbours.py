@@ -57,19 +57,23 @@ def _nearest(distances: Array, most: int) -> tuple[Indices, Indices]:
 
 
 def _connected_graph(points: Array) -> sparse.csr_array:
-    """The distances to near neighbours, and across the narrowest gaps between clusters."""
+    """The distances to near neighbours, and across the narrowest gap between any two clusters."""
+
+    def graph() -> sparse.csr_array:
+        ends = rows.astype(np.int32), others.astype(np.int32)  # Older SciPy takes no wider type.
+        return sparse.csr_array((distances[ends], ends), distances.shape)
+
     distances = cdist(points, points)
     rows, others = (each.ravel() for each in np.broadcast_arrays(*_nearest(distances, _NEIGHBOURS)))
-    while True:
-        ends = rows.astype(np.int32), others.astype(np.int32)  # Older SciPy takes no wider type.
-        graph = sparse.csr_array((distances[ends], ends), distances.shape)
-        clusters, labels = csgraph.connected_components(graph, directed=False)
-        if clusters == 1:
-            return graph
-        outside = np.where(labels[:, None] == labels, np.inf, distances)
-        by_gap = np.argsort(outside.min(axis=1), kind="stable")
-        closest = by_gap[np.unique(labels[by_gap], return_index=True)[1]]
-        rows, others = np.r_[rows, closest], np.r_[others, outside[closest].argmin(axis=1)]
+    clusters, labels = csgraph.connected_components(graph(), directed=False)
+    for cluster in range(1, clusters):
+        inside, earlier = np.flatnonzero(labels == cluster), np.flatnonzero(labels < cluster)
+        gaps = distances[np.ix_(earlier, inside)]
+        by_gap = np.argsort(gaps.min(axis=1), kind="stable")
+        closest = by_gap[np.unique(labels[earlier[by_gap]], return_index=True)[1]]
+        rows = np.r_[rows, earlier[closest]]
+        others = np.r_[others, inside[gaps[closest].argmin(axis=1)]]
+    return graph()
 
 
 def _affinities(points: Array) -> sparse.coo_array:
