@@ -135,6 +135,12 @@ class Kernel:
         """If ``Z`` is None, ``dZ`` is ``dX``."""
         raise NotImplementedError
 
+    def add_slopes(self, factors: Array, X: Array, Z: Array, slopes: Array) -> None:
+        """Adds dk(x, z) / dx, times the ``factors`` (N, M), to ``slopes`` (Q, N, M)."""
+        unused = np.zeros(Z[:1].shape)
+        for m, z in enumerate(Z):
+            self.covariance_vjp(factors[:, m, None], X, z[None], slopes[:, :, m].T, unused)
+
     def diagonal(self, X: Array) -> Array:
         """Returns k(x, x) for each point, (N,)."""
         raise NotImplementedError
@@ -283,6 +289,10 @@ class Combination(Kernel):
     def covariance_vjp(self, upstream: Array, X: Array, Z: Any, dX: Array, dZ: Array) -> Array:
         shares = self._chain_rule(upstream, lambda part: part.covariance(X, Z))
         return np.concatenate([part.covariance_vjp(share, X, Z, dX, dZ) for part, share in shares])
+
+    def add_slopes(self, factors: Array, X: Array, Z: Array, slopes: Array) -> None:
+        for part, share in self._chain_rule(factors, lambda part: part.covariance(X, Z)):
+            part.add_slopes(share, X, Z, slopes)
 
     def diagonal_vjp(self, upstream: Array, X: Array, dX: Array) -> Array:
         shares = self._chain_rule(upstream, lambda part: part.diagonal(X))

@@ -98,6 +98,13 @@ class Stationary(Scaled):
         dlengthscale = _summed_like(self.lengthscale, dlog_lengths) / self.lengthscale
         return np.append(np.vdot(upstream, self.profile(squared)), dlengthscale)
 
+    def add_slopes(self, factors: Array, X: Array, Z: Array, slopes: Array) -> None:
+        if type(self).covariance is not Stationary.covariance:  # A subclass has its own formula.
+            return super().add_slopes(factors, X, Z, slopes)
+        weight = self.variance * factors * self.slope(self.squared_distances(X, Z))
+        for column, inverse, residual in self._residuals(X, Z):
+            slopes[column] -= np.multiply(residual, weight, out=residual) * inverse
+
     def _residuals(self, X: Array, Z: Array | None) -> Iterator[tuple[int, float, Array]]:
         dims = self.columns_of(X.shape[1])
         inverses = np.ones(len(dims)) / np.maximum(np.abs(self.lengthscale), _SHORTEST)

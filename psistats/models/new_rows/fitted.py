@@ -52,6 +52,14 @@ class FittedGP:
         """(N, D): the predicted means at certain inputs, without the cost of their variances."""
         return self.features(X) @ self.process.weights + self.offset
 
+    def slopes(self, X: Array) -> Array:
+        """(N, Q, D): the derivatives of those means for the latent columns."""
+        Z = self.process.Z
+        of_features = np.zeros((X.shape[1], len(X), len(Z)))
+        self.process.kernel.add_slopes(np.ones((len(X), len(Z))), X, Z, of_features)
+        found = of_features[: self.columns].reshape(-1, len(Z)) @ self.process.weights
+        return found.reshape(self.columns, len(X), -1).swapaxes(0, 1)
+
     def rows_at_once(self, bytes_for_a_row: int, parts: int = 4) -> int:
         """How many such rows fit in one of so many equal ``parts`` of the memory budget."""
         return self.budget.rows(bytes_for_a_row, _USUAL_BYTES, parts)

@@ -27,7 +27,8 @@ def impute(gp: FittedGP, new: NewRows, has_prior: bool) -> tuple[Array, Array]:
     mean, variance = np.array(new.Y[:], float), np.zeros(new.Y.shape)
     search, mixture = LandmarkSearch(gp), _Mixture(gp)
     count, outputs, columns = min(_COMPONENTS, len(gp.landmarks.mean)), new.Y.shape[1], gp.columns
-    for_one = outputs * (3 * columns + 14) + 8 * columns * (columns + 10) + 4 * gp.process.points
+    for_one = outputs * (3 * columns + 14) + 8 * columns * (columns + 10)
+    for_one += gp.process.points * (gp.process.Z.shape[1] + 6)
     gp.budget.require(4 * floats(count * for_one))
     gappy = np.flatnonzero(np.isnan(mean).any(axis=1))
     for block in blocks(len(gappy), gp.rows_at_once(floats(count * for_one))):

@@ -11,7 +11,6 @@ from psistats.prediction.process import Ensemble
 from psistats.rows import Rows, diagonal
 
 _MOST_STEPS, _LEAST_GAIN = 30, 1e-2  # These end the search for a mode.
-_DIFFERENCE = 1e-3  # Jacobians are differences over this many standard deviations.
 
 
 class Laplace:
@@ -34,7 +33,7 @@ class Laplace:
         u, rows = self._modes(), np.arange(len(self._means))
         mean, variance = self._predict(u)
         weights = self._is_seen / variance
-        jacobian, precision = self._linearised(rows, u, mean, weights)
+        jacobian, precision = self._linearised(rows, u, weights)
         log_det = np.sum(self._is_seen * np.log(variance), axis=1) + np.linalg.slogdet(precision)[1]
         spread = np.sum(jacobian * (np.linalg.inv(precision) @ jacobian), axis=1)
         return -(self._misfit(rows, u, mean, weights) + log_det) / 2, mean, variance + spread
@@ -46,7 +45,7 @@ class Laplace:
         weights, lengths = self._is_seen / variance, np.ones((len(u), 1))
         misfit = self._misfit(rows, u, mean, weights)
         for _ in range(_MOST_STEPS):
-            jacobian, precision = self._linearised(rows, u[rows], mean[rows], weights[rows])
+            jacobian, precision = self._linearised(rows, u[rows], weights[rows])
             residuals = weights[rows] * (self._values[rows] - mean[rows])
             gradient = np.einsum("nqd,nd->nq", jacobian, residuals) - u[rows]
             step = lengths[rows] * np.linalg.solve(precision, gradient[:, :, None])[:, :, 0]
@@ -77,11 +76,9 @@ class Laplace:
     def _misfit(self, rows: Indices, u: Array, mean: Array, weights: Array) -> Array:
         return np.sum(weights * (self._values[rows] - mean) ** 2, axis=1) + np.sum(u * u, axis=1)
 
-    def _linearised(
-        self, rows: Indices, u: Array, mean: Array, weights: Array
-    ) -> tuple[Array, Array]:
+    def _linearised(self, rows: Indices, u: Array, weights: Array) -> tuple[Array, Array]:
         """The Jacobian of the means (n, Q, D), and the posterior precision of u (n, Q, Q)."""
-        identity = np.eye(u.shape[1])
-        moved = (self._gp.means(self._inputs(rows, u + _DIFFERENCE * axis)) for axis in identity)
-        jacobian = np.stack([(each - mean) / _DIFFERENCE for each in moved], axis=1)
-        return jacobian, identity + (jacobian * weights[:, None]) @ jacobian.swapaxes(1, 2)
+        jacobian = self._factors[rows].swapaxes(1, 2) @ self._gp.slopes(self._inputs(rows, u))
+        precision = (jacobian * weights[:, None]) @ jacobian.swapaxes(1, 2)
+        diagonal(precision)[...] += 1
+        return jacobian, precision
