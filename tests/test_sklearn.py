@@ -34,7 +34,7 @@ def quick(n_components=2, **options):
 
 @pytest.fixture
 def short_pilots(monkeypatch):
-    monkeypatch.setattr(embedding, "_PILOT_ITERATIONS", 3)
+    monkeypatch.setattr(embedding, "_LAP", 2)
 
 
 @estimator_checks.parametrize_with_checks([quick(max_iter=3)])
@@ -71,14 +71,14 @@ def test_digits_are_far_better_apart_than_by_pca():
 
 
 def test_the_start_with_the_highest_bound_is_taken(monkeypatch):
-    race, bounds = embedding.Recipe._fit_pilots, {}
+    race, bounds = embedding._race, {}
 
-    def watching(*arguments):
-        pilots = race(*arguments)
+    def watching(pilots, values):
+        winner = race(pilots, values)
         bounds.update((name, pilot.log_likelihood()) for name, pilot in pilots.items())
-        return pilots
+        return winner
 
-    monkeypatch.setattr(embedding.Recipe, "_fit_pilots", watching)
+    monkeypatch.setattr(embedding, "_race", watching)
     X, along = make_swiss_roll(300, noise=0.05, random_state=0)
     fitted = GPLVM(1, max_iter=20, random_state=0).fit(X[:, ::2])
     assert list(bounds) == ["pca", "isomap", "tsne"]
@@ -108,6 +108,14 @@ def test_more_components_than_the_data_has_are_switched_off(dataset):
     fitted = GPLVM(12, max_iter=60, random_state=0).fit(X)
     assert np.sum(fitted.relevance_ > 0.01 * fitted.relevance_[0]) <= 6
     assert np.std(fitted.inverse_transform(fitted.embedding_) - X) < 0.6  # a collapsed fit gives 1
+
+
+def test_a_default_fit_converges_and_tol_none_goes_on():
+    X = StandardScaler().fit_transform(load_wine().data)
+    early, late = (GPLVM(random_state=0, **each).fit(X) for each in ({}, {"tol": None}))
+    assert early.model_.optimization_runs[-1].status.startswith("Converged")
+    assert early.n_iter_ < late.n_iter_ / 2
+    assert early.score(X) / X.shape[1] == pytest.approx(late.score(X) / X.shape[1], abs=0.02)
 
 
 def test_the_score_is_a_close_lower_bound_on_an_integral():

@@ -12,7 +12,8 @@ enum PsiMethod : int64_t {
   PSI_PAIR_LOOP = 1,
   PSI_MATRIX_PRODUCTS = 2,
   PSI_GRID = 4,
-  PSI_MASKED_PAIR_LOOP = 8
+  PSI_MASKED_PAIR_LOOP = 8,
+  PSI_WINDOWS = 16  // A plan adds this to the grid if pairs read only windows of it.
 };
 enum PsiStatus : int64_t { PSI_OK = 0, PSI_OVER_LIMIT = 1, PSI_NO_MEMORY = 2 };
 

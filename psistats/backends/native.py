@@ -14,6 +14,7 @@ from psistats.system.memory import FLOAT_BYTES
 OK, OVER_LIMIT, NO_MEMORY = range(3)
 METHODS = {"pair loop": 1, "matrix products": 2, "grid": 4}  # that a caller may ask for
 PLANNED_METHODS = {**METHODS, "masked pair loop": 8}
+WINDOWS = 16  # A plan adds this to the grid if pairs read only windows of it.
 
 # Fewer multiply-adds than this end before anyone could press Ctrl-C. They stay on the caller's
 # thread, since the threads of a call that another one starts share a core for some milliseconds.

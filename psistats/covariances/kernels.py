@@ -100,7 +100,8 @@ class Stationary(Scaled):
 
     def add_slopes(self, factors: Array, X: Array, Z: Array, slopes: Array) -> None:
         if type(self).covariance is not Stationary.covariance:  # A subclass has its own formula.
-            return super().add_slopes(factors, X, Z, slopes)
+            super().add_slopes(factors, X, Z, slopes)
+            return
         weight = self.variance * factors * self.slope(self.squared_distances(X, Z))
         for column, inverse, residual in self._residuals(X, Z):
             slopes[column] -= np.multiply(residual, weight, out=residual) * inverse

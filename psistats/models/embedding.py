@@ -140,7 +140,7 @@ class Recipe:
 
 
 def _race(pilots: dict[str, BayesianGPLVM], values: float) -> tuple[str, BayesianGPLVM]:
-    """Fits pilots to so many ``values`` in laps, and drops each one that cannot catch the leader."""
+    """Fits pilots to so many ``values`` in laps, and drops those that cannot catch the leader."""
     bounds = {name: pilot.log_likelihood() / values for name, pilot in pilots.items()}
     for lap in range(_MOST_LAPS):
         gains = {}

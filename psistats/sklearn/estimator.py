@@ -218,7 +218,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.pop("_format", 1) > _PICKLE_VERSION:
             raise ValueError("this estimator was pickled by a newer psistats. Upgrade psistats")
-        super().__setstate__(state)
+        super().__setstate__({**GPLVM().get_params(), **state})  # Newer options get defaults.
         if "model_" in state:
             with tempfile.TemporaryDirectory() as folder:
                 (path := Path(folder, "model")).write_bytes(state["model_"])

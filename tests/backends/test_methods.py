@@ -5,7 +5,7 @@ import pytest
 
 import psistats as ps
 from psistats.backends import Sensitivities, Settings, native
-from psistats.backends.cpu import CpuBackend, _as_batch
+from psistats.backends.cpu import CpuBackend, _as_batch, _without_results
 from psistats.backends.reference import NumpyBackend
 from psistats.models import SparseGPRegression
 from psistats.rows import Form
@@ -142,6 +142,41 @@ def test_every_entry_on_the_grid_keeps_its_relative_accuracy(backend, form, dist
     assert method_of(backend, problem, settings) == GRID
     assert expected.min() < 1e-12 * expected.max()
     np.testing.assert_allclose(backend.forward(problem, settings), expected, rtol=3e-13)
+
+
+def wide_problem(pair, reduction, lengths):
+    """Points and rows that span many lengthscales, as those of a fitted model do."""
+    problem = problem_for(GRID, Form.GAUSSIAN, pair, reduction, (60, 40, len(lengths)))
+    rng, columns = np.random.default_rng(0), problem.Z.shape[1]
+    for points in problem.Z, problem.rows.mean:
+        points[...] = rng.uniform(size=points.shape) * np.resize(lengths, columns)
+    problem.rows.variance[...] *= 0.05
+    return problem
+
+
+def has_windows(backend, problem, settings):
+    plan = backend._plan(*_without_results(*_as_batch(problem), True), settings)
+    return bool(plan.methods & native.WINDOWS)
+
+
+@each_pair
+@pytest.mark.parametrize("reduction", ["sum", "weighted sums"])
+@pytest.mark.parametrize("lengths", [[60], [25, 25], [40, 3], [3, 40], [22, 3, 22]], ids=str)
+def test_pairs_read_windows_of_a_wide_grid(backend, pair, reduction, lengths):
+    problem, settings = wide_problem(pair, reduction, lengths), Settings(1, method=GRID)
+    assert has_windows(backend, problem, settings)
+    found = run(backend, problem, settings)
+    assert_all_close(found, reference(problem), 1e-12)
+    assert_all_close(run(backend, problem, settings._replace(threads=3)), found, 0)
+
+
+def test_a_pair_far_from_all_rows_keeps_its_relative_accuracy_among_windows(backend):
+    problem, settings = wide_problem("symmetric", "sum", [25, 25]), Settings(method=GRID)
+    problem.rows.mean[...] /= 2
+    expected = NumpyBackend().forward(problem, settings)
+    assert has_windows(backend, problem, settings)
+    assert np.diagonal(expected[0]).min() < 1e-30 * expected.max()
+    np.testing.assert_allclose(backend.forward(problem, settings), expected, 1e-12, 1e-280)
 
 
 @pytest.mark.parametrize("form", list(Form)[:2])

@@ -71,3 +71,20 @@ def test_a_rows_result_does_not_depend_on_the_others():
     assert_close(model.impute(Y[::-3]), together[:, ::-3], 1e-8)
     assert_close(model.impute(np.ma.masked_invalid(Y)), together, 0)
     assert np.shape(model.impute(Y[:0])) == (2, 0, 4)
+
+
+@pytest.mark.parametrize(
+    "kern",
+    [
+        ps.RBF(1.3, [0.7, 1.1, 2.0]),
+        ps.Matern52(active_dims=[2, 0]) * ps.StdPeriodic(period=3.0, active_dims=[1]),
+        ps.RatQuad() + ps.Linear([0.3, 0.5], active_dims=[0, 1]) * ps.Bias(2.0) + ps.White(),
+    ],
+    ids=["one", "product", "sum"],
+)
+def test_the_slopes_of_a_kernel_are_its_differences(kern):
+    X, Z = np.split(np.random.default_rng(0).normal(size=(11, 3)), [7])
+    slopes = np.zeros((3, 7, 4))
+    kern.add_slopes(np.ones((7, 4)), X, Z, slopes)
+    expected = [(kern.K(X + step, Z) - kern.K(X - step, Z)) / 2e-6 for step in 1e-6 * np.eye(3)]
+    np.testing.assert_allclose(slopes, expected, atol=1e-8)

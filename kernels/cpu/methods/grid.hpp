@@ -1,5 +1,6 @@
 // The method for independent inputs in up to three dimensions. Rows are summed onto a grid and
 // pairs are read from it, so a row's cost does not depend on M. The backward pass is the adjoint.
+// On a large grid, each block of pairs reads only the window that its narrow bells reach.
 #pragma once
 
 #include "methods/grid_order.hpp"
@@ -30,6 +31,7 @@ class Grid {
         order_(shape, workspace, has_windows_) {}
 
   double cost() const { return cost(has_windows_); }
+  bool has_windows() const { return has_windows_; }
 
   Index partial_size() const { return shape_.size() + StoredGradients::size(geometry_); }
 

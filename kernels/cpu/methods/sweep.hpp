@@ -67,6 +67,7 @@ PsiPlan make_plan(const typename Method::Shape& shape) {
   plan.bytes = shared_bytes + plan.threads * thread_bytes + plan.slots * slot_bytes;
   plan.least_bytes = least_bytes;
   plan.methods = Method::kMethod;
+  if constexpr (Method::kMethod == PSI_GRID) plan.methods |= method.has_windows() * PSI_WINDOWS;
   return plan;
 }
 
