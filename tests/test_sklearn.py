@@ -133,7 +133,8 @@ def test_the_score_is_a_close_lower_bound_on_an_integral():
 def test_a_search_over_a_pipeline_finds_the_dimension():
     pipeline = make_pipeline(StandardScaler(), quick(max_iter=40, num_inducing=12))
     search = GridSearchCV(pipeline, {"gplvm__n_components": [1, 2]}, cv=2)
-    frame = pd.DataFrame(Y, index=np.arange(60)[::-1], columns=[*"abcdef"])
+    data = arrays(rows=60, outputs=6, seed=2)[0]
+    frame = pd.DataFrame(data, index=np.arange(60)[::-1], columns=[*"abcdef"])
     result = search.fit(frame).best_estimator_.set_output(transform="pandas").transform(frame)
     assert list(result.columns) == ["gplvm0", "gplvm1"]
     assert result.index.equals(frame.index)

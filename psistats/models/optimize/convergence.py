@@ -10,7 +10,7 @@ from psistats.models.inference.objective import Objective
 from psistats.models.inference.parameters import Parameters
 
 CONVERGED = "Converged: the bound gains less than tol"
-_FADING = 5  # A dimension is switching off while it sheds this many times tol for each row.
+_FADING = 10  # A dimension is switching off while it sheds this many times tol for each row.
 
 
 class _Mark(NamedTuple):
@@ -22,12 +22,13 @@ class Plateau:
     """Compares each state of a fit with the one that came ``window`` states earlier.
 
     With many outputs, switching off a spare dimension gains next to nothing for each value of Y.
-    So a dimension whose divergence from the prior still falls keeps the fit going.
+    So a dimension whose divergence from the prior still falls keeps the fit going. It falls in
+    bursts, so it is watched over two windows.
     """
 
     def __init__(self, objective: Objective, tol: float | None, window: int) -> None:
-        self._objective, self._tol = objective, tol
-        self._marks = deque[_Mark](maxlen=window + 1)
+        self._objective, self._tol, self._window = objective, tol, window
+        self._marks = deque[_Mark](maxlen=2 * window + 1)
 
     def is_reached(self, bound: float, parameters: Parameters) -> bool:
         """Notes the next state. All ranks call this together, and get the same answer."""
@@ -36,6 +37,8 @@ class Plateau:
         data, marks = self._objective.data, self._marks
         information = data.total(self._objective.latent.kl_by_column(parameters)) / data.total_rows
         marks.append(_Mark(bound / data.count, information))
-        is_flat = len(marks) == marks.maxlen and marks[-1].bound - marks[0].bound < self._tol
+        if len(marks) <= self._window:
+            return False
+        is_flat = marks[-1].bound - marks[-1 - self._window].bound < self._tol
         is_fading = np.any(marks[0].information - information > _FADING * self._tol)
         return data.agreed(bool(is_flat and not is_fading))

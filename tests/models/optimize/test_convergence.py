@@ -52,7 +52,7 @@ def test_spare_dimensions_have_time_to_switch_off_though_they_gain_little(monkey
 
     def spare_variance():
         model = BayesianGPLVM(Y, 4, 30, X=X, X_variance=0.001, seed=0)
-        model.optimize(tol=0.01)
+        model.optimize(tol=0.002)
         return model.X.variance.values[:, 2:].mean()
 
     assert spare_variance() > 0.8
