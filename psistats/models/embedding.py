@@ -1,48 +1,42 @@
-"""All that the scikit-learn estimator needs of the models: reading data, fitting and scoring.
-
-A GPLVM has many local optima, so a fit begins with short pilot fits from several starts. Those see
-only a sample of the rows, on the leading principal components, so their cost does not grow with
-the data. The pilot with the highest bound places every row, and the real fit goes on from there.
-"""
+"""All that the scikit-learn estimator needs of the models: reading data, fitting and scoring."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from psistats.arrays import Array, Indices
+from psistats.arrays import Array, Indices, as_count
 from psistats.covariances.base import Kernel
-from psistats.covariances.kernels import RBF
 from psistats.errors import warn
 from psistats.inputs import as_inputs, read_inputs
-from psistats.models.data.arguments import read_data, require_moderate_scale, require_varying
-from psistats.models.data.observations import ColumnTotals, Observations
+from psistats.models.data.arguments import (
+    read_data,
+    read_number,
+    require_moderate_scale,
+    require_varying,
+)
 from psistats.models.data.outputs import (
     OutputTable,
     SparseRows,
     are_constant,
-    centred,
     read_outputs,
     row_blocks,
 )
 from psistats.models.fitting import batch_size_of
-from psistats.models.gplvm import BayesianGPLVM
+from psistats.models.gplvm import BayesianGPLVM, draw_inputs, side_of_new_rows, start_name
 from psistats.models.inference.latent import Prior
-from psistats.models.inference.likelihood import variational_expectations
-from psistats.models.optimize import diagnosis, schedule
-from psistats.models.starts import manifolds
+from psistats.models.optimize import convergence, diagnosis, schedule
+from psistats.models.starts import manifolds, pilots
 from psistats.psicomp import PSICOMP
-from psistats.system.machine import one_blas_thread
 
-STARTS = list(manifolds.METHODS)
-TOL = 0.002
-_PILOT_ROWS, _LAP, _MOST_LAPS = 2000, 12, 3  # A lap is so many iterations of L-BFGS.
-# In nats for each value: the most that a pilot may still make up, and a lap's gain that is settled.
-_MOST_HOPE, _LEAST_PACE = 0.15, 0.06
-_PLACING_STEPS = 8  # A row's first latent point need not be exact.
-_LEAST_ROWS_FOR_MANIFOLDS = 30  # Fewer have no neighbourhoods to go by.
-_FIRST_VARIANCE = 0.01  # More would blur the neighbourhoods that a start has found.
-_WORDING = diagnosis.Wording("X", "or try another init or random_state", "Fit again")
+STARTS, TOL = list(manifolds.METHODS), convergence.PICTURE_TOL
+_ROWS_A_POINT, _LEAST_POINTS, _MOST_POINTS = 8, 20, 100
+_WORDING = diagnosis.Wording(
+    "X",
+    "or try another init or random_state",
+    "Fit again",
+    "pass it in covariates, or fit without per_column_noise",
+)
 
 
 def read_matrix(X: Any) -> Any:
@@ -77,7 +71,7 @@ class Recipe:
     """The settings of one fit. ``init`` is "auto", one of `STARTS`, or the first latent means."""
 
     columns: int
-    points: int
+    points: int | str
     kernel: Kernel | None
     init: str | Array
     max_iters: int | None
@@ -85,87 +79,62 @@ class Recipe:
     per_column_noise: bool
     backend: str | PSICOMP
     verbose: bool
-    generator: np.random.Generator
+    seed: int
 
-    def __post_init__(self) -> None:
-        self._seed = int(self.generator.integers(2**63))  # All models of the fit share it.
-
-    def fit(self, table: OutputTable) -> tuple[BayesianGPLVM, str]:
+    def fit(self, table: OutputTable, covariates: Any) -> tuple[BayesianGPLVM, str]:
         """The fitted model, and the name of its start."""
-        data = read_data(table)
+        data = read_data(table, covariates=covariates)
         require_moderate_scale(data, "X")
-        name, start = "given", {"X": self.init}
-        if isinstance(self.init, str):
-            with one_blas_thread():
-                name, start = self._choose_start(data, self.init)
-        model = self._build(data, per_column_noise=self.per_column_noise, **start)
+        tol = None if self.tol is None else read_number("tol", self.tol, "finite and non-negative")
+        start: dict[str, Any] = {"init": self.init}
+        if not isinstance(self.init, str):
+            start = {"X": self.init, "X_variance": pilots.FIRST_VARIANCE}
+        elif self.verbose:
+            print(f"Choosing a start with init={self.init!r}", flush=True)
+        model = BayesianGPLVM(
+            data,
+            self.columns,
+            self._points(data.total_rows, data.side.covariates),
+            self.kernel,
+            backend=self.backend,
+            seed=self.seed,
+            per_column_noise=self.per_column_noise,
+            **start,
+        )
         options = schedule.options_for_a_picture(
             data.total_rows, batch_size_of(model), self.max_iters
         )
         with diagnosis.worded(_WORDING):
-            model.optimize(messages=self.verbose, tol=self.tol, **options)
-        return model, name
+            model.optimize(messages=self.verbose, tol=tol, **options)
+        return model, start_name(model)
 
-    def _choose_start(self, data: Observations, init: str) -> tuple[str, dict[str, Any]]:
-        """The best start's name, and the model's arguments for it."""
-        names = [init]
-        if init == "auto":
-            names = STARTS if data.total_rows >= _LEAST_ROWS_FOR_MANIFOLDS else ["pca"]
-        scores, share = manifolds.principal_scores(data, self.columns, self.generator)
-        sample = scores
-        if self.verbose:
-            print(f"Trying the starts {', '.join(names)}", flush=True)
-        if len(scores) > _PILOT_ROWS:
-            sample = scores[np.sort(self.generator.choice(len(scores), _PILOT_ROWS, replace=False))]
-        rows = read_data(sample)
-        name, pilot = _race({name: self._pilot(name, rows) for name in names}, rows.count)
-        placed = pilot.infer_newX(scores, max_iters=_PLACING_STEPS)
-        shared = {"kernel": pilot.kern.to_kernel(), "Z": pilot.Z.values}
-        if not self.per_column_noise:  # What the pilot did not see is noise too.
-            of_pilot = pilot.likelihood.variance.values
-            shared["noise_variance"] = share * of_pilot + (1 - share) * data.mean_square
-        return name, {"X": placed.mean, "X_variance": placed.variance, **shared}
-
-    def _pilot(self, name: str, scores: Observations) -> BayesianGPLVM:
-        X, lengths = manifolds.latent_points(name, scores, self.columns, self.generator)
-        kernel = RBF(scores.mean_square, lengths) if self.kernel is None else self.kernel
-        noise = manifolds.first_noise(scores, self.columns)
-        return self._build(scores, X=X, kernel=kernel, noise_variance=noise)
-
-    def _build(self, data: Any, **start: Any) -> BayesianGPLVM:
-        start = {"kernel": self.kernel, "X_variance": _FIRST_VARIANCE, **start}
-        return BayesianGPLVM(
-            data, self.columns, self.points, backend=self.backend, seed=self._seed, **start
-        )
+    def _points(self, rows: int, covariates: Array | None) -> int:
+        if self.points != "auto":
+            return as_count("num_inducing", self.points)
+        usual = min(max(rows // _ROWS_A_POINT, _LEAST_POINTS), _MOST_POINTS)
+        for_covariates = 0 if covariates is None else covariates.shape[1] + 1
+        return min(rows, max(usual, 3 * self.columns) + for_covariates)
 
 
-def _race(pilots: dict[str, BayesianGPLVM], values: float) -> tuple[str, BayesianGPLVM]:
-    """Fits pilots to so many ``values`` in laps, and drops those that cannot catch the leader."""
-    bounds = {name: pilot.log_likelihood() / values for name, pilot in pilots.items()}
-    for lap in range(_MOST_LAPS):
-        gains = {}
-        for name, pilot in pilots.items():
-            with diagnosis.worded(None):  # The real fit will warn of any fault.
-                pilot.optimize("lbfgsb", max_iters=_LAP, tol=TOL)
-            gains[name] = min(pilot.log_likelihood() / values - bounds[name], _MOST_HOPE)
-            bounds[name] = pilot.log_likelihood() / values
-        leader = max(pilots, key=bounds.__getitem__)
-        pilots = {
-            name: pilots[name] for name in pilots if bounds[name] + gains[name] >= bounds[leader]
-        }
-        if lap and (len(pilots) == 1 or max(map(gains.__getitem__, pilots)) < _LEAST_PACE):
-            break
-    return leader, pilots[leader]
-
-
-def mean_score(model: BayesianGPLVM, table: Any) -> float:
-    """The mean over a table's rows of E log p(y | f) - KL(q(x) ‖ p(x)), at each one's best q(x)."""
-    rows, errors = read_inputs(model.infer_newX(table)), np.zeros(len(table.counts))
+def scores(model: BayesianGPLVM, table: Any, covariates: Any) -> Array:
+    """(N,): each row's E log p(y | f) - KL(q(x) ‖ p(x)), at its best q(x)."""
+    rows, noise = read_inputs(model.infer_newX(table, covariates)), model.likelihood.variance.values
+    side = side_of_new_rows(model, len(table.Y), covariates)
+    found = -Prior().kl_and_grad(rows, rows.zeros()).sum(axis=1)
     for block in row_blocks(table.Y):
-        mean, variance = model.predict(as_inputs(rows.cut(block)), include_noise=False)
-        errors += np.nansum(centred(table.Y, block, mean) ** 2 + variance, axis=0)
-    totals = ColumnTotals(
-        table.counts, squares=0 * errors, log_scales=0 * errors, weights=table.counts
+        inputs = as_inputs(rows.cut(block))
+        mean, variance = model.predict(inputs, side.cut(block).covariates, include_noise=False)
+        terms = np.log(2 * np.pi * noise) + ((table.Y[block] - mean) ** 2 + variance) / noise
+        found[block] -= np.nansum(terms, axis=1) / 2
+    return found
+
+
+def sample(
+    model: BayesianGPLVM, count: int, covariates: Any, generator: np.random.Generator
+) -> Array:
+    """(count, D): new outputs. By default each has the covariates of a training row near it."""
+    points, drawn = np.split(draw_inputs(model, count, generator), [model.X.shape[1]], axis=1)
+    mean, variance = model.predict(
+        points, drawn if covariates is None and drawn.size else covariates
     )
-    expectation = variational_expectations(totals, 1 / model.likelihood.variance.values, errors)[0]
-    return float(expectation - Prior().kl_and_grad(rows, rows.zeros()).sum()) / len(table.Y)
+    return generator.normal(mean, np.sqrt(variance))

@@ -3,6 +3,7 @@
 The bound is in `inference.objective`, ``optimize`` is in `fitting`, and ``predict`` is in `base`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,11 +17,13 @@ from psistats.inputs import Gaussian, SpikeAndSlab, as_inputs
 from psistats.models.adapter.parts import rows_of
 from psistats.models.base import SparseGP, require_same_options
 from psistats.models.data import arguments
+from psistats.models.data.observations import SideInformation
 from psistats.models.inference.latent import Latent, Prior, require_uncertain, with_covariates
 from psistats.models.mpi.ranks import Ranks
-from psistats.models.new_rows import imputation, placing
+from psistats.models.new_rows import imputation, mixture, placing
 from psistats.models.new_rows.fitted import FittedGP, NewRows
 from psistats.models.plots import plot_latent
+from psistats.models.starts import pilots
 from psistats.models.starts.first_values import VARIANCE_SHARE, FirstValues
 from psistats.models.storage.pickles import register_parts
 from psistats.psicomp import PSICOMP
@@ -32,6 +35,7 @@ class Gplvm(SparseGP):
     """A sparse Gaussian process whose inputs are parameters too."""
 
     _switches: tuple[Any, Any] = None, None  # `SSGPLVM` leaves its pi and binary_prob here.
+    _start_name = "given"  # the winner among the starts of `init`
 
     def __init__(
         self,
@@ -53,9 +57,10 @@ class Gplvm(SparseGP):
         covariates: ArrayLike | None = None,
         per_column_noise: bool = False,
         noise_scale: ArrayLike | None = None,
+        init: str | None = None,
     ) -> None:
         ranks = Ranks(comm)
-        with ranks.together():
+        with one_blas_thread(), ranks.together():
             columns = as_count("input_dim", input_dim)
             ranks.require_same("input_dim", columns)
             ranks.require_all_or_none(X=X, X_prior=X_prior)
@@ -63,6 +68,15 @@ class Gplvm(SparseGP):
             center = kernel is None if center is None else center
             data = arguments.read_data(Y, center, covariates, noise_scale, ranks)
             first = FirstValues.seeded(data, seed)
+            ranks.require_same("init", init := None if init is None else pilots.read_init(init))
+            noise = None
+            if init:
+                _refuse_beside_init(X=X, Z=Z, X_prior=X_prior)
+                build = functools.partial(BayesianGPLVM, num_inducing=num_inducing, backend=backend)
+                start = pilots.Race(first, columns, kernel, build).run(init)
+                X, Z, kernel, noise = start.rows.mean, start.Z, start.kernel, start.noise
+                X_variance = start.rows.variance if X_variance is None else X_variance
+                self._start_name = start.name
             prior, rows, names, lengths = _first_latent(first, columns, X, X_variance, X_prior)
             pi, binary_prob = self._switches
             if isinstance(self, SSGPLVM):
@@ -83,7 +97,7 @@ class Gplvm(SparseGP):
                 rows,
                 Z=first.inducing_points(inputs, num_inducing, Z, data.side.column_names(names)),
                 kernel=first.kernel(lengths) if kernel is None else kernel,
-                noise=first.noise(per_column_noise, noise_variance),
+                noise=first.noise(per_column_noise, noise_variance, noise),
                 jitter=jitter,
                 backend=backend,
             )
@@ -199,6 +213,9 @@ class BayesianGPLVM(Gplvm):
         Whether each output has its own noise variance. ``noise_variance`` may then be (D,).
     noise_scale
         (N,) known factors on the rows' noise variances.
+    init
+        "auto" races short fits from PCA, Isomap and t-SNE, as the estimator does, and starts from
+        the winner. "pca", "isomap" or "tsne" names one. It takes the place of ``X`` and ``Z``.
     """
 
     _saved_as = "BayesianGPLVM"
@@ -229,6 +246,26 @@ class SSGPLVM(Gplvm):
         self._switches = pi, binary_prob
         super().__init__(Y, input_dim, *args, **kwargs)
         del self._switches
+
+
+def start_name(model: Gplvm) -> str:
+    """The start that won the race for a model that has just been built, or "given"."""
+    return model._start_name
+
+
+def draw_inputs(model: Gplvm, count: int, generator: np.random.Generator) -> Array:
+    """(count, Q + C): latent points from where the training rows lie, with their covariates."""
+    return mixture.Mixture(FittedGP(model._evaluation())).draw(count, generator)
+
+
+def side_of_new_rows(model: Gplvm, count: int, covariates: Any) -> SideInformation:
+    """The covariates of so many new rows as an array, with its columns in the model's order."""
+    return arguments.read_new_side_information(count, model._elbo.data.side, covariates)
+
+
+def _refuse_beside_init(**arguments: Any) -> None:
+    for name in (name for name, value in arguments.items() if value is not None):
+        raise ValueError(f"init lays out the latent space itself, so it cannot go with {name}")
 
 
 def _first_latent(

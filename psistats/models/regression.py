@@ -14,6 +14,7 @@ from psistats.models.data import arguments
 from psistats.models.inference.latent import Latent, Prior
 from psistats.models.mpi.ranks import Ranks
 from psistats.models.starts.first_values import FirstValues
+from psistats.models.starts.scan import scan
 from psistats.psicomp import PSICOMP
 from psistats.rows import Rows
 
@@ -63,15 +64,24 @@ class SparseGPRegression(SparseGP):
             ranks.require_same("infer_X", bool(infer_X))
             if infer_X and not data.total(variance.any()):
                 raise ValueError("infer_X needs X_variance, the variance of the errors in X")
-            first, spread = FirstValues.seeded(data, seed), data.moments(mean, if_constant=1.0)[1]
+            first = FirstValues.seeded(data, seed)
             prior = Prior(mean, variance) if infer_X else None
+            points, noise = first.inducing_points(mean, num_inducing, Z, names), None
+            if kernel is None:
+                arguments.require_moderate_scale(data)
+                best = scan(data, mean, points, Z is None, first.generator)
+                points, kernel, noise = (
+                    best.Z,
+                    first.kernel(best.lengths, best.variance),
+                    best.noise,
+                )
             super().__init__(
                 first,
                 Latent.of(data, prior, Rows(mean, variance), names, mean.shape[1]),
                 Rows(mean.copy(), variance.copy()) if infer_X else None,
-                Z=first.inducing_points(mean, num_inducing, Z, names),
-                kernel=first.kernel(spread) if kernel is None else kernel,
-                noise=first.noise(per_column_noise, noise_variance),
+                Z=points,
+                kernel=kernel,
+                noise=first.noise(per_column_noise, noise_variance, noise),
                 jitter=jitter,
                 backend=backend,
             )

@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,12 +10,11 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from psistats.arrays import Array, Indices, as_count, as_shaped, frames
+from psistats.arrays import Array, Indices, as_count, as_shaped, frames, labels
 from psistats.covariances.base import Kernel
 from psistats.models import embedding, load
 from psistats.psicomp import PSICOMP
 
-_ROWS_A_POINT, _LEAST_POINTS, _MOST_POINTS = 8, 20, 100
 _PICKLE_VERSION = 2
 
 
@@ -30,18 +29,22 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     n_components
         The number of latent dimensions. Those that the data does not need are switched off.
     num_inducing
-        The number of inducing points. "auto" is one for every 8 rows, from 20 to 100.
+        The number of inducing points. "auto" is one for every 8 rows, from 20 to 100, and one
+        more than there are covariates.
     kernel
         Any psistats kernel. The default is an RBF with a lengthscale for each component.
     init
         "pca", "isomap", "tsne", or first latent means (N, n_components) of about unit variance.
         "auto" makes a short fit from each of the three, and goes on from the highest bound.
     max_iter
-        Iterations of L-BFGS, by default 500. From 5,000 rows on it counts passes of minibatches,
+        The most iterations of L-BFGS, by default 500. From 5,000 rows on it counts passes of minibatches,
         and the default is 3,000 steps or 10 passes, whichever is more.
     tol
         The fit ends once it gains less than this many nats for each observed value in 10
         iterations, or in 100 minibatches, and no component is switching off. None turns that off.
+    whiten
+        With True, the components in use have about unit variance. False scales each by its
+        relevance, so that distances in the embedding follow those in the data.
     per_column_noise
         Whether each feature has its own noise variance.
     backend
@@ -74,6 +77,12 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """
 
     _features: Indices | None = None  # The model has these features, or with None all of them.
+    _scales: Any = 1.0  # The components are the latent dimensions times these.
+    # With scikit-learn's metadata routing, a pipeline or a search passes any covariates on.
+    __metadata_request__fit: ClassVar = {"covariates": True}
+    __metadata_request__transform: ClassVar = {"covariates": True}
+    __metadata_request__inverse_transform: ClassVar = {"covariates": True}
+    __metadata_request__score: ClassVar = {"covariates": True}
 
     def __init__(
         self,
@@ -84,6 +93,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         init: str | ArrayLike = "auto",
         max_iter: int | None = None,
         tol: float | None = embedding.TOL,
+        whiten: bool = True,
         per_column_noise: bool = False,
         backend: str | PSICOMP = "auto",
         verbose: bool = False,
@@ -95,65 +105,102 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.init = init
         self.max_iter = max_iter
         self.tol = tol
+        self.whiten = whiten
         self.per_column_noise = per_column_noise
         self.backend = backend
         self.verbose = verbose
         self.random_state = random_state
 
-    def fit(self, X: ArrayLike, y: Any = None) -> "GPLVM":
-        """Fit the model to ``X`` (N, D), and return the estimator. ``y`` is ignored."""
-        matrix = self._read(X, reset=True)
+    def fit(self, X: ArrayLike, y: Any = None, covariates: ArrayLike | None = None) -> "GPLVM":
+        """Fit the model to ``X`` (N, D), and return the estimator. ``y`` is ignored.
+
+        The additive effect of ``covariates`` (N, C), such as batches, is kept out of the embedding.
+        The methods for new rows then need those rows' covariates.
+        """
+        matrix = self._read(X, covariates, reset=True)
         table: Any = embedding.as_table(matrix)
         if (features := embedding.observed_features(table, self.per_column_noise)) is not None:
             table = embedding.as_table(matrix, features)
-        columns, rows = as_count("n_components", self.n_components), len(table.Y)
+        if not isinstance(self.whiten, bool | np.bool_):
+            raise TypeError(f"whiten is {self.whiten!r}; expected True or False")
+        columns = as_count("n_components", self.n_components)
         recipe = embedding.Recipe(
             columns=columns,
-            points=self._points(rows, columns),
+            points=self.num_inducing,
             kernel=self.kernel,
-            init=self._checked_init(rows, columns),
+            init=self._checked_init(len(table.Y), columns),
             max_iters=None if self.max_iter is None else as_count("max_iter", self.max_iter),
             tol=self.tol,
             per_column_noise=self.per_column_noise,
             backend=self.backend,
             verbose=bool(self.verbose),
-            generator=np.random.default_rng(check_random_state(self.random_state).randint(2**31)),
+            seed=_seed(self.random_state),
         )
-        (self.model_, self.init_), self._features = recipe.fit(table), features
+        (self.model_, self.init_), self._features = recipe.fit(table, covariates), features
         self.n_iter_ = self.model_.optimization_runs[-1].iterations
         relevance = self.model_.relevance()
         self.order_ = np.argsort(-relevance, kind="stable")
-        self.relevance_, placed = relevance[self.order_], self.model_.infer_newX(table)
-        self.embedding_ = self._ordered(placed.mean)
-        self.embedding_variance_ = self._ordered(placed.variance)
+        self.relevance_, placed = relevance[self.order_], self.model_.infer_newX(table, covariates)
+        self._scales = 1.0 if self.whiten else self.relevance_.copy()
+        self.embedding_ = self._ordered(placed.mean) * self._scales
+        self.embedding_variance_ = self._ordered(placed.variance) * self._scales**2
         return self
 
-    def fit_transform(self, X: ArrayLike, y: Any = None) -> Array:
+    def fit_transform(
+        self, X: ArrayLike, y: Any = None, covariates: ArrayLike | None = None
+    ) -> Array:
         """Fit the model to ``X`` (N, D), and return a copy of ``embedding_``."""
-        return self.fit(X).embedding_.copy()
+        return self.fit(X, covariates=covariates).embedding_.copy()
 
-    def transform(self, X: ArrayLike) -> Array:
+    def transform(self, X: ArrayLike, covariates: ArrayLike | None = None) -> Array:
         """The latent means (N, n_components) of the rows ``X`` (N, D)."""
         check_is_fitted(self)
-        return self._ordered(self.model_.infer_newX(self._read_new(X)).mean)
+        placed = self.model_.infer_newX(self._read_new(X, covariates), covariates)
+        return self._ordered(placed.mean) * self._scales
 
-    def inverse_transform(self, X: ArrayLike) -> Array:
+    def inverse_transform(self, X: ArrayLike, covariates: ArrayLike | None = None) -> Array:
         """The expected data (N, D) at the latent points ``X`` (N, n_components)."""
         check_is_fitted(self)
+        labels.require_rows_in_step(X=X, covariates=covariates)
         points = check_array(embedding.read_matrix(X))
         as_shaped("X", points, NQ=(len(points), len(self.order_)))
-        expected = np.full((len(points), self.n_features_in_), np.nan)
-        fitted = slice(None) if self._features is None else self._features
-        expected[:, fitted] = self.model_.predict(points[:, np.argsort(self.order_)])[0]
-        return expected
+        points = points / np.where(self._scales, self._scales, np.inf)
+        return self._all_features(
+            self.model_.predict(points[:, np.argsort(self.order_)], covariates)[0]
+        )
 
-    def score(self, X: ArrayLike, y: Any = None) -> float:
-        """A lower bound on the log likelihood of the rows ``X`` (N, D), as a mean over them."""
+    def score_samples(self, X: ArrayLike, covariates: ArrayLike | None = None) -> Array:
+        """(N,): a lower bound on the log likelihood of each row of ``X`` (N, D).
+
+        Outliers score low. Only a row's observed values count, so compare rows with like gaps.
+        """
         check_is_fitted(self)
-        return embedding.mean_score(self.model_, self._read_new(X))
+        return embedding.scores(self.model_, self._read_new(X, covariates), covariates)
 
-    def _read(self, X: Any, reset: bool) -> Any:
+    def score(self, X: ArrayLike, y: Any = None, covariates: ArrayLike | None = None) -> float:
+        """The mean of `score_samples` over the rows ``X`` (N, D)."""
+        return float(self.score_samples(X, covariates).mean())
+
+    def sample(
+        self,
+        n_samples: int = 1,
+        random_state: int | np.random.RandomState | None = None,
+        covariates: ArrayLike | None = None,
+    ) -> Array:
+        """(n_samples, D): new rows, with noise, from where the training rows lie.
+
+        Without ``covariates`` (n_samples, C), each takes those of a training row near it.
+        """
+        check_is_fitted(self)
+        count, generator = (
+            as_count("n_samples", n_samples),
+            np.random.default_rng(_seed(random_state)),
+        )
+        return self._all_features(embedding.sample(self.model_, count, covariates, generator))
+
+    def _read(self, X: Any, covariates: Any, reset: bool) -> Any:
         """Reads the data as the models do. scikit-learn checks only its shape and its names."""
+        labels.require_rows_in_step(X=X, covariates=covariates)
         X = frames.data_columns("X", X)
         try:
             matrix = embedding.read_matrix(X)
@@ -173,14 +220,14 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         validate_data(self, named, reset=reset, skip_check_array=True)
         return matrix
 
-    def _read_new(self, X: Any) -> Any:
-        return embedding.as_table(self._read(X, reset=False), self._features)
+    def _read_new(self, X: Any, covariates: Any) -> Any:
+        return embedding.as_table(self._read(X, covariates, reset=False), self._features)
 
-    def _points(self, rows: int, columns: int) -> int:
-        if self.num_inducing != "auto":
-            return as_count("num_inducing", self.num_inducing)
-        usual = min(max(rows // _ROWS_A_POINT, _LEAST_POINTS), _MOST_POINTS)
-        return min(rows, max(usual, 3 * columns))
+    def _all_features(self, outputs: Array) -> Array:
+        """Puts NaN in the place of the features that the model lacks."""
+        whole = np.full((len(outputs), self.n_features_in_), np.nan)
+        whole[:, slice(None) if self._features is None else self._features] = outputs
+        return whole
 
     def _checked_init(self, rows: int, columns: int) -> str | Array:
         if not isinstance(self.init, str):
@@ -223,3 +270,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             with tempfile.TemporaryDirectory() as folder:
                 (path := Path(folder, "model")).write_bytes(state["model_"])
                 self.model_ = load(path, self.backend)
+
+
+def _seed(random_state: Any) -> int:
+    return int(check_random_state(random_state).randint(2**31))

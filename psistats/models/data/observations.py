@@ -16,6 +16,7 @@ from psistats.rows import blocks
 from psistats.system.memory import floats
 
 _MOST_KEPT_BYTES = 2**25  # A larger Y is centred again each time that it is read.
+_MOST_RULING = 30
 _Value = TypeVar("_Value")
 
 
@@ -124,6 +125,12 @@ class Observations:
         """The geometric mean of the observed values' noise scales."""
         return np.exp(self.totals.log_scales.sum() / self.count)
 
+    @property
+    def precise_noise_scale(self) -> float:
+        """That of the rows which rule a fit: the harmonic mean, unless a few rows rule that."""
+
+        return max(self.count / self.totals.weights.sum(), self.typical_noise_scale / _MOST_RULING)
+
     def local_totals(self) -> tuple[ColumnTotals, float]:
         """The totals of this process's rows alone, and the sum of all their y²."""
         squares, square = np.zeros(len(self.pattern)), 0.0
@@ -163,11 +170,21 @@ class Observations:
         spread = np.sqrt(np.maximum(squares / count - (drift / count) ** 2, 0))
         return mean, np.where(spread <= 1e-14 * np.abs(mean), if_constant, spread)
 
-    def pick(self, X: Array, chosen: Indices) -> Array:
+    def sample(self, most: int, generator: np.random.Generator) -> Indices:
+        """The numbers of all rows in the whole data, or of the ``most`` at random, in order."""
+        if self.total_rows <= most:
+            return np.arange(self.total_rows)
+        return np.sort(generator.choice(self.total_rows, most, replace=False))
+
+    def pick(self, X: Any, chosen: Indices, columns: slice = slice(None)) -> Array:
         """The rows of ``X`` (N, Q) with the ``chosen`` numbers in the whole data."""
-        local, picked = chosen - self.first_row, np.zeros((len(chosen), X.shape[1]))
-        is_here = (local >= 0) & (local < len(X))
-        picked[is_here] = X[local[is_here]]
+        local, width = chosen - self.first_row, len(range(X.shape[1])[columns])
+        here, picked = (
+            np.flatnonzero((local >= 0) & (local < len(X))),
+            np.zeros((len(local), width)),
+        )
+        for some in row_blocks(X, len(here)):
+            picked[here[some]] = X[local[here[some]]][:, columns]
         return self.total(picked)
 
     def pattern_groups(self, most: int) -> Iterator[tuple[slice, Indices]]:

@@ -78,9 +78,11 @@ def can_borrow(Y: Any) -> bool:
     return type(Y) is np.ndarray and Y.dtype == np.float32
 
 
-def row_blocks(Y: Any) -> list[slice]:
-    """Slices that cover the rows of ``Y`` in blocks that are quick to convert and to scan."""
-    return blocks(Y.shape[0], max(1, _BLOCK_BYTES // floats(Y.shape[1])))
+def row_blocks(Y: Any, count: int | None = None) -> list[slice]:
+    """Slices that cover all rows of ``Y``, or that ``count``, in blocks that are quick to scan."""
+    return blocks(
+        Y.shape[0] if count is None else count, max(1, _BLOCK_BYTES // floats(Y.shape[1]))
+    )
 
 
 def centred(Y: Any, rows: Any, offset: Array | float) -> Array:

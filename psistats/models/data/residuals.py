@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from psistats.arrays import Array
+from psistats.arrays import Array, Indices
 from psistats.models.data.observations import Observations
 from psistats.models.data.outputs import centred, row_blocks
 
@@ -27,6 +27,13 @@ class Residuals:
                 values -= self._design[block] @ self._coefficients
             values[np.isnan(values)] = 0
             yield block, values
+
+    def pick(self, chosen: Indices) -> Array:
+        """(n, D): the rows with the ``chosen`` numbers in the whole data, with NaN in the gaps."""
+        values = self.data.pick(self.data.Y, chosen) - self.data.means
+        if self._design is not None:
+            values -= self.data.pick(self._design, chosen) @ self._coefficients
+        return values
 
     def mean_squares(self) -> Array:
         """(D,): each column's mean squared residual."""

@@ -1,31 +1,29 @@
 """Means and variances for the gaps in new rows.
 
 A fit leaves the latent points on thin sheets, and a row with gaps may suit several places on them.
-So a new row's prior is a mixture with a Gaussian at each landmark, shaped like the cloud of that
-landmark's neighbours. A few likely components each give a Laplace approximation.
+So a new row's prior is a `Mixture`. A few likely components each give a Laplace approximation.
 """
 
 import numpy as np
-from scipy.spatial import KDTree
 from scipy.special import softmax
 
-from psistats.arrays import Array, Indices
+from psistats.arrays import Array
 from psistats.models.inference.latent import Prior
 from psistats.models.new_rows.fitted import FittedGP, NewRows
 from psistats.models.new_rows.landmarks import LandmarkSearch
 from psistats.models.new_rows.laplace import Laplace
-from psistats.rows import blocks, covariance_of, diagonal, mean_of
+from psistats.models.new_rows.mixture import Mixture
+from psistats.rows import blocks, diagonal
 from psistats.system.memory import floats
 
 _COMPONENTS = 16
-_LEAST_NEIGHBOURS, _WIDENING = 10, 2.0  # A component has this multiple of its neighbours' scatter.
 _TEMPERATURE = 3.0  # It flattens the evidence, since no fit is as exact as it takes itself to be.
 
 
 def impute(gp: FittedGP, new: NewRows, has_prior: bool) -> tuple[Array, Array]:
     """Means and variances (N, D). The rows' own prior, if they have one, is further evidence."""
     mean, variance = np.array(new.Y[:], float), np.zeros(new.Y.shape)
-    search, mixture = LandmarkSearch(gp), _Mixture(gp)
+    search, mixture = LandmarkSearch(gp), Mixture(gp)
     count, outputs, columns = min(_COMPONENTS, len(gp.landmarks.mean)), new.Y.shape[1], gp.columns
     for_one = outputs * (3 * columns + 14) + 8 * columns * (columns + 10)
     for_one += gp.process.points * (gp.process.Z.shape[1] + 6)
@@ -46,25 +44,6 @@ def impute(gp: FittedGP, new: NewRows, has_prior: bool) -> tuple[Array, Array]:
         mean[gappy[block]] = np.where(is_gap, mixed[:, 0], some.Y)
         variance[gappy[block]] = is_gap * (weights @ (variances + (means - mixed) ** 2))[:, 0]
     return mean, variance
-
-
-class _Mixture:
-    """The Gaussians at the landmarks."""
-
-    def __init__(self, gp: FittedGP) -> None:
-        landmarks = gp.landmarks.cut(np.s_[:, : gp.columns])
-        self._centres, self._variances = mean_of(landmarks), covariance_of(landmarks)
-        self._tree = KDTree(self._centres * gp.objective.relevance(gp.parameters, False))
-        # With fewer neighbours than this a component would be flat in some direction.
-        self._size = min(max(_LEAST_NEIGHBOURS, gp.columns + 1), len(self._centres))
-
-    def components(self, chosen: Indices) -> tuple[Array, Array]:
-        """The means (n, Q) and covariances (n, Q, Q) of those at the ``chosen`` landmarks."""
-        neighbours = self._tree.query(self._tree.data[chosen], range(1, self._size + 1))[1]
-        offsets = self._centres[neighbours] - self._centres[chosen, None]
-        covariances = offsets.swapaxes(1, 2) @ offsets * (_WIDENING / self._size)
-        diagonal(covariances)[...] += self._variances[chosen]
-        return self._centres[chosen], covariances
 
 
 def _times_prior(prior: Prior, means: Array, covariances: Array) -> tuple[Array, Array, Array]:

@@ -10,6 +10,7 @@ from psistats.models.inference.objective import Objective
 from psistats.models.inference.parameters import Parameters
 
 CONVERGED = "Converged: the bound gains less than tol"
+PICTURE_TOL = 0.002  # By then an embedding has settled.
 _FADING = 10  # A dimension is switching off while it sheds this many times tol for each row.
 
 

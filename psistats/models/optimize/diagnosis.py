@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from psistats.errors import FitWarning, warn
 from psistats.models.data.residuals import Residuals
@@ -16,6 +17,9 @@ _RELEVANT = 0.1  # A dimension is in use if it has this share of the greatest re
 _MOST_TRACE_TERM = 0.1  # This is in nats for each observed value.
 _JITTER_SHARE = 0.2  # A trace term of which the jitter makes up this share is blamed on it.
 _MOST_OUTLIERS, _OUTLIERS_SHARE = 5, 0.9  # So few rows must not hold so much of the variance.
+_SAMPLED_ROWS, _NEIGHBOURS, _MOST_COLUMNS = 3000, 10, 20  # These serve the tests of residuals.
+_MOST_MISSED, _LEAST_MISSED = 0.05, 1e-4  # These are shares of the noise's and the data's variance.
+_COLLAPSED = 1e-3  # No noise is expected below this share of the other columns'.
 
 
 class Wording(NamedTuple):
@@ -27,6 +31,7 @@ class Wording(NamedTuple):
         "optimize_restarts"
     )
     rebuild: str = "Build the model"
+    for_a_column: str = "or keep its noise up with likelihood.variance.constrain_bounded"
 
 
 _wording = ContextVar[Wording | None]("psistats_wording", default=Wording())  # noqa: B039
@@ -53,6 +58,10 @@ def diagnose(fitted: Evaluation) -> None:
         )
         if fault := _has_outliers(fitted, words) or of_noise or (not is_of_jitter and of_points):
             warn(fault, FitWarning)
+    elif fault := _misses_structure(fitted, words):
+        warn(fault, FitWarning)
+    if fault := _has_collapsed_noise(fitted, words):
+        warn(fault, FitWarning)
 
 
 def _dimensions_in_use(fitted: Evaluation) -> int:
@@ -117,4 +126,60 @@ def _lacks_points(fitted: Evaluation, words: Wording) -> str | None:
     return (
         f"the bound is held down by having only {points} inducing points: {reason}. "
         f"{words.rebuild} with more, such as num_inducing={3 * points}"
+    )
+
+
+def _misses_structure(fitted: Evaluation, words: Wording) -> str | None:
+    """In a regression, what the fit takes for noise should not agree between neighbours."""
+    data, inputs, Z = fitted.objective.data, fitted.objective.latent.measured, fitted.parameters.Z
+    is_nonlinear = any(leaf.is_nonlinear for leaf in fitted.kernel.leaves())
+    if not (inputs and fitted.objective.latent.is_certain and is_nonlinear):
+        return None
+    chosen = data.sample(_SAMPLED_ROWS, np.random.default_rng(0))
+    X, first = np.unique(data.pick(inputs.mean, chosen), axis=0, return_index=True)
+    if len(X) < 5 * _NEIGHBOURS or X.shape[1] > _MOST_COLUMNS:
+        return None
+    chosen, columns = chosen[first], slice(None, None, 1 + len(data.means) // _MOST_COLUMNS)
+    means = fitted.kernel.covariance(X, Z) @ fitted.posterior.woodbury_vectors[columns].T
+    residuals = data.pick(data.Y, chosen, columns) - data.offset[columns] - means
+    is_seen, residuals = ~np.isnan(residuals), np.nan_to_num(residuals)
+    size = np.vdot(residuals, residuals) / max(is_seen.sum(), 1)
+    if data.side.noise_scale is not None:
+        residuals /= np.sqrt(data.pick(data.side.noise_scale[:, None], chosen))
+    X = X / np.where(X.std(axis=0) > 0, X.std(axis=0), 1.0)
+    neighbours = KDTree(X).query(X, range(2, _NEIGHBOURS + 2))[1]
+    signs = np.sign(residuals)  # A few large residuals must not decide the matter.
+    pairs = max(np.sum(is_seen[:, None] & is_seen[neighbours]), 1)
+    agreement = np.einsum("nd,nkd->", signs, signs[neighbours]) / pairs
+    missed = np.sin(np.pi / 2 * agreement)  # This is the correlation of Gaussians that agree so.
+    is_chance = agreement < 5 * np.sqrt(2 * residuals.shape[1] / pairs)
+    if is_chance or missed < _MOST_MISSED or missed * size < _LEAST_MISSED * data.mean_square:
+        return None
+    more = f"with more inducing points, such as num_inducing={3 * len(Z)}, or call"
+    remedy = f"{words.rebuild} {more}" if len(Z) < data.total_rows else "Call"
+    return (
+        f"the fit misses structure: neighbouring rows have like residuals, so at least {missed:.0%} "
+        f"of its noise variance is signal. {remedy} optimize_restarts"
+    )
+
+
+def _has_collapsed_noise(fitted: Evaluation, words: Wording) -> str | None:
+    """Latent points can copy one column, above all one of few values, and gain without end."""
+    data, noises = fitted.objective.data, fitted.parameters.noise
+    if len(noises) == 1 or fitted.objective.latent.measured:
+        return None
+    shares = noises * data.typical_noise_scale / Residuals(data).mean_squares()
+    column = int(shares.argmin())
+    chosen = data.sample(_SAMPLED_ROWS, np.random.default_rng(0))
+    values = data.pick(data.Y, chosen, slice(column, column + 1))
+    levels = np.unique(values[~np.isnan(values)])
+    is_coarse = 1 < len(levels) <= min(10, len(chosen) // 10)
+    is_below_steps = is_coarse and noises[column] < (np.diff(levels).min() / 10) ** 2
+    if not (is_below_steps or shares[column] < _COLLAPSED * np.median(np.delete(shares, column))):
+        return None
+    kind = f"It takes only {len(levels)} values" if is_coarse else "Unless it is that precise"
+    return (
+        f"the noise variance of column {repr(data.names[column]) if data.names else column} of "
+        f"{words.data} has collapsed to {noises[column]:.1g}, so the latent points copy that column "
+        f"and neglect the others. {kind}: drop it, {words.for_a_column}"
     )

@@ -4,6 +4,7 @@ import numpy as np
 
 from psistats.arrays import Array
 from psistats.models.data.residuals import Residuals
+from psistats.models.starts.filling import Filled
 
 NEGLIGIBLE = 1e-10  # A variance below this share of the largest counts as 0.
 _SPARE_DIRECTIONS, _POWER_STEPS = 30, 10  # These tune the subspace iteration for wide data.
@@ -17,12 +18,12 @@ def principal_components(
 
     Columns beyond the data's rank are random, and have no variance in the data.
     """
-    data = residuals.data
-    squares, axes = _leading_axes(residuals, columns, generator)
+    data, filled = residuals.data, Filled(residuals, generator)
+    squares, axes = _leading_axes(filled, columns, generator)
     found = int(np.sum(squares > NEGLIGIBLE * squares[0]))
     scores, variances = np.empty((len(data.Y), columns)), np.zeros(columns)
     variances[:found] = squares[:found] / data.total_rows
-    for block, values in residuals:
+    for block, values in filled:
         scores[block, :found] = values @ (axes[:, :found] / np.sqrt(variances[:found]))
     # A uniform number takes one step of the generator, so a process can skip to its own rows.
     bits = np.random.PCG64(generator.integers(2**63)).advance(data.first_row * (columns - found))
@@ -37,7 +38,7 @@ def lengthscales(shares: Array) -> Array:
 
 
 def _leading_axes(
-    residuals: Residuals, columns: int, generator: np.random.Generator
+    residuals: Filled, columns: int, generator: np.random.Generator
 ) -> tuple[Array, Array]:
     """The largest eigenvalues (Q,) of the scatter matrix, and their eigenvectors (D, Q)."""
     data, outputs, width = residuals.data, len(residuals.data.means), columns + _SPARE_DIRECTIONS

@@ -73,12 +73,12 @@ class FirstValues:
         extra = self.generator.standard_normal((points - len(Z), X.shape[1]))
         return np.concatenate([Z, centre + spread * extra])
 
-    def kernel(self, lengths: Array) -> Kernel:
+    def kernel(self, lengths: Array, variance: float | None = None) -> Kernel:
         """An RBF with these lengthscales. Covariates add a linear term, and a bias as intercept."""
         data, names = self.data, self.data.side.covariate_names
         arguments.require_moderate_scale(data)
         if data.side.covariates is None:
-            return RBF(data.mean_square, lengths)
+            return RBF(variance or data.mean_square, lengths)
         centre, spread = data.moments(data.side.covariates)
         spread = np.where(spread > 0, spread, np.where(centre, np.abs(centre), 1.0))
         for column in np.flatnonzero(np.abs(centre) > _MOST_OFF_CENTRE * spread)[:1]:
@@ -89,22 +89,24 @@ class FirstValues:
             )
         latent, known = np.split(np.arange(len(lengths) + len(centre)), [len(lengths)])
         return (
-            RBF(self._unexplained.mean(), lengths, active_dims=latent)
+            RBF(variance or self._unexplained.mean(), lengths, active_dims=latent)
             + Linear(data.mean_square / spread**2, active_dims=known)
             + Bias(data.mean_square * (1 + np.sum((centre / spread) ** 2)))
         )
 
-    def noise(self, per_column: bool, given: Any = None) -> Array:
-        """(D,) or (1,): the ``given`` variance, or one that suits a row of typical noise scale."""
+    def noise(self, per_column: bool, given: Any = None, found: float | None = None) -> Array:
+        """(D,) or (1,): the ``given`` variance, or else one that a search has ``found``."""
         data = self.data
         if per_column:
             arguments.require_varying(are_constant(data.least, data.greatest), data.names)
         if given is not None:
             return arguments.read_noise(given, per_column, data)
+        if found and not per_column:
+            return np.array([found])
         is_plain = not per_column and data.side.covariates is None
         sizes = np.array([data.mean_square]) if is_plain else self._unexplained
         sizes = sizes if per_column else sizes.mean(keepdims=True)
-        return _NOISE_SHARE * sizes / data.typical_noise_scale
+        return _NOISE_SHARE * sizes / data.precise_noise_scale
 
     @functools.cached_property
     def _unexplained(self) -> Array:

@@ -1,4 +1,4 @@
-"""The estimator's first latent points, from PCA, Isomap or t-SNE."""
+"""The pilots' first latent points, from PCA, Isomap or t-SNE."""
 
 from collections.abc import Callable
 
@@ -25,14 +25,18 @@ METHODS: dict[str, Callable[[Array, int], Array]] = {
 def principal_scores(
     data: Observations, columns: int, generator: np.random.Generator
 ) -> tuple[Array, float]:
-    """The leading scores (N, R), and the share of the data's variance that they hold.
+    """The leading scores (N, R) of what the covariates leave, and the share of it that they hold.
 
-    They are scaled to the data's mean square, so that one kernel suits both.
+    They are scaled to its mean square, so that one kernel suits both.
     """
-    scores, variances = principal_components(Residuals(data), max(columns, _COMPONENTS), generator)
+    residuals = Residuals(data, data.side.covariates)
+    scores, variances = principal_components(residuals, max(columns, _COMPONENTS), generator)
+    if not variances.any():
+        raise ValueError("every column of Y is constant, so init has nothing to embed")
     scores, variances = scores[:, variances > 0], variances[variances > 0]
-    share = min(1.0, variances.sum() * data.total_rows / (data.mean_square * data.count))
-    return scores * np.sqrt(data.mean_square * variances / variances.mean()), share
+    squares = residuals.mean_squares()
+    share = min(1.0, variances.sum() / squares.sum())
+    return scores * np.sqrt(squares.mean() * variances / variances.mean()), share
 
 
 def latent_points(

@@ -8,6 +8,7 @@ from psistats.models.inference.objective import Objective
 from psistats.models.inference.parameters import Parameters
 from psistats.models.optimize.constraints import Constraints
 from psistats.models.starts.first_values import FirstValues
+from psistats.models.starts.scan import range_of_lengths
 
 _MEAN_SCATTER = 0.3  # Latent means are scattered by this many of their prior's deviations.
 _KERNEL_SCATTER = 0.5  # This is the deviation of the logarithm of each kernel parameter.
@@ -31,12 +32,16 @@ def fresh_parameters(
         new.rows.put(..., rows := allowed.project_rows(old.rows, rows))
     inputs = with_covariates(rows, data.side.covariates).mean
     new.Z[:] = allowed.project("Z", old.Z, first.inducing_points(inputs, len(old.Z)))
-    new.noise[:] = allowed.project("noise", old.noise, first.noise(len(old.noise) > 1))
 
     centre, spread = data.moments(inputs, if_constant=1.0)
     places = objective.template.places
     kernel = objective.template.kernel.with_theta(old.theta[places])
     lengths = np.append(lengths, spread[len(lengths) :])
+    shrinking = 1.0
+    if latent.measured:  # Finer structure needs a shorter lengthscale, and leaves less noise.
+        lengths *= (factor := np.exp(shared.uniform(*np.log(range_of_lengths(*old.Z.shape)))))
+        shrinking = min(1.0, factor)
+    new.noise[:] = allowed.project("noise", old.noise, shrinking * first.noise(len(old.noise) > 1))
     kernel.rescale(data.mean_square, lengths, centre**2 + spread**2)
     scatter = shared.lognormal(0, _KERNEL_SCATTER, len(places))
     new.theta[places] = kernel.flatten(len(spread))[1] * scatter
