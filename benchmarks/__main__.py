@@ -71,18 +71,21 @@ def main() -> None:
         "guo": lambda: analyses.guo(arguments.data),
         "imputation": lambda: analyses.imputation(arguments.data),
         "embeddings": lambda: embeddings.embeddings(arguments.data),
+        "fitted_states": lambda: embeddings.fitted_states(arguments.data),
+        "batches": lambda: embeddings.batches(arguments.data),
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
-    parser.add_argument("--data", type=Path, help="a folder with the oil flow and Guo data")
+    parser.add_argument("--data", type=Path, help="the folder that docs/benchmarks.rst describes")
     parser.add_argument("--oil", type=Path, help="the oil flow training set; default: in --data")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="a folder")
     arguments = parser.parse_args()
     oil = arguments.oil or (arguments.data and arguments.data / "oil_flow_train.csv")
     lacking = dict.fromkeys([] if oil else ["fit", "models"], "--data or --oil")
-    lacking |= dict.fromkeys([] if arguments.data else ["guo", "imputation"], "--data")
+    lacking |= dict.fromkeys([] if arguments.data else ["guo", "imputation", "batches"], "--data")
     if not large_fits.IMAGES.exists():
-        lacking |= dict.fromkeys(["large_fits", "embeddings"], "Debian's dataset-fashion-mnist")
+        of_images = "large_fits", "embeddings", "fitted_states"
+        lacking |= dict.fromkeys(of_images, "Debian's dataset-fashion-mnist")
     if not set(arguments.sections) <= set(sections):
         parser.error(f"the sections are {', '.join(sections)}")
     for name, need in lacking.items():

@@ -1,7 +1,7 @@
 """What the models' side information is worth: pseudotime, noise, noisy inputs and imputation.
 
 A ``folder`` holds oil_flow_train.csv, oil_flow_test.csv and guo_qpcr.csv. Each has a header, and
-then rows of a label and the readings.
+then rows of a label and the readings. It also holds the files that docs/benchmarks.rst lists.
 """
 
 from pathlib import Path
@@ -72,7 +72,26 @@ def imputation(folder: Path):
                 seconds, moments = timed(lambda: fill(Y))  # noqa: B023
                 records.append(scores(test, is_gap, *moments) | {"seconds": seconds})
             results[name][method] = averaged(records)
-    return results
+    return results | {"walks": long_gaps(np.load(folder / "walking.npz")["Y"])}
+
+
+def long_gaps(walks):
+    """Seven neighbouring channels are hidden for 60 frames of each walk (16, 150, 43)."""
+    walks = (walks - walks.mean(axis=(0, 1))) / walks.std(axis=(0, 1))
+    gappy, rng = walks.copy(), np.random.default_rng(1)
+    for walk, first in zip(gappy, rng.integers(36, size=len(walks)), strict=True):
+        walk[40:100, first : first + 7] = np.nan
+
+    def filled(train, columns, chosen):
+        model = BayesianGPLVM(np.vstack(train), columns, 50, seed=0)
+        model.optimize(max_iters=300)
+        rows = np.vstack(gappy[chosen])
+        return scores(np.vstack(walks[chosen]), np.isnan(rows), *model.impute(rows))
+
+    return {
+        "after a fit to eight other walks": filled(walks[:8], 10, slice(8, None)),
+        "after a fit to that walk": averaged([filled(gappy[[at]], 6, [at]) for at in range(8, 16)]),
+    }
 
 
 def guo(folder: Path):

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from scipy import sparse, stats
+from scipy.spatial.distance import pdist
 from sklearn.base import clone
 from sklearn.datasets import load_digits, load_iris, load_wine, make_swiss_roll
 from sklearn.decomposition import PCA
@@ -17,8 +19,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_checks
 
 import psistats as ps
-from psistats.models import BayesianGPLVM, FitWarning, embedding
+from psistats.models import BayesianGPLVM, FitWarning
 from psistats.models.optimize import schedule
+from psistats.models.starts import pilots
 from psistats.sklearn import GPLVM
 from tests.models.problems import arrays, assert_close
 
@@ -34,7 +37,7 @@ def quick(n_components=2, **options):
 
 @pytest.fixture
 def short_pilots(monkeypatch):
-    monkeypatch.setattr(embedding, "_LAP", 2)
+    monkeypatch.setattr(pilots, "_LAP", 2)
 
 
 @estimator_checks.parametrize_with_checks([quick(max_iter=3)])
@@ -71,14 +74,14 @@ def test_digits_are_far_better_apart_than_by_pca():
 
 
 def test_the_start_with_the_highest_bound_is_taken(monkeypatch):
-    race, bounds = embedding._race, {}
+    race, bounds = pilots._winner, {}
 
-    def watching(pilots, values):
-        winner = race(pilots, values)
-        bounds.update((name, pilot.log_likelihood()) for name, pilot in pilots.items())
+    def watching(entries):
+        winner = race(entries)
+        bounds.update((each.name, each.pilot.log_likelihood()) for each in entries)
         return winner
 
-    monkeypatch.setattr(embedding, "_race", watching)
+    monkeypatch.setattr(pilots, "_winner", watching)
     X, along = make_swiss_roll(300, noise=0.05, random_state=0)
     fitted = GPLVM(1, max_iter=20, random_state=0).fit(X[:, ::2])
     assert list(bounds) == ["pca", "isomap", "tsne"]
@@ -128,6 +131,76 @@ def test_the_score_is_a_close_lower_bound_on_an_integral():
     densities = np.exp(np.nansum(stats.norm.logpdf(new[:, None], mean, variance**0.5), axis=2))
     exact = np.log(densities @ stats.norm.pdf(grid) * (grid[1] - grid[0])).mean()
     assert exact - 0.15 < fitted.score(new) < exact
+
+
+def test_each_rows_score_finds_the_outliers_and_ignores_the_other_rows():
+    fitted, new = quick(max_iter=50, num_inducing=20).fit(Y[:50]), Y[50:].copy()
+    new[3] = [2, -2, 2, -2, 2, -2]
+    scores = fitted.score_samples(new)
+    assert scores[3] < np.delete(scores, 3).min() - 10
+    assert_close(fitted.score_samples(new[:2]), scores[:2], 1e-6)
+    assert fitted.score(new) == scores.mean()
+    assert fitted.score(new, sample_weight=np.eye(10)[3]) == scores[3]
+
+
+def test_without_whitening_distances_follow_the_data():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(80, 2)) * [5, 0.5] @ stats.ortho_group.rvs(8, random_state=0)[:2]
+    X += rng.normal(0, 0.05, X.shape)
+    white, scaled = (quick(whiten=each, max_iter=60).fit(X) for each in (True, False))
+    agreements = [np.corrcoef(pdist(X), pdist(each.embedding_))[0, 1] for each in (white, scaled)]
+    assert agreements[0] < 0.8 < 0.99 < agreements[1]
+    assert_close(scaled.embedding_, white.embedding_ * white.relevance_, 1e-12)
+    assert_close(scaled.embedding_variance_, white.embedding_variance_ * white.relevance_**2, 1e-12)
+    np.testing.assert_array_equal(scaled.transform(X), scaled.embedding_)
+    assert np.std(scaled.inverse_transform(scaled.embedding_) - X) < 0.06
+
+
+def in_batches():
+    """Two clusters along a curve, and a batch effect that is larger than either."""
+    rng = np.random.default_rng(0)
+    along, batch = rng.normal(rng.choice([-1, 1], 120), 0.2), rng.integers(2, size=120)
+    X = np.sin(along[:, None] + np.arange(8)) + np.outer(batch, 3 * np.cos(3 * np.arange(8)))
+    return X + rng.normal(0, 0.05, X.shape), along, batch
+
+
+@pytest.mark.parametrize("kernel", [None, ps.RBF(active_dims=0) + ps.Linear(active_dims=[1, 2])])
+def test_covariates_are_kept_out_of_the_embedding(kernel):
+    X, along, batch = in_batches()
+    given = pd.get_dummies(batch)
+    fitted = GPLVM(1, kernel=kernel, random_state=0).fit(X, covariates=given)
+    for side in along < 0, along > 0:
+        assert abs(np.corrcoef(fitted.embedding_[side, 0], along[side])[0, 1]) > 0.97
+    assert_close(fitted.transform(X, covariates=given[[1, 0]]), fitted.embedding_, 1e-9)
+    assert np.std(fitted.inverse_transform(fitted.embedding_, given) - X) < 0.06
+    assert fitted.score(X, covariates=given[[1, 0]]) > 5 > fitted.score(X, covariates=~given)
+    with pytest.raises(ValueError, match="has covariates; pass those"):
+        fitted.transform(X)
+
+
+def test_a_pipeline_and_a_search_route_the_covariates(short_pilots):
+    X, _, batch = in_batches()
+    alone = quick(1).fit(StandardScaler().fit_transform(X), covariates=batch)
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(StandardScaler(), quick(1), StandardScaler(with_std=False))
+        found = pipeline.fit_transform(X, covariates=batch)
+        assert_close(found, alone.embedding_ - alone.embedding_.mean(), 1e-9)
+        assert_close(pipeline.transform(X, covariates=batch), found, 1e-9)
+        search = GridSearchCV(pipeline[:2], {"gplvm__max_iter": [1, 20]}, cv=2, error_score="raise")
+        assert search.fit(X, covariates=batch).best_params_ == {"gplvm__max_iter": 20}
+
+
+def test_samples_lie_where_the_training_rows_do():
+    X, along, batch = in_batches()
+    fitted = GPLVM(1, random_state=0).fit(X, covariates=batch)
+    drawn = fitted.sample(2000, random_state=0)
+    distances, nearest = NearestNeighbors(n_neighbors=1).fit(X).kneighbors(drawn)
+    assert np.quantile(distances, 0.98) < 0.5  # The noise alone gives 0.2, and the gap 1 or more.
+    assert np.mean(along[nearest] > 0) == pytest.approx(np.mean(along > 0), abs=0.04)
+    assert batch[nearest].mean() == pytest.approx(batch.mean(), abs=0.04)
+    np.testing.assert_array_equal(fitted.sample(2000, 0), drawn)
+    chosen = fitted.sample(50, covariates=np.ones(50))
+    assert batch[NearestNeighbors(n_neighbors=1).fit(X).kneighbors(chosen)[1]].all()
 
 
 def test_a_search_over_a_pipeline_finds_the_dimension():
@@ -224,11 +297,10 @@ def test_awkward_data_gives_a_finite_embedding(X, init, short_pilots):
 
 def test_many_rows_take_a_sample_and_minibatches(monkeypatch):
     monkeypatch.setattr(schedule, "_ROWS_FOR_BATCHES", 60)
-    monkeypatch.setattr(embedding, "_PILOT_ROWS", 40)
+    monkeypatch.setattr(pilots, "_ROWS", 40)
     kernel = ps.RBF() + ps.Bias()
-    fitted = clone(quick(kernel=kernel, num_inducing=20, per_column_noise=True, max_iter=100)).fit(
-        Y
-    )
+    fitted = clone(quick(kernel=kernel, num_inducing=20, per_column_noise=True, max_iter=100))
+    fitted.set_params(tol=None).fit(Y)
     assert (fitted.model_.optimization_runs[0].opt_name, fitted.n_iter_) == ("Minibatches", 100)
     assert (fitted.model_.likelihood.variance.size, len(fitted.model_.kern.parameters)) == (6, 2)
     assert np.std(fitted.inverse_transform(fitted.embedding_) - Y) < 0.4 * Y.std()
@@ -240,6 +312,8 @@ def test_many_rows_take_a_sample_and_minibatches(monkeypatch):
         ({"n_components": 0}, Y, "n_components"),
         ({"num_inducing": "many"}, Y, "num_inducing"),
         ({"max_iter": -1}, Y, "max_iter"),
+        ({"tol": -1}, Y, "tol"),
+        ({"whiten": "no"}, Y, "whiten is 'no'"),
         ({"init": "umap"}, Y, "init is 'umap'; expected 'auto', 'pca'"),
         ({"init": Y}, Y, "init has shape"),
         ({}, 0 * Y, "every feature of X is constant"),

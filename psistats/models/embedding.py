@@ -83,7 +83,7 @@ class Recipe:
 
     def fit(self, table: OutputTable, covariates: Any) -> tuple[BayesianGPLVM, str]:
         """The fitted model, and the name of its start."""
-        data = read_data(table, covariates=covariates)
+        data: Any = read_data(table, covariates=covariates)
         require_moderate_scale(data, "X")
         tol = None if self.tol is None else read_number("tol", self.tol, "finite and non-negative")
         start: dict[str, Any] = {"init": self.init}

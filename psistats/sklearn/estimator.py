@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from psistats.arrays import Array, Indices, as_count, as_shaped, frames, labels
+from psistats.arrays import Array, Indices, as_count, as_shaped, frames, labels, require
 from psistats.covariances.base import Kernel
 from psistats.models import embedding, load
 from psistats.psicomp import PSICOMP
@@ -35,10 +35,10 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         Any psistats kernel. The default is an RBF with a lengthscale for each component.
     init
         "pca", "isomap", "tsne", or first latent means (N, n_components) of about unit variance.
-        "auto" makes a short fit from each of the three, and goes on from the highest bound.
+        "auto" races short fits from all three, and goes on from the highest bound.
     max_iter
-        The most iterations of L-BFGS, by default 500. From 5,000 rows on it counts passes of minibatches,
-        and the default is 3,000 steps or 10 passes, whichever is more.
+        The most iterations of L-BFGS, by default 500. From 5,000 rows on it counts passes of
+        minibatches, and the default is 3,000 steps or 10 passes, whichever is more.
     tol
         The fit ends once it gains less than this many nats for each observed value in 10
         iterations, or in 100 minibatches, and no component is switching off. None turns that off.
@@ -177,9 +177,19 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         return embedding.scores(self.model_, self._read_new(X, covariates), covariates)
 
-    def score(self, X: ArrayLike, y: Any = None, covariates: ArrayLike | None = None) -> float:
-        """The mean of `score_samples` over the rows ``X`` (N, D)."""
-        return float(self.score_samples(X, covariates).mean())
+    def score(
+        self,
+        X: ArrayLike,
+        y: Any = None,
+        covariates: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> float:
+        """The mean of `score_samples` over the rows ``X`` (N, D), with any weights (N,)."""
+        scores, weights = self.score_samples(X, covariates), None
+        if sample_weight is not None:
+            weights = as_shaped("sample_weight", sample_weight, N=scores.shape)
+            require("sample_weight", weights, "finite and non-negative")
+        return float(np.average(scores, weights=weights))
 
     def sample(
         self,

@@ -88,3 +88,14 @@ def test_the_slopes_of_a_kernel_are_its_differences(kern):
     kern.add_slopes(np.ones((7, 4)), X, Z, slopes)
     expected = [(kern.K(X + step, Z) - kern.K(X - step, Z)) / 2e-6 for step in 1e-6 * np.eye(3)]
     np.testing.assert_allclose(slopes, expected, atol=1e-8)
+
+
+def test_a_row_that_is_noisier_than_the_training_rows_gets_wider_intervals():
+    rng = np.random.default_rng(0)
+    clean = np.sin(rng.uniform(-2, 2, (300, 1)) * np.linspace(0.3, 1, 30) + np.arange(30))
+    model = BayesianGPLVM(rng.normal(clean[:100], 0.05), 1, 15, seed=0)
+    model.optimize(tol=1e-3)
+    for noise in 0.05, 0.2:
+        new = rng.normal(clean[100:], noise)
+        mean, variance = model.impute(np.where(np.arange(30) < 5, np.nan, new))
+        assert 0.9 < np.mean((np.abs(mean - new) < 1.96 * np.sqrt(variance))[:, :5]) < 0.98

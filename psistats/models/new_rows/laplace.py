@@ -11,6 +11,7 @@ from psistats.prediction.process import Ensemble
 from psistats.rows import Rows, diagonal
 
 _MOST_STEPS, _LEAST_GAIN = 30, 1e-2  # These end the search for a mode.
+_TRUST = 4  # The model's own variance counts for as much as this many observed values.
 
 
 class Laplace:
@@ -36,7 +37,12 @@ class Laplace:
         jacobian, precision = self._linearised(rows, u, weights)
         log_det = np.sum(self._is_seen * np.log(variance), axis=1) + np.linalg.slogdet(precision)[1]
         spread = np.sum(jacobian * (np.linalg.inv(precision) @ jacobian), axis=1)
-        return -(self._misfit(rows, u, mean, weights) + log_det) / 2, mean, variance + spread
+        misfit = self._misfit(rows, u, mean, weights)
+        # A row that the model fits worse than it expects will have larger errors in its gaps too.
+        freedom = np.sum(self._is_seen - spread * weights, axis=1)
+        surprise = (misfit - np.sum(u * u, axis=1) + _TRUST) / (freedom + _TRUST)
+        widened = np.maximum(surprise, 1)[:, None] * (variance + spread)
+        return -(misfit + log_det) / 2, mean, widened
 
     def _modes(self) -> Array:
         """(n, Q): by Gauss-Newton steps, with the GP's variance held at its first value."""

@@ -158,8 +158,8 @@ def _misses_structure(fitted: Evaluation, words: Wording) -> str | None:
     more = f"with more inducing points, such as num_inducing={3 * len(Z)}, or call"
     remedy = f"{words.rebuild} {more}" if len(Z) < data.total_rows else "Call"
     return (
-        f"the fit misses structure: neighbouring rows have like residuals, so at least {missed:.0%} "
-        f"of its noise variance is signal. {remedy} optimize_restarts"
+        f"the fit misses structure: neighbouring rows have like residuals, so at least "
+        f"{missed:.0%} of its noise variance is signal. {remedy} optimize_restarts"
     )
 
 
@@ -180,6 +180,6 @@ def _has_collapsed_noise(fitted: Evaluation, words: Wording) -> str | None:
     kind = f"It takes only {len(levels)} values" if is_coarse else "Unless it is that precise"
     return (
         f"the noise variance of column {repr(data.names[column]) if data.names else column} of "
-        f"{words.data} has collapsed to {noises[column]:.1g}, so the latent points copy that column "
-        f"and neglect the others. {kind}: drop it, {words.for_a_column}"
+        f"{words.data} has collapsed to {noises[column]:.1g}, so the latent points copy that "
+        f"column and neglect the others. {kind}: drop it, {words.for_a_column}"
     )

@@ -99,8 +99,7 @@ class FreeCoordinates:
         """
         guess = parameters.with_flat(np.ones(len(parameters.flat)))
         counts = self._objective.data.totals.counts
-        # The kernel is known from the rows and from the inducing variables of all outputs.
-        guess.shared[:] = 1 / (self._objective.data.total_rows + len(guess.Z) * len(counts) / 2)
+        guess.shared[:] = 0.5 / self._objective.data.total_rows
         guess.noise[:] = 2 / counts.reshape(len(guess.noise), -1).sum(axis=1)
         is_transformed = parameters.zeros(bool)
         for at in self._constraints.transformed.values():

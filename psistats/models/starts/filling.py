@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 128
 
 
 class Filled:
-    """`Residuals` whose gaps hold a mean over the nearest donors, which are a sample of the rows."""
+    """`Residuals` whose gaps hold a mean over the nearest donors, a sample of the rows."""
 
     def __init__(self, residuals: Residuals, generator: np.random.Generator) -> None:
         self._residuals, self.data = residuals, (data := residuals.data)

@@ -40,7 +40,7 @@ def range_of_lengths(points: int, columns: int) -> tuple[float, float]:
 def scan(
     data: Observations, X: Array, Z: Array, may_move: bool, generator: np.random.Generator
 ) -> Scales:
-    """The best for the inputs ``X`` (N, Q). If Z ``may_move``, evenly spread rows may replace it."""
+    """The best for the inputs ``X`` (N, Q). If Z ``may_move``, spread-out rows may replace it."""
     sample, spread = _Sample(data, X, generator), data.moments(X, if_constant=1.0)[1]
     found = []
     for shape, factors in _ladders(*Z.shape):
@@ -85,7 +85,7 @@ class _Sample:
         Y = data.pick(data.Y, chosen, outputs) - data.offset[outputs]
         scale = np.ones(len(X)) if data.side.noise_scale is None else data.side.noise_scale
         roots = np.where(np.isnan(Y), 0, data.pick(scale[:, None], chosen) ** -0.5)
-        self.X, self._count = data.pick(X, chosen), max(np.count_nonzero(roots), 1)
+        self.X, self._count = data.pick(X, chosen), int(np.count_nonzero(roots)) or 1
         patterns, Y = data.pattern[outputs], np.nan_to_num(Y) * roots
         self._groups = [
             (Y[:, patterns == each], roots[:, np.argmax(patterns == each)])

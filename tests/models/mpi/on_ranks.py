@@ -12,7 +12,7 @@ from mpi4py import MPI
 from scipy import sparse
 
 import psistats as ps
-from psistats.models import BayesianGPLVM, load
+from psistats.models import BayesianGPLVM, SparseGPRegression, load
 from psistats.models.inference.sums import RowSums
 from tests.models.mpi.shards import DATA, shard
 from tests.models.problems import KINDS, arrays, build, informed
@@ -43,6 +43,9 @@ def agreement(folder):
             results[name, kind] = state(build(kind, given, rows, comm=COMM))
             results[name, kind, "informed"] = state(informed(kind, given, rows, comm=COMM))
         results[name, "defaults"] = state(BayesianGPLVM(given[0][rows], 6, 3, comm=COMM, seed=3))
+    Y, X = (each[mine(41)] for each in DATA["gaps"][:2])
+    results["raced"] = state(BayesianGPLVM(Y, 1, 5, comm=COMM, seed=3, init="pca"))
+    results["scanned"] = state(SparseGPRegression(X, Y, comm=COMM, seed=3))
 
     model = build("gplvm", DATA["gaps"], mine(len(DATA["gaps"][0])), comm=COMM)
     model.Z[0].fix()

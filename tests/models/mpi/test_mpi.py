@@ -82,7 +82,7 @@ def assert_same_state(states, expected, tolerance=1e-10):
 @sizes
 def test_ranks_agree_with_one_process(runs, size):
     (alone,), evaluations = runs(1)[1], runs(size)[1]
-    assert len(alone) == 21
+    assert len(alone) == 23
     assert alone["complete", "gplvm"]["own"][0][0].shape == (41, 2)
     for case, expected in alone.items():
         assert_same_state([rank[case] for rank in evaluations], expected)

@@ -1,5 +1,7 @@
 """A fit that is of no use says so, and its remedy works."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -83,3 +85,31 @@ def test_a_narrow_peak_that_is_fitted_well_is_no_outlier():
     model.Z.fix()
     model.optimize()
     assert model.likelihood.variance[0] < 1e-5
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_regression_that_misses_structure_asks_for_more_points(columns):
+    rng = np.random.default_rng(0)
+    inputs = rng.uniform(-3, 3, (5000, columns))
+    ripple = np.prod(np.sin(8 / columns**2 * inputs), axis=1)
+    Y = inputs[:, 0] + rng.normal(0.15 * columns * ripple, 0.2)
+    with pytest.warns(FitWarning, match="misses structure.*num_inducing=30"):
+        SparseGPRegression(inputs, Y, seed=0).optimize("lbfgsb", tol=1e-3)
+    SparseGPRegression(inputs, Y, num_inducing=30 * columns**2, seed=0).optimize("lbfgsb", tol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [(1.0 * (NOISE[:, 0] > 0), "only 2 values"), (np.sin(X[:, 0] / 2), None)],
+    ids=["binary", "copied"],
+)
+def test_a_column_whose_noise_collapses_is_named(column, message):
+    smooth = np.sin(X[:, :1] * np.linspace(0.2, 1, 5)) + 0.2 * NOISE[:, 1:]
+    Y = np.c_[smooth, column] if message else np.c_[smooth, column, column]
+    model = BayesianGPLVM(Y / Y.std(axis=0), 2, 30, per_column_noise=True, seed=0)
+    with pytest.warns(FitWarning) as caught:
+        model.optimize(max_iters=200)
+    assert re.search(
+        f"column [56] of Y has collapsed.*{message or 'Unless'}", str(caught[-1].message)
+    )
+    BayesianGPLVM(smooth, 2, 30, per_column_noise=True, seed=0).optimize(tol=1e-4)

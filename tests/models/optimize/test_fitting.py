@@ -115,6 +115,8 @@ def test_other_optimisers_of_paramz(name):
 
 def test_a_failed_step_is_shortened_and_the_fit_goes_on(monkeypatch):
     sound, model = build("regression"), build("regression")
+    for each in sound, model:
+        each.Z.fix()  # Then there is only one optimum.
     sound.optimize()
     sabotage(monkeypatch, np.linalg.LinAlgError("bad luck"), lambda number, _: number in (2, 3, 7))
     run = model.optimize()
