@@ -12,7 +12,6 @@ import numpy as np
 
 from psistats.arrays import Array
 from psistats.covariances.base import Kernel
-from psistats.covariances.kernels import RBF
 from psistats.models.data.arguments import read_data
 from psistats.models.data.observations import Observations
 from psistats.models.optimize import diagnosis
@@ -78,24 +77,29 @@ class Race:
             has_manifolds = data.total_rows >= _LEAST_ROWS_FOR_MANIFOLDS
             names = list(manifolds.METHODS) if has_manifolds else ["pca"]
         scores, share = manifolds.principal_scores(data, self.columns, first.generator)
-        sample = read_data(data.pick(scores, data.sample(_ROWS, first.generator)))
+        chosen, known = data.sample(_ROWS, first.generator), data.side.covariates
+        # Least squares leaves a little of the covariates' effect, which a pilot must not embed.
+        known = None if known is None else known - data.moments(known)[0]
+        of_sample = None if known is None else data.pick(known, chosen)
+        sample = read_data(data.pick(scores, chosen), covariates=of_sample)
         name, pilot = data.agreed(self._best_pilot(names, sample, share))
-        placed = pilot.infer_newX(scores, max_iters=_PLACING_STEPS)
+        placed = pilot.infer_newX(scores, known, max_iters=_PLACING_STEPS)
         rows = Rows(self._padded(placed.mean, 0.0), self._padded(placed.variance, 1.0))
-        Z = self._padded(pilot.Z.values, 0.0) if data.side.covariates is None else None
+        Z = self._padded(pilot.Z.values, 0.0) if known is None else None
         # What the pilot did not see is noise too.
         noise = share * pilot.likelihood.variance.values[0] + (1 - share) * sample.mean_square
         noise, kernel = noise / data.typical_noise_scale, pilot.kern.to_kernel()
         if self._own_kernel:
             return Start(name, rows, Z, noise, kernel)
-        lengths = self._padded(kernel.lengthscale, _OFF)
+        rbf = kernel.leaves()[0]
+        lengths = self._padded(rbf.lengthscale, _OFF)
         return Start(
-            name, rows, Z, noise, self.kernel or first.kernel(lengths, share * kernel.variance)
+            name, rows, Z, noise, self.kernel or first.kernel(lengths, share * rbf.variance)
         )
 
     @property
     def _own_kernel(self) -> Kernel | None:
-        """The pilots have no covariates, so they cannot take a kernel that reads any."""
+        """The pilots' data lacks the covariates' effect, so it would mislead a kernel for those."""
         return self.kernel if self.first.data.side.covariates is None else None
 
     def _best_pilot(
@@ -112,7 +116,7 @@ class Race:
             return self.build(
                 sample,
                 columns,
-                kernel=self._own_kernel or RBF(sample.mean_square, lengths[:columns]),
+                kernel=self._own_kernel or FirstValues(sample, generator).kernel(lengths[:columns]),
                 X=X[:, :columns],
                 X_variance=FIRST_VARIANCE,
                 noise_variance=manifolds.first_noise(sample, columns),

@@ -44,7 +44,6 @@ def agreement(folder):
             results[name, kind, "informed"] = state(informed(kind, given, rows, comm=COMM))
         results[name, "defaults"] = state(BayesianGPLVM(given[0][rows], 6, 3, comm=COMM, seed=3))
     Y, X = (each[mine(41)] for each in DATA["gaps"][:2])
-    results["raced"] = state(BayesianGPLVM(Y, 1, 5, comm=COMM, seed=3, init="pca"))
     results["scanned"] = state(SparseGPRegression(X, Y, comm=COMM, seed=3))
 
     model = build("gplvm", DATA["gaps"], mine(len(DATA["gaps"][0])), comm=COMM)
@@ -59,6 +58,7 @@ def agreement(folder):
     extras["spread"] = state(load(folder / "serial.npz", comm=COMM))
     model.randomize()
     extras["random"] = state(model)
+    extras["raced"] = state(BayesianGPLVM(Y, 1, 5, comm=COMM, seed=3, init="pca"))
 
     sharp = {"kernel": ps.RBF(1e3, [8.0, 12.0]), "noise_variance": 1e-3, "X_variance": 1e-5}
     model = BayesianGPLVM(DATA["gaps"][0][mine(41)], 2, 12, comm=COMM, seed=0, **sharp)

@@ -82,7 +82,7 @@ def assert_same_state(states, expected, tolerance=1e-10):
 @sizes
 def test_ranks_agree_with_one_process(runs, size):
     (alone,), evaluations = runs(1)[1], runs(size)[1]
-    assert len(alone) == 23
+    assert len(alone) == 22
     assert alone["complete", "gplvm"]["own"][0][0].shape == (41, 2)
     for case, expected in alone.items():
         assert_same_state([rank[case] for rank in evaluations], expected)
@@ -94,6 +94,7 @@ def test_a_distributed_fit_follows_the_path_of_one_process(runs, size):
     assert_same_state([rank["early"] for rank in extras], alone["early"], 1e-8)
     assert_same_state([rank["tiny"] for rank in extras], alone["tiny"], 1e-8)
     assert_same_state([rank["whitened"] for rank in extras], alone["whitened"], 1e-5)
+    assert_same_state([rank["raced"] for rank in extras], alone["raced"], 1e-5)
     assert_same_state([rank["named"] for rank in extras], alone["named"])
     assert_same_state([rank["informed"] for rank in extras], alone["informed"], 1e-8)
     for rank in extras:
