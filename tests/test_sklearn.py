@@ -203,6 +203,23 @@ def test_samples_lie_where_the_training_rows_do():
     assert batch[NearestNeighbors(n_neighbors=1).fit(X).kneighbors(chosen)[1]].all()
 
 
+def test_interleaved_batches_are_all_sampled(monkeypatch, short_pilots):
+    monkeypatch.setattr("psistats.models.new_rows.fitted._LANDMARKS", 30)
+    batch = np.arange(60) % 2
+    drawn = quick().fit(Y + 10 * batch[:, None], covariates=batch).sample(300, 0)
+    assert 0.25 < np.mean(drawn.mean(axis=1) > 5) < 0.75
+
+
+@pytest.mark.parametrize(("convert", "label"), [(np.asarray, "7"), (pd.DataFrame, "'sex'")])
+@pytest.mark.filterwarnings("ignore:the features")
+def test_a_warning_calls_a_column_what_the_user_does(convert, label):
+    X = np.c_[np.full(60, np.nan), Y, np.arange(60) % 2 * 3]
+    with pytest.warns(FitWarning, match=f"column {label} of X has collapsed.*in covariates"):
+        GPLVM(3, per_column_noise=True, random_state=0).fit(
+            convert(pd.DataFrame(X, columns=[*"abcdefg", "sex"]))
+        )
+
+
 def test_a_search_over_a_pipeline_finds_the_dimension():
     pipeline = make_pipeline(StandardScaler(), quick(max_iter=40, num_inducing=12))
     search = GridSearchCV(pipeline, {"gplvm__n_components": [1, 2]}, cv=2)

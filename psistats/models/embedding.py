@@ -81,8 +81,10 @@ class Recipe:
     verbose: bool
     seed: int
 
-    def fit(self, table: OutputTable, covariates: Any) -> tuple[BayesianGPLVM, str]:
-        """The fitted model, and the name of its start."""
+    def fit(
+        self, table: OutputTable, covariates: Any, labels: list[Any]
+    ) -> tuple[BayesianGPLVM, str]:
+        """The fitted model, and the name of its start. Warnings call the columns by ``labels``."""
         data: Any = read_data(table, covariates=covariates)
         require_moderate_scale(data, "X")
         tol = None if self.tol is None else read_number("tol", self.tol, "finite and non-negative")
@@ -104,7 +106,7 @@ class Recipe:
         options = schedule.options_for_a_picture(
             data.total_rows, batch_size_of(model), self.max_iters
         )
-        with diagnosis.worded(_WORDING):
+        with diagnosis.worded(_WORDING._replace(columns=labels)):
             model.optimize(messages=self.verbose, tol=tol, **options)
         return model, start_name(model)
 

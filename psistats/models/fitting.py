@@ -177,10 +177,10 @@ class Trainable(ParamzModel):
                 (names, iterations, tol, options, start is None, checkpoint is None),
             )
             self._begin(start, checkpoint)
-            # Minibatches evaluate all rows seldom, and a callback needs the model at each step.
+            # A faster objective is of no use to minibatches, or if a callback needs the model's.
             full = [each for each in optimizers if not (isinstance(each, Svi) or callback)]
-            evaluations = sum(each.max_iters for each in full)
-            fit = self._new_fit(callback, checkpoint, messages, every, tol, evaluations)
+            exact_iterations = sum(each.max_iters for each in full)
+            fit = self._new_fit(callback, checkpoint, messages, every, tol, exact_iterations)
             last, ending = fit.run(optimizers)
             return _Result(record(fit, last, ending, self.objective_function()), ending.is_settled)
 
@@ -210,7 +210,7 @@ class Trainable(ParamzModel):
         messages: bool,
         checkpoint_every: float,
         tol: float | None,
-        evaluations: int,
+        exact_iterations: int,
     ) -> Fit:
         def constraint_sizes() -> dict[Any, int]:
             return {key: len(places) for key, places in self.constraints.items()}
@@ -233,7 +233,9 @@ class Trainable(ParamzModel):
             hooks = hooks._replace(
                 evaluate=self._as_reported, write=lambda found: self._move_to(found.parameters)
             )
-        elif (faster := self._elbo.for_a_fit(first.parameters, evaluations, tol)) is not self._elbo:
+        elif (
+            faster := self._elbo.for_a_fit(first.parameters, exact_iterations, tol)
+        ) is not self._elbo:
             hooks = hooks._replace(
                 evaluate=faster.value_and_grad, write=lambda found: self._move_to(found.parameters)
             )

@@ -190,7 +190,8 @@ class BayesianGPLVM(Gplvm):
     Z
         (M, Q + C) first inducing points. The default is a random choice of the rows' inputs.
     noise_variance
-        Its first value. The default is 10% of the data's mean square.
+        Its first value. The default is 10% of the data's mean square, or what the pilot fits of
+        ``init`` or a regression's scan have found.
     backend
         A backend's name, or a `psistats.PSICOMP`, which also sets threads, memory and the device.
     comm
@@ -216,6 +217,7 @@ class BayesianGPLVM(Gplvm):
     init
         "auto" races short fits from PCA, Isomap and t-SNE, as the estimator does, and starts from
         the winner. "pca", "isomap" or "tsne" names one. It takes the place of ``X`` and ``Z``.
+        A given kernel starts as the winner fitted it, if Y is centred and there are no covariates.
     """
 
     _saved_as = "BayesianGPLVM"

@@ -136,7 +136,10 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             verbose=bool(self.verbose),
             seed=_seed(self.random_state),
         )
-        (self.model_, self.init_), self._features = recipe.fit(table, covariates), features
+        names = np.asarray(getattr(self, "feature_names_in_", range(self.n_features_in_)))
+        names = names if features is None else names[features]
+        self.model_, self.init_ = recipe.fit(table, covariates, names.tolist())
+        self._features = features
         self.n_iter_ = self.model_.optimization_runs[-1].iterations
         relevance = self.model_.relevance()
         self.order_ = np.argsort(-relevance, kind="stable")

@@ -113,7 +113,11 @@ def test_a_model_can_start_from_an_unrolled_curve(kind):
         ({"init": "umap"}, "init is 'umap'"),
         ({"X": np.ones((30, 2))}, "cannot go with X"),
         ({"X_prior": ps.Gaussian(np.zeros((1, 2)), 1.0)}, "cannot go with X_prior"),
-        ({"Y": np.ones((30, 3))}, "every column of Y is constant"),
+        ({"Y": np.ones((30, 3))}, "every column of the data is constant"),
+        (
+            {"Y": np.outer(range(30), [1, 2]), "covariates": range(30)},
+            "explained by the covariates",
+        ),
     ],
 )
 def test_a_bad_init_is_named(options, message):
@@ -131,3 +135,21 @@ def test_minibatches_fit_rows_whose_noise_scales_span_decades(seed):
     model.optimize("minibatch", max_iters=40)
     assert model.likelihood.variance[0] == pytest.approx(0.01, rel=0.2)
     assert np.std(model.predict(X)[0] - truth) < 0.01
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("init", [None, "auto"])
+def test_rows_that_are_mostly_noise_do_not_spoil_the_start(seed, init):
+    rng = np.random.default_rng(seed)
+    t, scale = rng.uniform(-2, 2, 300), np.repeat([1, 1, 1e4], 100)
+    truth = np.sin(t[:, None] * np.linspace(0.6, 1.6, 16) + np.arange(16))
+    Y = rng.normal(truth, 0.05 * np.sqrt(scale)[:, None])
+    model = BayesianGPLVM(Y, 1, 15, noise_scale=scale, seed=seed, init=init)
+    model.optimize(tol=1e-3)
+    assert abs(stats.spearmanr(model.X.mean.values[:200, 0], t[:200])[0]) > 0.999
+
+
+def test_the_pilots_leave_a_kernel_that_must_explain_the_means():
+    kernel = ps.RBF() + ps.Bias(2500.0)
+    model = BayesianGPLVM(arrays()[0] + 50, 2, kernel=kernel, init="pca", seed=0)
+    assert model.kern.bias.variance[0] == 2500

@@ -80,14 +80,13 @@ def test_a_single_pass_gives_what_two_give(passes, kern, is_fused, form, per_row
     assert_all_close(*zip(*pairs, strict=True), 1e-13)
 
 
-def test_new_rows_are_placed_in_single_passes_for_the_rows_alone(passes):
+def test_new_rows_are_placed_by_one_pass_a_step_for_the_rows_alone(passes):
     model = BayesianGPLVM(Y, 2, num_inducing=5, seed=0)
     passes.clear()
     model.infer_newX(Y[:12], max_iters=3)
-    assert [each for each in passes if each[0] != "forward"][:3] == [
-        ("single_pass", {"mean", "variance"})
-    ] * 3
-    assert "backward" not in dict(passes)
+    assert [each for each in passes if each[0] != "forward"] == [
+        ("backward", {"mean", "variance"})
+    ] * 4
 
 
 def test_regression_never_asks_for_its_inputs_gradients(passes):

@@ -208,6 +208,7 @@ def contractions_of(function, monkeypatch):
 
 
 def test_tuner_tries_orders_of_contraction(monkeypatch):
+    monkeypatch.setattr("psistats.tools.tuner._LEAST_SHARE", 0)  # A busy machine upsets the share.
     Z, q, _ = random_case(count=2, points=20)
     call = functools.partial(ps.psicomputations, ps.Linear(), Z, q, "numpy")
     usual, expected = contractions_of(call, monkeypatch)

@@ -11,7 +11,7 @@ from psistats.models.data.observations import Observations
 from psistats.models.data.outputs import OutputTable, SparseRows
 from psistats.rows import blocks
 
-_MOST_ROWS = 5000  # Y Yᵀ then takes 200 MB.
+_MOST_ROWS = 5000  # The work holds up to four N × N arrays, which then take 200 MB each.
 _COLUMNS_AT_ONCE = 512
 
 

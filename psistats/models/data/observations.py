@@ -16,7 +16,7 @@ from psistats.rows import blocks
 from psistats.system.memory import floats
 
 _MOST_KEPT_BYTES = 2**25  # A larger Y is centred again each time that it is read.
-_MOST_RULING = 30
+_MOST_PRECISE = 30  # A few very precise rows may move the first noise by at most this factor.
 _Value = TypeVar("_Value")
 
 
@@ -127,9 +127,13 @@ class Observations:
 
     @property
     def precise_noise_scale(self) -> float:
-        """That of the rows which rule a fit: the harmonic mean, unless a few rows rule that."""
+        """The harmonic mean, which is near the scale of the rows that weigh most in a fit."""
+        return max(self.count / self.totals.weights.sum(), self.typical_noise_scale / _MOST_PRECISE)
 
-        return max(self.count / self.totals.weights.sum(), self.typical_noise_scale / _MOST_RULING)
+    @property
+    def mean_noise_scale(self) -> float:
+        scale = self.side.noise_scale
+        return 1.0 if scale is None else float(self.total(scale.sum()) / self.total_rows)
 
     def local_totals(self) -> tuple[ColumnTotals, float]:
         """The totals of this process's rows alone, and the sum of all their y²."""

@@ -166,9 +166,9 @@ class Objective:
         return replace(self, data=self.data.batch(rows), latent=self.latent.batch(rows))
 
     def for_a_fit(self, like: Parameters, evaluations: int, tol: float | None) -> "Objective":
-        """This objective, or a faster one for so many evaluations that differs only in its q(u).
+        """This objective, or a faster one for so many evaluations that has no true q(u).
 
-        The faster one may also round by a small share of ``tol``.
+        Its bound is the same but for rounding, which may reach a small share of ``tol``.
         """
         faster, data = self, self.data
         if evaluations and tol and (rounding := _SHARE_OF_TOL * tol) > self.rounding:

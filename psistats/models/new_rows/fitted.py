@@ -29,8 +29,8 @@ class NewRows(NamedTuple):
 class FittedGP:
     """A fitted model, with Q latent ``columns``.
 
-    Its ``landmarks`` (L, Q + C) are the inputs of some training rows, evenly spaced through the
-    data. New rows start from those.
+    Its ``landmarks`` (L, Q + C) are the inputs of some training rows, one from each stretch of
+    the data. New rows start from those.
     """
 
     def __init__(self, evaluation: Evaluation) -> None:
@@ -40,7 +40,9 @@ class FittedGP:
         self.columns = len(self.objective.latent.deviations)
         self.budget, data = engine_of(self.objective.psicomp).budget, self.objective.data
         self.offset, count = data.offset, min(data.total_rows, _LANDMARKS)
-        chosen = np.arange(count) * data.total_rows // count
+        # Even steps would skip whole batches or classes whose rows are interleaved.
+        edges = np.arange(count + 1) * data.total_rows // count
+        chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
         inputs = self.objective.inputs(self.parameters).arrays().values()
         self.landmarks = Rows(*(data.pick(array, chosen) for array in inputs))
 

@@ -15,7 +15,7 @@ _FADING = 10  # A dimension is switching off while it sheds this many times tol 
 
 
 class _Mark(NamedTuple):
-    bound: float  # for each observed value
+    bound: float  # the best so far, for each observed value
     information: Array  # (Q,): each latent dimension's KL divergence for each row
 
 
@@ -37,7 +37,9 @@ class Plateau:
             return False
         data, marks = self._objective.data, self._marks
         information = data.total(self._objective.latent.kl_by_column(parameters)) / data.total_rows
-        marks.append(_Mark(bound / data.count, information))
+        # An estimate from minibatches may dip, which is no sign of having arrived.
+        best = max(bound / data.count, marks[-1].bound if marks else -np.inf)
+        marks.append(_Mark(best, information))
         if len(marks) <= self._window:
             return False
         is_flat = marks[-1].bound - marks[-1 - self._window].bound < self._tol

@@ -1,9 +1,9 @@
 """Recognises fits that have ended without being of use, and names the remedy."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -19,6 +19,7 @@ _JITTER_SHARE = 0.2  # A trace term of which the jitter makes up this share is b
 _MOST_OUTLIERS, _OUTLIERS_SHARE = 5, 0.9  # So few rows must not hold so much of the variance.
 _SAMPLED_ROWS, _NEIGHBOURS, _MOST_COLUMNS = 3000, 10, 20  # These serve the tests of residuals.
 _MOST_MISSED, _LEAST_MISSED = 0.05, 1e-4  # These are shares of the noise's and the data's variance.
+_SIGNIFICANT = 4.5  # standard errors
 _COLLAPSED = 1e-3  # No noise is expected below this share of the other columns'.
 
 
@@ -32,6 +33,7 @@ class Wording(NamedTuple):
     )
     rebuild: str = "Build the model"
     for_a_column: str = "or keep its noise up with likelihood.variance.constrain_bounded"
+    columns: Sequence[Any] = ()  # the user's names or numbers for the model's outputs
 
 
 _wording = ContextVar[Wording | None]("psistats_wording", default=Wording())  # noqa: B039
@@ -148,17 +150,18 @@ def _misses_structure(fitted: Evaluation, words: Wording) -> str | None:
         residuals /= np.sqrt(data.pick(data.side.noise_scale[:, None], chosen))
     X = X / np.where(X.std(axis=0) > 0, X.std(axis=0), 1.0)
     neighbours = KDTree(X).query(X, range(2, _NEIGHBOURS + 2))[1]
-    signs = np.sign(residuals)  # A few large residuals must not decide the matter.
-    pairs = max(np.sum(is_seen[:, None] & is_seen[neighbours]), 1)
-    agreement = np.einsum("nd,nkd->", signs, signs[neighbours]) / pairs
-    missed = np.sin(np.pi / 2 * agreement)  # This is the correlation of Gaussians that agree so.
-    is_chance = agreement < 5 * np.sqrt(2 * residuals.shape[1] / pairs)
-    if is_chance or missed < _MOST_MISSED or missed * size < _LEAST_MISSED * data.mean_square:
+    counts = np.maximum(is_seen[neighbours].sum(axis=1), 1)
+    products = np.sum(residuals * residuals[neighbours].sum(axis=1) / counts, axis=1)
+    # Their own size sets the mark, which holds for noise of any skew or tails. Most pairs of
+    # neighbours count twice.
+    is_chance = products.sum() <= _SIGNIFICANT * np.sqrt(2 * products @ products)
+    missed = 0.0 if is_chance else min(1.0, products.sum() / np.vdot(residuals, residuals))
+    if missed < _MOST_MISSED or missed * size < _LEAST_MISSED * data.mean_square:
         return None
     more = f"with more inducing points, such as num_inducing={3 * len(Z)}, or call"
     remedy = f"{words.rebuild} {more}" if len(Z) < data.total_rows else "Call"
     return (
-        f"the fit misses structure: neighbouring rows have like residuals, so at least "
+        f"the fit misses structure: neighbouring rows have like residuals, so about "
         f"{missed:.0%} of its noise variance is signal. {remedy} optimize_restarts"
     )
 
@@ -177,9 +180,10 @@ def _has_collapsed_noise(fitted: Evaluation, words: Wording) -> str | None:
     is_below_steps = is_coarse and noises[column] < (np.diff(levels).min() / 10) ** 2
     if not (is_below_steps or shares[column] < _COLLAPSED * np.median(np.delete(shares, column))):
         return None
+    label = (words.columns or data.names or range(len(noises)))[column]
     kind = f"It takes only {len(levels)} values" if is_coarse else "Unless it is that precise"
     return (
-        f"the noise variance of column {repr(data.names[column]) if data.names else column} of "
+        f"the noise variance of column {label!r} of "
         f"{words.data} has collapsed to {noises[column]:.1g}, so the latent points copy that "
         f"column and neglect the others. {kind}: drop it, {words.for_a_column}"
     )

@@ -70,7 +70,8 @@ def minimize(
             scale = np.divide(last.curvature, dot(last.dgradient, metric * last.dgradient))
             direction = two_loops(point.gradient, history, metric * scale, dot)
         else:
-            length = np.clip(norm, 1, max(1, _FIRST_STEP * math.sqrt(dot(*np.ones((2, len(x)))))))
+            coordinates = dot(np.ones(len(x)), np.ones(len(x)))  # in all processes
+            length = np.clip(norm, 1, max(1, _FIRST_STEP * math.sqrt(coordinates)))
             direction = point.gradient * (-metric * (length / norm))
         found, is_sound = _line_search(function, point, direction, dot)
         if found is point:

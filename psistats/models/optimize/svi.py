@@ -42,7 +42,8 @@ class Svi:
         cooling = _Cooling(self.max_iters * batches)
         done, estimates, failures, status = 0, [], fit.failures, MAX_ITERS_REACHED
         between_reviews = batches * math.ceil(_STEPS_A_REVIEW / batches)
-        plateau = Plateau(fit.objective, fit.tol, math.ceil(_STEPS_COMPARED / between_reviews))
+        window = max(2, math.ceil(_STEPS_COMPARED / between_reviews))
+        plateau = Plateau(fit.objective, fit.tol, window)
         state = _State(fit, batches, self._generator)
         while done < cooling.end:
             for rows in np.array_split(self._generator.permutation(len(data.Y)), batches):

@@ -1,4 +1,4 @@
-"""Fills the gaps in the data from similar rows, so that a start can place every row.
+"""Mends the data for a start: fills gaps from similar rows, and shrinks very noisy rows.
 
 With means in its gaps, a row that lacks a block of columns would start far from those like it.
 """
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from psistats.arrays import Array
+from psistats.models.data.observations import Observations
 from psistats.models.data.residuals import Residuals
 from psistats.rows import blocks
 from psistats.system.memory import floats
@@ -22,6 +23,7 @@ class Filled:
 
     def __init__(self, residuals: Residuals, generator: np.random.Generator) -> None:
         self._residuals, self.data = residuals, (data := residuals.data)
+        self._shrinkages = _signal_shares(data)
         self._fills: list[Array] = []  # for each block
         if data.count == data.total_rows * len(data.means):
             return
@@ -38,7 +40,21 @@ class Filled:
         for number, (block, values) in enumerate(self._residuals):
             if self._fills:
                 values[np.isnan(self.data.Y[block])] = self._fills[number]
+            if self._shrinkages is not None:
+                values *= self._shrinkages[block, None]
             yield block, values
+
+
+def _signal_shares(data: Observations) -> Array | None:
+    """(N,): the share of each row's variance that is not the noise of its greater scale."""
+    if (scale := data.side.noise_scale) is None:
+        return None
+    of_precise = data.totals.squares.sum() / data.totals.weights.sum()
+    excess, wider = data.mean_square - of_precise, data.mean_noise_scale - data.precise_noise_scale
+    # A small excess may be chance, and then the scales say nothing about the signal's share.
+    if not (excess > of_precise > 0 and wider > 0):
+        return None
+    return of_precise / (of_precise + excess / wider * scale)
 
 
 class _Donors:

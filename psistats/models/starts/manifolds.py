@@ -15,6 +15,7 @@ _MOST_UNFOLDED = 2  # A method gives this many dimensions. The rest are principa
 _WEAK = 1 / 30  # A component below this share of the first's variance gets a longer lengthscale.
 _MOST_IN_USE = 4  # This limits the sum of 1 / lengthscale² over those further dimensions.
 _LEAST_NOISE, _MOST_NOISE = 0.005, 0.1  # These are shares of the data's mean square.
+_ROUNDING = 1e-26  # A share of the data's mean square below this is rounding.
 METHODS: dict[str, Callable[[Array, int], Array]] = {
     "pca": lambda scores, columns: scores[:, :columns],
     "isomap": isomap,
@@ -31,10 +32,11 @@ def principal_scores(
     """
     residuals = Residuals(data, data.side.covariates)
     scores, variances = principal_components(residuals, max(columns, _COMPONENTS), generator)
-    if not variances.any():
-        raise ValueError("every column of Y is constant, so init has nothing to embed")
-    scores, variances = scores[:, variances > 0], variances[variances > 0]
     squares = residuals.mean_squares()
+    if not variances.any() or squares.mean() < _ROUNDING * data.mean_square:
+        cause = "constant" if data.side.covariates is None else "wholly explained by the covariates"
+        raise ValueError(f"every column of the data is {cause}, so there is nothing to embed")
+    scores, variances = scores[:, variances > 0], variances[variances > 0]
     share = min(1.0, variances.sum() / squares.sum())
     return scores * np.sqrt(squares.mean() * variances / variances.mean()), share
 
@@ -62,4 +64,7 @@ def first_noise(scores: Observations, columns: int) -> float:
     """
     left = scores.Y[:, columns:].var(axis=0)
     share = left.sum() / max(len(left), 1) / scores.mean_square
-    return float(np.clip(share / 3, _LEAST_NOISE, _MOST_NOISE) * scores.mean_square)
+    return (
+        float(np.clip(share / 3, _LEAST_NOISE, _MOST_NOISE) * scores.mean_square)
+        / scores.precise_noise_scale
+    )

@@ -81,14 +81,16 @@ class Race:
         # Least squares leaves a little of the covariates' effect, which a pilot must not embed.
         known = None if known is None else known - data.moments(known)[0]
         of_sample = None if known is None else data.pick(known, chosen)
-        sample = read_data(data.pick(scores, chosen), covariates=of_sample)
+        scale = data.side.noise_scale
+        scale_of_sample = None if scale is None else data.pick(scale[:, None], chosen)[:, 0]
+        sample = read_data(data.pick(scores, chosen), True, of_sample, scale_of_sample)
         name, pilot = data.agreed(self._best_pilot(names, sample, share))
-        placed = pilot.infer_newX(scores, known, max_iters=_PLACING_STEPS)
+        placed = pilot.infer_newX(scores, known, noise_scale=scale, max_iters=_PLACING_STEPS)
         rows = Rows(self._padded(placed.mean, 0.0), self._padded(placed.variance, 1.0))
         Z = self._padded(pilot.Z.values, 0.0) if known is None else None
         # What the pilot did not see is noise too.
-        noise = share * pilot.likelihood.variance.values[0] + (1 - share) * sample.mean_square
-        noise, kernel = noise / data.typical_noise_scale, pilot.kern.to_kernel()
+        unseen = (1 - share) * sample.mean_square / data.mean_noise_scale
+        noise, kernel = share * pilot.likelihood.variance.values[0] + unseen, pilot.kern.to_kernel()
         if self._own_kernel:
             return Start(name, rows, Z, noise, kernel)
         rbf = kernel.leaves()[0]
@@ -99,8 +101,10 @@ class Race:
 
     @property
     def _own_kernel(self) -> Kernel | None:
-        """The pilots' data lacks the covariates' effect, so it would mislead a kernel for those."""
-        return self.kernel if self.first.data.side.covariates is None else None
+        """The given kernel, unless it must explain means or covariates that no pilot sees."""
+        data = self.first.data
+        is_alike = data.side.covariates is None and np.array_equal(data.offset, data.means)
+        return self.kernel if is_alike else None
 
     def _best_pilot(
         self, names: list[str], sample: Observations, share: float

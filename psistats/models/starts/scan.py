@@ -45,9 +45,11 @@ def scan(
     found = []
     for shape, factors in _ladders(*Z.shape):
         even = _spread_out(sample.X, spread * shape, len(Z)) if may_move else None
-        for lengths in spread * np.where(shape == 1, factors[:, None], shape):
-            # At this stage the trace term would mostly blame points that have yet to move.
-            found.append(sample.best(Z if even is None else even, lengths, has_trace=False))
+        # Spread-out rows waste points on outliers, so the common lengthscale also tries Z.
+        for points in [Z] if even is None else [even, Z] if shape.max() == 1 else [even]:
+            for lengths in spread * np.where(shape == 1, factors[:, None], shape):
+                # At this stage the trace term would mostly blame points that have yet to move.
+                found.append(sample.best(points, lengths, has_trace=False))
     best = max(found, key=lambda each: each.bound)
     choices = (sample.best(points, best.lengths, has_trace=True) for points in (best.Z, Z))
     return data.agreed(max(choices, key=lambda each: each.bound))

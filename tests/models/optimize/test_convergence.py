@@ -46,6 +46,15 @@ def test_minibatches_cool_down_once_they_have_converged():
     assert (short.f_opt - long.f_opt) / given[0].size < 0.04
 
 
+def test_a_dip_in_the_estimates_is_not_convergence():
+    model = build("regression")
+    at, count = model._evaluation().parameters, model.Y.size
+    for tol, expected in (0.01, 6), (0.0, None):
+        plateau = convergence.Plateau(model._elbo, tol, 2)
+        reached = [plateau.is_reached(count * x, at) for x in (0, 0.1, 0.2, 0.19, 0.3, 0.29, 0.3)]
+        assert (reached.index(True) if any(reached) else None) == expected
+
+
 def test_spare_dimensions_have_time_to_switch_off_though_they_gain_little(monkeypatch):
     Y, X = arrays(rows=60, outputs=1000)[:2]
     X = np.c_[X, np.random.default_rng(1).normal(size=(60, 2))]

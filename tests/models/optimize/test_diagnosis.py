@@ -113,3 +113,20 @@ def test_a_column_whose_noise_collapses_is_named(column, message):
         f"column [56] of Y has collapsed.*{message or 'Unless'}", str(caught[-1].message)
     )
     BayesianGPLVM(smooth, 2, 30, per_column_noise=True, seed=0).optimize(tol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, f: f + rng.lognormal(size=f.shape),
+        lambda rng, f: rng.poisson(np.exp(f - 1)),
+        lambda rng, f: rng.random(f.shape) < 0.2 + 0.15 * f,
+        lambda rng, f: rng.normal(f, 0.1) + 10 * (rng.random(f.shape) < 0.02),
+    ],
+    ids=["lognormal", "counts", "binary", "spikes"],
+)
+def test_skewed_noise_does_not_pass_for_structure(draw):
+    rng = np.random.default_rng(0)
+    inputs = rng.uniform(-2, 2, (3000, 1))
+    model = SparseGPRegression(inputs, draw(rng, np.sin(inputs)), num_inducing=15, seed=0)
+    assert model.optimize(tol=1e-4).status.startswith("Converged")  # So it has been diagnosed.
