@@ -397,7 +397,7 @@ def test_a_fit_with_a_badly_conditioned_kuu_reaches_the_same_bound_on_the_grid()
     X, variance = rng.normal(size=(1000, 2)), rng.uniform(0.001, 0.003, (1000, 2))
     Y, bounds = np.sin(X) @ [[1.0], [0.5]] + 0.05 * rng.normal(size=(1000, 1)), []
     for method in GRID, PAIR_LOOP:
-        model = SparseGPRegression(X, Y, ps.RBF(), X[:100], X_variance=variance)
+        model = SparseGPRegression(X, Y, ps.RBF(1.0, [1.0, 1.0]), X[:100], X_variance=variance)
         model.Z.fix()
         case = ps.RBF(), X[:100], ps.Gaussian(X, variance)
         forced(method, *case)(model.optimize)(max_iters=100)
