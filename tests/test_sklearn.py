@@ -186,8 +186,10 @@ def test_a_pipeline_and_a_search_route_the_covariates(short_pilots):
         found = pipeline.fit_transform(X, covariates=batch)
         assert_close(found, alone.embedding_ - alone.embedding_.mean(), 1e-9)
         assert_close(pipeline.transform(X, covariates=batch), found, 1e-9)
-        search = GridSearchCV(pipeline[:2], {"gplvm__max_iter": [1, 20]}, cv=2, error_score="raise")
-        assert search.fit(X, covariates=batch).best_params_ == {"gplvm__max_iter": 20}
+        scaled = StandardScaler().fit_transform(X)
+        assert pipeline[:2].score(X, covariates=batch) == alone.score(scaled, covariates=batch)
+        search = GridSearchCV(quick(1), {"max_iter": [1, 20]}, cv=2, error_score="raise")
+        assert search.fit(X, covariates=batch).best_params_ == {"max_iter": 20}
 
 
 def test_samples_lie_where_the_training_rows_do():
