@@ -90,8 +90,8 @@ class GridAxis {
 
 // The bells of a block of rows or pairs on one axis: height exp(-(scaling (position - node))² / 2).
 struct Bells {
-  Bells(const GridAxis& axis, Workspace& workspace, Index vectors, bool backward)
-      : axis(axis),
+  Bells(const GridAxis& along, Workspace& workspace, Index vectors, bool backward)
+      : axis(along),
         nodes(axis.nodes),
         first_node(axis.first_node),
         position(workspace.table(1, vectors).data),

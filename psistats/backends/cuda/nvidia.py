@@ -83,7 +83,9 @@ class NvidiaDriver(Driver):
 def _empty_other_pools() -> None:
     """Those pools may hold another context's memory, so they are only asked to make room."""
     if cupy := sys.modules.get("cupy"):
-        cupy.get_default_memory_pool().free_all_blocks()
+        # A CuPy that cannot start on this driver holds no memory.
+        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+            cupy.get_default_memory_pool().free_all_blocks()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()  # This does nothing unless PyTorch has started CUDA.
 
