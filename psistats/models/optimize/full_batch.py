@@ -98,9 +98,8 @@ class FreeCoordinates:
         As L-BFGS's first guess at the inverse Hessian, this saves most of a fit's iterations.
         """
         guess = parameters.with_flat(np.ones(len(parameters.flat)))
-        counts = self._objective.data.totals.counts
+        # The noise is known far better than this, but must move freely while the rows settle.
         guess.shared[:] = 0.5 / self._objective.data.total_rows
-        guess.noise[:] = 2 / counts.reshape(len(guess.noise), -1).sum(axis=1)
         is_transformed = parameters.zeros(bool)
         for at in self._constraints.transformed.values():
             is_transformed.flat[at] = True

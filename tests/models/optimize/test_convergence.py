@@ -56,17 +56,17 @@ def test_a_dip_in_the_estimates_is_not_convergence():
 
 
 def test_spare_dimensions_have_time_to_switch_off_though_they_gain_little(monkeypatch):
-    Y, X = arrays(rows=60, outputs=1000)[:2]
+    Y, X = arrays(rows=60, outputs=3000)[:2]
     X = np.c_[X, np.random.default_rng(1).normal(size=(60, 2))]
 
     def spare_variance():
         model = BayesianGPLVM(Y, 4, 30, X=X, X_variance=0.001, seed=0)
-        model.optimize(tol=0.002)
+        model.optimize(tol=0.005)
         return model.X.variance.values[:, 2:].mean()
 
     assert spare_variance() > 0.8
     monkeypatch.setattr(convergence, "_FADING", np.inf)
-    assert spare_variance() < 0.5
+    assert spare_variance() < 0.1
 
 
 @pytest.mark.parametrize("tol", [-1, np.nan, [1, 2]])
