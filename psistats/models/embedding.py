@@ -126,6 +126,7 @@ def scores(model: BayesianGPLVM, table: Any, covariates: Any) -> Array:
     for block in row_blocks(table.Y):
         inputs = as_inputs(rows.cut(block))
         mean, variance = model.predict(inputs, side.cut(block).covariates, include_noise=False)
+        # `variational_expectations` has these terms only as sums over the rows.
         terms = np.log(2 * np.pi * noise) + ((table.Y[block] - mean) ** 2 + variance) / noise
         found[block] -= np.nansum(terms, axis=1) / 2
     return found

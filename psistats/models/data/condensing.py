@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from psistats.models.data.observations import Observations
-from psistats.models.data.outputs import OutputTable, SparseRows
+from psistats.models.data.outputs import OutputTable, SparseRows, centred
 from psistats.rows import blocks
 
 _MOST_ROWS = 5000  # The work holds up to four N × N arrays, which then take 200 MB each.
@@ -27,8 +27,8 @@ def condensed(data: Observations) -> Observations:
     (rows, columns), gram = data.Y.shape, np.zeros((len(data.Y), len(data.Y)))
     for some in blocks(columns, _COLUMNS_AT_ONCE):
         Y = data.Y.matrix[:, some].toarray() if isinstance(data.Y, SparseRows) else data.Y[:, some]
-        centred = np.subtract(Y, data.offset[some], dtype=np.float64, subok=False)
-        gram += centred @ centred.T
+        values = centred(Y, slice(None), data.offset[some])
+        gram += values @ values.T
     # With rows of unit length, what the factorisation leaves out is below each row's own rounding.
     lengths = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1.0))[:, None]
     gram /= lengths

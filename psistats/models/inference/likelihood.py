@@ -1,4 +1,4 @@
-"""The expected log-likelihood of Gaussian noise, which every bound and score here is built on.
+"""The expected log-likelihood of Gaussian noise, which every bound here is built on.
 
 For one output with noise precision β and n observed values y, each with its row's noise scale s,
 

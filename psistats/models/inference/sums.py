@@ -155,7 +155,8 @@ class RowSums:
             gradients, statistics = results.gradients, results.statistics
             for total, part in (shared.theta, gradients.theta), (shared.Z, gradients.Z):
                 total += 0.0 if part is None else part
-            self._take_rows(block, gradients, drows)
+            self.blocks.append(block)
+            put_row_gradients(gradients, drows, block)
             if sums:
                 self._add(block, statistics, sums)
 
@@ -178,12 +179,6 @@ class RowSums:
         sums.Y_psi1[...] += part.psi1[:, 0]
         sums.psi2[...] += part.psi2
 
-    def _take_rows(self, block: slice, gradients: Gradients, drows: Rows | None) -> None:
-        self.blocks.append(block)
-        for name, target in drows.arrays().items() if drows else ():
-            found = getattr(gradients, name)  # Its further columns are those of the covariates.
-            target[block] = 0.0 if found is None else found[:, : target.shape[1]]
-
     def _upstream(self, dsums: Sums) -> Statistics:
         """The same gradients in the shapes of a program's results, where psi0 is by row."""
         weights, dpsi0 = self._data.weights, np.full(len(self._data.Y), dsums.psi0[0])
@@ -191,3 +186,10 @@ class RowSums:
             for block in blocks(len(dpsi0), 1 + OVERHEAD // floats(len(self._data.pattern))):
                 dpsi0[block] = weights[block] @ dsums.psi0
         return Statistics(dpsi0, dsums.Y_psi1[:, None], dsums.psi2)
+
+
+def put_row_gradients(gradients: Gradients, drows: Rows | None, block: slice) -> None:
+    """Writes a block's gradients for q(X) to their place in ``drows``."""
+    for name, target in drows.arrays().items() if drows else ():
+        found = getattr(gradients, name)  # Its further columns are those of the covariates.
+        target[block] = 0.0 if found is None else found[:, : target.shape[1]]

@@ -7,7 +7,7 @@ from psistats.models.data.observations import LazyRows, Observations
 from psistats.models.data.outputs import row_blocks
 from psistats.models.inference.latent import with_covariates
 from psistats.models.inference.likelihood import gradient_for_sums
-from psistats.models.inference.sums import Sums
+from psistats.models.inference.sums import Sums, put_row_gradients
 from psistats.models.inference.whitening import Patterns
 from psistats.models.new_rows.fitted import FittedGP, NewRows
 from psistats.program.arguments import ROW_GRADIENTS, Arguments, Outputs, Results, Statistics
@@ -66,9 +66,7 @@ class RowBound:
             # A sum is linear in its weights, so a row's part is its weights times their gradient.
             dweights = results.gradients.psi2_weights
             values[block] += np.einsum("nk,nk->n", dweights, self.weights[which[block]])
-            for name, target in drows.arrays().items():
-                if (found := getattr(results.gradients, name)) is not None:
-                    target[block] = found[:, : target.shape[1]]  # The rest are for covariates.
+            put_row_gradients(results.gradients, drows, block)
 
         by_block = LazyRows(dpsi1, (len(which), self._gp.process.points))
         upstream = Statistics(self._dpsi0[which], by_block, self.dsums.psi2)

@@ -77,9 +77,8 @@ class Fit:
                 if not goes_on:
                     break
         finally:
-            is_latest = self._latest.parameters is self.best.parameters
             try:  # Otherwise it is evaluated again, for the fixed parameters' gradients too.
-                is_whole = is_latest and self.constraints.wanted == ALL
+                is_whole = self._is_latest_best and self.constraints.wanted == ALL
                 self._hooks.write(self._latest if is_whole else self.best)
             finally:
                 if self._hooks.save:
@@ -128,7 +127,7 @@ class Fit:
         is_late = time.monotonic() - self._last_saved >= self._every
         if self._hooks.save and self._ranks.first(is_late):
             self.evaluate_pending()
-            if self._latest.parameters is self.best.parameters:
+            if self._is_latest_best:
                 self._hooks.write(self._latest)
                 self._hooks.save()
             self._last_saved = time.monotonic()
@@ -153,6 +152,10 @@ class Fit:
         done = self.iterations - self._iterations_before + share
         bound = self.best.value if estimate is None else estimate
         self._display.show(done, self.evaluations, bound)
+
+    @property
+    def _is_latest_best(self) -> bool:
+        return self._latest.parameters is self.best.parameters
 
     def _run_one(self, optimizer: Optimizer) -> tuple[Ending, bool]:
         """Returns how the optimiser ended, and whether the fit may go on to the next one."""

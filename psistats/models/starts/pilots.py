@@ -133,9 +133,9 @@ class Race:
         if self.columns > 2 and self.kernel is None and share > _LEAST_SHARE_FOR_FLAT:
             flat = _Entry(names[-1], pilot(names[-1], 2), sample.count)
             mark = best.bound + best.gain + _CLEAR_LEAD
-            for _ in range(2):
-                if flat.bound + flat.gain > mark or not flat.laps:
-                    flat.run_lap()
+            flat.run_lap()
+            if flat.bound + flat.gain > mark:
+                flat.run_lap()
             best = flat if flat.bound > mark else best
         return best.name, best.pilot
 
@@ -151,13 +151,13 @@ class _Entry:
 
     def __init__(self, name: str, pilot: Pilot, values: float) -> None:
         self.name, self.pilot, self._values = name, pilot, values
-        self.bound, self.gain, self.laps = pilot.log_likelihood() / values, 0.0, 0
+        self.bound, self.gain = pilot.log_likelihood() / values, 0.0
 
     def run_lap(self) -> None:
         with diagnosis.worded(None):  # The real fit will warn of any fault.
             self.pilot.optimize("lbfgsb", max_iters=_LAP, tol=PICTURE_TOL)
         before, self.bound = self.bound, self.pilot.log_likelihood() / self._values
-        self.gain, self.laps = min(self.bound - before, _MOST_HOPE), self.laps + 1
+        self.gain = min(self.bound - before, _MOST_HOPE)
 
 
 def _winner(entries: list[_Entry]) -> _Entry:

@@ -41,12 +41,16 @@ def scan(
     data: Observations, X: Array, Z: Array, may_move: bool, generator: np.random.Generator
 ) -> Scales:
     """The best for the inputs ``X`` (N, Q). If Z ``may_move``, spread-out rows may replace it."""
+    may_move = may_move and len(Z) <= _MOST_POINTS
     sample, spread = _Sample(data, X, generator), data.moments(X, if_constant=1.0)[1]
     found = []
     for shape, factors in _ladders(*Z.shape):
         even = _spread_out(sample.X, spread * shape, len(Z)) if may_move else None
+        tried = [] if even is None else [even]
         # Spread-out rows waste points on outliers, so the common lengthscale also tries Z.
-        for points in [Z] if even is None else [even, Z] if shape.max() == 1 else [even]:
+        if even is None or shape.max() == 1:
+            tried.append(Z)
+        for points in tried:
             for lengths in spread * np.where(shape == 1, factors[:, None], shape):
                 # At this stage the trace term would mostly blame points that have yet to move.
                 found.append(sample.best(points, lengths, has_trace=False))
@@ -72,7 +76,7 @@ def _spread_out(X: Array, units: Array, count: int) -> Array | None:
     scaled, chosen, gaps = ((X - X[0]) / units).T.copy(), [0], np.full(len(X), np.inf)
     while len(chosen) < count:
         gaps = np.minimum(gaps, np.sum((scaled - scaled[:, chosen[-1:]]) ** 2, axis=0))
-        if count > _MOST_POINTS or not gaps.any():
+        if not gaps.any():
             return None
         chosen.append(int(gaps.argmax()))
     return X[chosen]
