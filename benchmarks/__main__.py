@@ -16,13 +16,12 @@ from benchmarks import (
     fit,
     kernels,
     large_fits,
-    moments,
     peers,
-    rollouts,
     scaling,
     small,
     structured,
 )
+from benchmarks.prediction import learning, moments, rollouts
 from psistats import backends
 
 _LIBRARIES = "numpy", "GPy", "jax", "torch", "gpytorch", "scikit-learn", "umap-learn"
@@ -58,6 +57,7 @@ def main() -> None:
         "small": small.small_calls,
         "moments": moments.moments,
         "rollouts": rollouts.rollouts,
+        "learning": learning.learning,
         "kernels": kernels.costs,
         "gpy_kernels": kernels.in_gpy,
         "sums": peers.sums,

@@ -1,7 +1,7 @@
 """The distributions of uncertain inputs."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,8 +44,12 @@ class Inputs(tensors.Holder):
     Tensors that PyTorch or JAX is tracing are kept as they are given, and checked when used.
     """
 
+    array_names: ClassVar[tuple[str, ...]]
     mean: Array
     _names: labels.Names = None
+
+    def count_as_tensors(self) -> None:
+        """Applies the rules for tensors from now on, since a framework has replaced its arrays."""
 
     def _rows(self) -> Rows:
         """The arrays as they are now, checked."""
@@ -70,6 +74,8 @@ class Gaussian(Inputs):
     is on a GPU, both are kept as they are given, and values there are checked when they are used.
     """
 
+    array_names = "mean", "variance"
+
     def __init__(self, mean: ArrayLike, variance: ArrayLike) -> None:
         rows = self._to_keep(mean, variance)
         self.mean, self.variance = rows.mean, rows.variance
@@ -86,6 +92,7 @@ class SpikeAndSlab(Inputs):
     as (N, Q). Arrays on a GPU are treated as in `Gaussian`.
     """
 
+    array_names = "mean", "variance", "binary_prob"
     binary_prob: Any
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike, binary_prob: ArrayLike) -> None:
@@ -106,6 +113,7 @@ class FullGaussian(Inputs):
     is nearly symmetric counts by its symmetric part.
     """
 
+    array_names = "mean", "covariance"
     covariance: Any
     _checked: Any = None
     _rounding = _ROUNDING
@@ -126,6 +134,32 @@ class FullGaussian(Inputs):
             self.mean, self.covariance = given if devices_of(rows) else (rows.mean, rows.variance)
             self._checked = self._contents()
         self._names = _names(mean, covariance=covariance)
+
+    @classmethod
+    def from_cholesky(cls, mean: ArrayLike, factor: ArrayLike) -> "FullGaussian":
+        """The inputs whose covariance is ``factor @ factor.T``, row by row.
+
+        ``factor`` is (N, Q, R), or (Q, R) for all rows. It need be neither square nor triangular,
+        so every value of it is valid, and an optimiser may move it freely. It may be a tensor.
+        """
+        if held := tensors.tensors_in(factor):
+            library = tensors.library_of(held[0])
+            root = foreign.framework(library).array("factor", factor)
+        else:
+            root = as_array("factor", factor)
+            require("factor", root, "finite")
+        shape = tuple(root.shape)
+        rows = tuple(getattr(mean, "shape", ()))  # The constructor checks a mean that is a list.
+        if len(shape) not in (2, 3) or (len(rows) == 2 and shape[:-1] != rows[3 - len(shape) :]):
+            raise ValueError(
+                f"factor has shape {shape}; expected (N, Q, R) or (Q, R), for a mean that is (N, Q)"
+            )
+        return cls(mean, root @ root.swapaxes(-1, -2))
+
+    def count_as_tensors(self) -> None:
+        self._is_from_tensors = True
+        if tensors.has_float32(self.covariance):
+            self._rounding = _SINGLE_ROUNDING
 
     def _rows(self) -> Rows:
         if self._checked and self._checked == self._contents():
@@ -201,8 +235,7 @@ def names_of_inputs(q: Any) -> labels.Names:
 
 def _names(mean: ArrayLike, **others: ArrayLike) -> labels.Names:
     """The mean's column names, if it is a frame. Other frames must have them in the same order."""
-    is_plain = type(mean) is np.ndarray or tensors.tensors_in(mean)
-    names = None if is_plain else labels.names_of(mean)
+    names = labels.names_of(mean)
     for name, value in others.items() if names else ():
         labels.require_columns_in_step(name, labels.names_of(value), "mean", names)
     return names

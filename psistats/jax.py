@@ -13,11 +13,14 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.experimental.buffer_callback import buffer_callback
 
-from psistats.arrays import as_array
+from psistats import foreign
+from psistats.arrays import Array, as_array
 from psistats.arrays.tensors import tensors_in
 from psistats.bridge import batches
-from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework, Reader
-from psistats.bridge.operations import Operands, Operation, Place, Shape
+from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework
+from psistats.bridge.operations import Moments, Operands, Operation, Place, Shape
+from psistats.bridge.pytrees import register_pytrees
+from psistats.bridge.reader import Reader
 
 __all__ = ["cross_psi2", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
 
@@ -116,7 +119,7 @@ def _differentiable(operation: Operation) -> Callable[[Operands], list[jax.Array
 
 
 class _Reader(Reader):
-    xp = jnp
+    xp, library = jnp, "jax"
 
     def convert(self, name: str, value: Any) -> jax.Array:
         if not isinstance(value, jax.Array):
@@ -132,12 +135,33 @@ class _Reader(Reader):
             elif np.ndim(value) or isinstance(value, np.ndarray | np.generic):
                 self.dtypes.append(jax.dtypes.canonicalize_dtype(np.asarray(value).dtype))
 
+    def widened(self, array: jax.Array) -> jax.Array:
+        return array.astype(float)
+
+    def can_read(self, array: jax.Array) -> bool:
+        return not isinstance(array, jax.core.Tracer)
+
+    def values(self, array: jax.Array) -> Array:
+        return np.asarray(array, float)
+
+    def cholesky(self, covariance: jax.Array) -> tuple[jax.Array, jax.Array]:
+        factor = jnp.linalg.cholesky(covariance)
+        return factor, jnp.isfinite(factor).all()
+
+    def solve(self, factor: jax.Array, columns: jax.Array, transposed: bool) -> jax.Array:
+        return jax.scipy.linalg.solve_triangular(factor, columns, int(transposed), lower=True)
+
     def apply(self, operation: Operation, operands: Operands) -> list[jax.Array]:
         dtype = jnp.result_type(float, *self.dtypes)
-        return _differentiable(operation)(jax.tree.map(lambda each: each.astype(dtype), operands))
+        # A GP's factors keep their digits, whatever the type of the inputs.
+        has_gp = isinstance(operation, Moments) and operands.theta is not None
+        working = operands.theta.dtype if has_gp else dtype
+        results = _differentiable(operation)(jax.tree.map(lambda x: x.astype(working), operands))
+        return [result.astype(dtype) for result in results]
 
 
-_framework = Framework(_Reader)
+register_pytrees(jax.tree_util)
+_framework = foreign.frameworks["jax"] = Framework(_Reader)
 psicomputations, psi1 = _framework.psicomputations, _framework.psi1
 cross_psi2, predict, rbf = _framework.cross_psi2, _framework.predict, _framework.rbf
 psi_covariance = _framework.psi_covariance

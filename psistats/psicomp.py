@@ -348,13 +348,16 @@ def psicomputations(
     kern: Any,
     Z: ArrayLike,
     q: Any,
-    backend: str = "auto",
+    backend: str | PSICOMP = "auto",
     *,
     return_psi2_n: bool = False,
     weights: ArrayLike | None = None,
 ) -> PsiStatistics:
-    """psi0 (N,), psi1 (N, M) and psi2 (M, M): `PSICOMP.psicomputations`, once and uncached."""
-    return PSICOMP(backend, cache=False).psicomputations(kern, Z, q, return_psi2_n, weights)
+    """psi0 (N,), psi1 (N, M) and psi2 (M, M): `PSICOMP.psicomputations`, once and uncached.
+
+    In this and the other functions, a `PSICOMP` as the ``backend`` brings its options.
+    """
+    return as_psicomp(backend).psicomputations(kern, Z, q, return_psi2_n, weights)
 
 
 def psiDerivativecomputations(
@@ -364,18 +367,18 @@ def psiDerivativecomputations(
     dL_dpsi2: ArrayLike,
     Z: ArrayLike,
     q: Any,
-    backend: str = "auto",
+    backend: str | PSICOMP = "auto",
     *,
     weights: ArrayLike | None = None,
     wanted: Iterable[str] | None = None,
 ) -> Any:
     """`PSICOMP.psiDerivativecomputations`, with the same shapes, once and uncached."""
-    return PSICOMP(backend, cache=False).psiDerivativecomputations(
+    return as_psicomp(backend).psiDerivativecomputations(
         kern, dL_dpsi0, dL_dpsi1, dL_dpsi2, Z, q, weights, wanted=wanted
     )
 
 
-def psi1(kern: Any, Z: ArrayLike, q: Any, backend: str = "auto") -> Array:
+def psi1(kern: Any, Z: ArrayLike, q: Any, backend: str | PSICOMP = "auto") -> Array:
     """psi1 (N, M) alone, for inducing points ``Z`` (M, Q). It costs nothing of psi2's M²."""
     arguments, _ = read_arguments(kern, Z, q)
     return _once(backend, arguments, Outputs(psi0=False, psi1=ROWS, psi2=None)).psi1[:, 0]
@@ -387,7 +390,7 @@ def cross_psi2(
     kern_b: Any,
     Z_b: ArrayLike,
     q: Any,
-    backend: str = "auto",
+    backend: str | PSICOMP = "auto",
     *,
     per_row: bool = False,
     weights: ArrayLike | None = None,
@@ -421,8 +424,7 @@ def psi_covariance(
 
     For one row that is psi2 - psi1ᵀ psi1, but it is formed directly, so it keeps its digits however
     small the inputs' variances are. It is summed over the rows of ``q`` with ``weights`` (N,), or
-    with ``per_row`` is the terms of that sum, (N, M, M). A `PSICOMP` as the ``backend`` brings its
-    options, such as ``precision``.
+    with ``per_row`` is the terms of that sum, (N, M, M).
     """
     arguments, _ = read_arguments(kern, Z, q, weights)
     outputs = Outputs(psi0=False, psi1=None, psi2=ROWS if per_row else SUMS, covariance=True)

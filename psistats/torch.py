@@ -6,19 +6,20 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from psistats.arrays import as_array
-from psistats.arrays.labels import Names
+from psistats import foreign
+from psistats.arrays import Array, as_array
 from psistats.arrays.tensors import tensors_in
 from psistats.bridge import batches
-from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework, Reader
-from psistats.bridge.operations import Expectations, Moments, Operands, Operation, Place
+from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework
+from psistats.bridge.operations import Covariance, Expectations, Moments, Operands, Operation, Place
+from psistats.bridge.reader import Reader
 from psistats.psicomp import PSICOMP
 
 __all__ = ["cross_psi2", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
@@ -54,11 +55,11 @@ def _constant_key(*gps: Any, **options: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _constant_key_from_ids(*gps: int, psicomp: int | None, **options: Any) -> str:
+def _constant_key_from_ids(*gps: int | str, psicomp: int | None, **options: Any) -> str:
     """The objects are alive, because the call that is being compiled holds them."""
 
-    def object_at(address: int | None) -> Any:
-        return None if address is None else ctypes.cast(address, ctypes.py_object).value
+    def object_at(address: Any) -> Any:
+        return ctypes.cast(address, ctypes.py_object).value if type(address) is int else address
 
     return _constant_key(*map(object_at, gps), psicomp=object_at(psicomp), **options)
 
@@ -69,18 +70,22 @@ def _constant_key_by_ids(*gps: Any, psicomp: PSICOMP | None, **options: Any) -> 
     A graph break would not do, since those versions give a wrong ``jacrev`` across one.
     """
     psicomp_id = None if psicomp is None else id(psicomp)
-    return _constant_key_from_ids(*[id(gp) for gp in gps], psicomp=psicomp_id, **options)
+    ids = [gp if isinstance(gp, str) else id(gp) for gp in gps]
+    return _constant_key_from_ids(*ids, psicomp=psicomp_id, **options)
 
 
 _VERSION = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
 _compiled_key = _constant_key if _VERSION >= (2, 12) else _constant_key_by_ids
 
 
-_expectations = functools.lru_cache(lambda key: Expectations(*ast.literal_eval(key)))
+@functools.lru_cache
+def _literal_operation(key: str) -> Operation:
+    fields = ast.literal_eval(key)
+    return Covariance(*fields) if len(fields) == len(Covariance._fields) else Expectations(*fields)
 
 
 def _operation(key: str) -> Operation:
-    return _keys[key].operation if key.startswith("moments") else _expectations(key)
+    return _keys[key].operation if key.startswith("moments") else _literal_operation(key)
 
 
 class _OnGpu(Place):
@@ -89,10 +94,10 @@ class _OnGpu(Place):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def psicomp(self, backend: str) -> PSICOMP:
+    def psicomp(self, **options: Any) -> PSICOMP:
         # Our kernels run on the default stream, and return only when their results are complete.
         torch.cuda.current_stream(self.device).synchronize()
-        return PSICOMP(backend, cache=False, device=self.device.index, GPU_direct=True)
+        return PSICOMP(**options | {"device": self.device.index}, cache=False, GPU_direct=True)
 
     def adopt(self, result: Any) -> Tensor:
         return torch.as_tensor(result, device=self.device)
@@ -104,7 +109,7 @@ class _OnGpu(Place):
 def _placed(operation: Operation, tensors: Sequence[Any]) -> tuple[Place, list[Any]]:
     """Where the operation runs, and views of the tensors that it can read there."""
     device = Operands(*tensors[:_COUNT]).mean.device
-    if device.type == _GPU and not isinstance(operation, Moments):
+    if device.type == _GPU and isinstance(operation, Expectations):
         views = [None if each is None else each.detach().resolve_neg() for each in tensors]
         return _OnGpu(device), views
     return Place(), [None if each is None else each.numpy(force=True) for each in tensors]
@@ -231,12 +236,17 @@ def _differentiable(key: str, *tensors: Any) -> tuple[Tensor, ...]:
     return _Values.apply(key, *tensors)
 
 
-class _Reader(Reader):
-    xp = torch
+_remembered: weakref.WeakKeyDictionary[Any, tuple[list[Any], Any]] = weakref.WeakKeyDictionary()
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
-    def __init__(self, mean: Any) -> None:
-        super().__init__(mean)
-        tensors = [each for each in tensors_in(mean) if isinstance(each, Tensor)]
+
+class _Reader(Reader):
+    xp, library = torch, "torch"
+
+    def __init__(self, first: Any) -> None:
+        super().__init__(first)
+        tensors = [each for each in tensors_in(first) if isinstance(each, Tensor)]
+        tensors = [each for each in tensors if each.ndim] or tensors  # A scalar may be anywhere.
         self.device = tensors[0].device if tensors else None
 
     def convert(self, name: str, value: Any) -> Tensor:
@@ -258,10 +268,43 @@ class _Reader(Reader):
         tensors = [each for each in tensors_in(values) if isinstance(each, Tensor)]
         self.dtypes += [each.dtype for each in tensors if each.is_floating_point()]
 
-    def snapshot(self, gp: Any, columns: int, names: Names, include_noise: bool) -> tuple[Any, ...]:
-        if torch.compiler.is_compiling():  # each run of the graph reads the GPs anew
-            return tuple(gp) if isinstance(gp, (list, tuple)) else (gp,)
-        return super().snapshot(gp, columns, names, include_noise)
+    def widened(self, array: Tensor) -> Tensor:
+        return array.to(torch.float64)
+
+    def can_read(self, array: Tensor) -> bool:
+        return not (torch.compiler.is_compiling() or _is_transformed(array))
+
+    def values(self, array: Tensor) -> Array:
+        return array.numpy(force=True)
+
+    def cholesky(self, covariance: Tensor) -> tuple[Tensor, Tensor]:
+        factor, failed_column = torch.linalg.cholesky_ex(covariance)
+        return factor, failed_column == 0
+
+    def solve(self, factor: Tensor, columns: Tensor, transposed: bool) -> Tensor:
+        triangle = factor.T if transposed else factor
+        return torch.linalg.solve_triangular(triangle, columns, upper=transposed)
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        return {"dtype": torch.float64, "device": self.device}
+
+    @property
+    def rereads_gps(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def remembered(self, owner: Any, sources: list[Any], make: Callable[[], Any]) -> Any:
+        """Each step of a rollout then adds to one gradient, which is taken apart only once."""
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return make()
+        tensors = [each for each in sources if isinstance(each, Tensor)]
+        if any(map(_is_transformed, tensors)):
+            return make()
+        # Keeping the sources keeps their ids their own. A version counts edits in place.
+        state = [*map(id, sources), *(each.is_inference() or each._version for each in tensors)]
+        if (kept := _remembered.get(owner)) is None or kept[0] != state:
+            kept = _remembered[owner] = state, (make(), sources)
+        return kept[1][0]
 
     def apply(self, operation: Any, operands: Operands) -> list[Tensor]:
         if isinstance(operation, Moments):
@@ -281,7 +324,7 @@ class _Reader(Reader):
 
 
 _COMPILED_TYPES = (float, int, list, tuple, np.ndarray)
-_framework = Framework(_Reader)
+_framework = foreign.frameworks["torch"] = Framework(_Reader)
 psicomputations, psi1 = _framework.psicomputations, _framework.psi1
 cross_psi2, predict, rbf = _framework.cross_psi2, _framework.predict, _framework.rbf
 psi_covariance = _framework.psi_covariance

@@ -112,7 +112,16 @@ struct PsiMoments {
   double *mean, *jacobian, *nonlinear, *expected_variance, *prior_variance, *error;
 };
 
+// The gradients for a PsiPosterior, which a call adds to. `kernel` is null if they are not wanted.
+// The factor, the reductions and the inverses count as independent arguments.
+struct PsiPosteriorGradients {
+  double* kernel;  // for the logarithms of the scales, the precisions, linear, bias and prior
+  double *inducing, *weights, *factor, *reductions, *inverses;
+};
+
 struct PsiMomentsGradients {
+  const PsiPosteriorGradients* posteriors;  // (gps), or null if none is wanted
+
   const double* of_mean;        // (N, D)
   const double* of_covariance;  // (N, D, D), symmetric
   const double* of_cross;       // (N, Q, D)

@@ -159,9 +159,10 @@ PsiStatus for_each_expectation(const int64_t* layout, const int64_t* values, Bod
 template <class Worker>
 PsiStatus run_moments(const PsiPosterior* posteriors, const PsiMomentsCall& call) {
   const auto& arrays = *reinterpret_cast<const typename Worker::Arrays*>(&call + 1);
-  const Index parts = Worker::parts(call, arrays), tasks = call.rows * parts;
-  const Index threads = std::min(call.threads, tasks);
-  const Index at_once = std::clamp<Index>(tasks / (8 * threads), 1, 32);
+  const Sharing sharing = Worker::sharing(call, arrays);
+  const Index blocks = divide_up(call.rows, sharing.rows) * sharing.parts;
+  const Index threads = std::min(call.threads, blocks);
+  const Index slots = threads * sharing.slots_per_thread;
   std::atomic<PsiStatus> status = PSI_OK;
   const auto guarded = [&](auto&& body) {
     try {
@@ -175,13 +176,18 @@ PsiStatus run_moments(const PsiPosterior* posteriors, const PsiMomentsCall& call
     std::vector<std::unique_ptr<Worker>> workers;
     for (Index thread = 0; thread < threads; ++thread)
       workers.push_back(std::make_unique<Worker>(posteriors, call, arrays, workspace));
-    const auto work = [&](Index thread, Index block, Index) {
+    std::vector<typename Worker::Sums> sums;
+    for (Index slot = 0; slot < slots; ++slot)
+      sums.emplace_back(posteriors, call, arrays, workspace);
+    const auto work = [&](Index thread, Index block, Index slot) {
       [[maybe_unused]] const FlushSubnormals flush;
-      for (Index task = block * at_once; task < std::min(tasks, (block + 1) * at_once); ++task)
-        guarded([&] { workers[thread]->run(task / parts, task % parts, parts); });
+      const Index first = block / sharing.parts * sharing.rows, part = block % sharing.parts;
+      sums[slot].begin(part);
+      for (Index row = first; row < std::min(call.rows, first + sharing.rows); ++row)
+        guarded([&] { workers[thread]->run(row, part, sharing.parts, sums[slot]); });
     };
     run_in_order(
-        divide_up(tasks, at_once), threads, threads * kSlotsPerThread, work, [](Index) {},
+        blocks, threads, slots, work, [&](Index slot) { sums[slot].commit(); },
         [&] { return is_cancelled(call); });
   });
   return status;

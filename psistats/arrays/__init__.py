@@ -128,12 +128,17 @@ def as_shaped(
 ) -> Array:
     """Like `as_array`, for one of the given shapes. Each keyword spells its axes: ``NQ=(5, 2)``."""
     array = as_array(name, value, device_ok)
-    if array.shape not in shapes.values():
+    return array if array.shape in shapes.values() else require_shape(name, array, **shapes)
+
+
+def require_shape(name: str, array: Any, /, **shapes: tuple[int, ...]) -> Any:
+    """Returns an array of any library, if it has one of the ``shapes`` of `as_shaped`."""
+    if not any(tuple(array.shape) == shape for shape in shapes.values()):
         expected = " or ".join(
             f"({', '.join(axes)}) = {shape}" if shape else "a scalar"
             for axes, shape in shapes.items()
         )
-        raise ValueError(f"{name} has shape {array.shape}; expected {expected}")
+        raise ValueError(f"{name} has shape {tuple(array.shape)}; expected {expected}")
     return array
 
 
@@ -141,11 +146,16 @@ def as_points(
     name: str, value: Any, rows: str, columns: int | None = None, device_ok: bool = False
 ) -> Array:
     """Like `as_array`, for a matrix with one point a row."""
-    array = as_array(name, value, device_ok)
+    return require_points(name, as_array(name, value, device_ok), rows, columns)
+
+
+def require_points(name: str, array: Any, rows: str, columns: int | None = None) -> Any:
+    """Returns an array of any library, if it is a matrix with one point a row."""
     if array.ndim != 2 or array.shape[1] == 0 or columns not in (None, array.shape[1]):
         wanted = "Q >= 1" if columns is None else f"Q = {columns}"
         hint = f". For one dimension pass {name}[:, None]" if array.ndim == 1 else ""
-        raise ValueError(f"{name} has shape {array.shape}; expected ({rows}, Q), {wanted}{hint}")
+        shape = tuple(array.shape)
+        raise ValueError(f"{name} has shape {shape}; expected ({rows}, Q), {wanted}{hint}")
     return array
 
 

@@ -3,8 +3,11 @@
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from psistats.arrays import Array
 from psistats.arrays.frames import column_labels, data_columns
+from psistats.arrays.tensors import tensors_in
 from psistats.errors import warn
 
 Names = list[str] | None  # of columns; None for a plain array
@@ -18,6 +21,8 @@ def is_series(value: Any) -> bool:
 
 def names_of(value: Any) -> Names:
     """The labels of the last axis of a frame, a series, or a list of series."""
+    if type(value) is np.ndarray or tensors_in(value):
+        return None
     if isinstance(value, list | tuple):
         found = [names_of(row) for row in value if is_series(row)]
         if any(names != found[0] for names in found):

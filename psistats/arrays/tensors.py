@@ -48,6 +48,20 @@ def must_hold(holder: Holder, *values: Any) -> bool:
     return False
 
 
+def framework_for(*values: Any) -> str | None:
+    """Returns "torch" or "jax", if NumPy would lose the gradient of a value or cannot reach it."""
+    torch = sys.modules.get("torch")
+    is_compiling = torch and torch.compiler.is_compiling()
+    for tensor in tensors_in(values):
+        if is_compiling or _is_traced(tensor) or _is_on_a_gpu(tensor):
+            return library_of(tensor)
+    return None
+
+
+def library_of(tensor: Any) -> str:
+    return "torch" if _is_torch(tensor) else "jax"
+
+
 def has_float32(value: Any) -> bool:
     """Whether it is an array of that type, or nests such a tensor in lists. No value is read."""
     torch = sys.modules.get("torch")
@@ -63,7 +77,7 @@ def refuse_traced(name: str, value: Any) -> None:
         library, remedy = ("torch", "detach it") if _is_torch(tensor) else ("jax", "pass its value")
         raise TypeError(
             f"{name} is being traced by {library}, and its gradient would be lost here. Use the "
-            f"functions of psistats.{library}, or {remedy}. A GP for predict must be constant"
+            f"functions of psistats.{library}, or {remedy}"
         )
 
 

@@ -13,10 +13,10 @@ from psistats.backends import native
 from psistats.backends.base import Settings
 from psistats.rows import Rows
 from psistats.system.machine import default_threads
-from psistats.system.memory import floats
+from psistats.system.memory import DEFAULT_MEMORY_LIMIT, floats
 
 _POSTERIOR = struct.Struct("4q2d10q")
-_FORWARD, _BACKWARD = struct.Struct("15q"), struct.Struct("13q")
+_FORWARD, _BACKWARD = struct.Struct("15q"), struct.Struct("14q")
 _outputs, _bytes = operator.attrgetter("outputs"), operator.attrgetter("nbytes")
 _WORK_FOR_A_THREAD = 1e6  # Starting a thread pays for this many multiply-adds.
 
@@ -41,6 +41,8 @@ class RbfPosterior:
         entries += count * points**2, count * points**2, points, self.outputs
         where = native.addresses(self._arrays, list(map(floats, entries)))
         self.record = _POSTERIOR.pack(points, self.outputs, terms, count, *constants, *where)
+        self.kernel_size = terms * (1 + columns) + columns + 2
+        self.gradient_bytes = list(map(floats, [self.kernel_size, *entries[3:8]]))
         self.work = points**2 * (columns + 1) * (count + 1)  # for each row, beside the pairs
 
 
@@ -61,8 +63,12 @@ def moments_vjp(
     rows: Rows,
     upstream: Sequence[Array],
     settings: Settings,
+    into: Sequence[Sequence[Array | None] | None] = (),
 ) -> tuple[Array, Array]:
-    """The gradients for the means (N, Q) and covariances (N, Q, Q)."""
+    """The gradients for the means (N, Q) and covariances (N, Q, Q).
+
+    It adds those for each posterior ``into`` the arrays of ``PsiPosteriorGradients``, unless None.
+    """
     (count, columns), outputs = rows.mean.shape, sum(map(_outputs, posteriors))
     shapes = (count, outputs), (count, outputs, outputs), (count, columns, outputs)
     given = [
@@ -72,13 +78,18 @@ def moments_vjp(
     by_gp = count, len(posteriors), columns
     dmean, dcovariance = np.empty(by_gp), np.zeros((*by_gp, columns))
     arrays = [*given, dmean, dcovariance]
-    _call("psi_moments_vjp", _BACKWARD, posteriors, rows, settings, [], arrays)
+    records, where = np.zeros((len(posteriors), 6), np.int64), 0
+    if any(into):
+        for record, posterior, targets in zip(records, posteriors, into, strict=True):
+            record[:] = native.addresses(targets, posterior.gradient_bytes) if targets else 0
+        (where,) = native.addresses([records], [records.nbytes])
+    _call("psi_moments_vjp", _BACKWARD, posteriors, rows, settings, [where], arrays)
     return dmean.sum(axis=1), dcovariance.sum(axis=1)
 
 
 def thread_bytes(posteriors: Sequence[RbfPosterior], columns: int) -> int:
     """An upper bound on one thread's working memory, in either direction."""
-    points, lines = max(each.points for each in posteriors) + 32, 44 + 8 * columns
+    points, lines = max(each.points for each in posteriors) + 32, 54 + 10 * columns
     for each in posteriors:
         lines += 2 * each.outputs + (each.terms + 6) * (columns + 1) + 24
     if len(posteriors) > 1:
@@ -93,7 +104,7 @@ def _call(
     posteriors: Sequence[RbfPosterior],
     rows: Rows,
     settings: Settings,
-    flags: list[bool],
+    flags: list[int],
     arrays: list[Array],
 ) -> None:
     (count, columns), records, points, work = rows.mean.shape, b"", 0, 0
@@ -102,12 +113,15 @@ def _call(
         points += each.points * each.terms
         work += each.work
     work, threads = count * (work + points**2 * (columns + 12)), 1
+    has_sums = layout is _BACKWARD and flags[0] != 0
     if layout is _BACKWARD:
         work *= 2
     if work > 2 * _WORK_FOR_A_THREAD:
         threads = min(int(work / _WORK_FOR_A_THREAD), settings.threads or default_threads())
-        if limit := settings.memory_limit:  # Half of it is left to the caller.
-            threads = max(1, min(threads, limit // 2 // thread_bytes(posteriors, columns)))
+        sums = max(sum(each.gradient_bytes) for each in posteriors) if has_sums else 0
+        if limit := settings.memory_limit or (has_sums and DEFAULT_MEMORY_LIMIT):
+            # Half of it is left to the caller.
+            threads = max(1, min(threads, limit // 2 // (thread_bytes(posteriors, columns) + sums)))
     read = [rows.mean, rows.variance, *arrays]
     mean, variance, *others = native.addresses(read, list(map(_bytes, read)))
     sizes = len(posteriors), count, columns, rows.variance.ndim == 3

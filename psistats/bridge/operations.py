@@ -4,13 +4,16 @@ Here every array has one leading axis, for the members of a ``vmap`` batch. That
 all the members share the array.
 """
 
-import functools
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from psistats.arrays import as_array
-from psistats.covariances.base import Kernel, Leaf, Pair
+from psistats import backends
+from psistats.arrays import Array, as_array
+from psistats.backends.device import DOUBLE
+from psistats.bridge import packing
+from psistats.bridge.outlines import template
+from psistats.covariances.base import Kernel
 from psistats.inputs import (
     FullGaussian,
     Gaussian,
@@ -20,7 +23,15 @@ from psistats.inputs import (
     read_inputs,
     symmetric_where_close,
 )
-from psistats.prediction.moments import Prediction, moments, moments_vjp, read_ensemble
+from psistats.prediction.adjoint import moments_vjp
+from psistats.prediction.moments import (
+    Prediction,
+    make_request,
+    moments,
+    read_ensemble,
+    read_processes,
+)
+from psistats.prediction.process import Ensemble
 from psistats.program.arguments import (
     ROWS,
     SUMS,
@@ -61,8 +72,8 @@ class Place:
 
     xp: Any = np
 
-    def psicomp(self, backend: str) -> PSICOMP:
-        return PSICOMP(backend, cache=False)
+    def psicomp(self, **options: Any) -> PSICOMP:
+        return PSICOMP(**options, cache=False)
 
     def adopt(self, result: Any) -> Any:
         """Turns a program's result into an array of `xp`."""
@@ -99,13 +110,12 @@ class Operation(Protocol):
 class Expectations(NamedTuple):
     """Computes some of psi0, psi1 and psi2. Its fields are literals, so PyTorch can pass its repr.
 
-    A kernel's outline is (family name, the parts' outlines) for a sum or a product, and (family
-    name, active dimensions, parameter sizes) for a leaf. A scalar has size 0. A cross term has two.
+    A cross term has two `outlines`.
     """
 
     outlines: tuple[Any, ...]
     outputs: tuple[bool, str | None, str | None]  # as in `Outputs`
-    backend: str
+    backend: str | tuple[Any, ...]  # from `literal_of`
     single_covariance: bool = False  # whether that of the inputs was given as float32
     is_covariance: bool = False  # whether the kernel's covariance takes the place of psi2
 
@@ -119,7 +129,7 @@ class Expectations(NamedTuple):
 
     def result_shapes(self, shapes: Operands) -> list[Shape]:
         (count, columns), points = shapes.mean, shapes.Z[0]
-        _template(self.outlines, int(columns))
+        template(self.outlines, int(columns))
         pair = points, (shapes.other_Z or shapes.Z)[0]
         every = (count,), (count, points), (count, *pair) if self.asked.psi2 == ROWS else pair
         return [shape for shape, is_given in zip(every, self.outputs, strict=True) if is_given]
@@ -132,7 +142,7 @@ class Expectations(NamedTuple):
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
         arguments, outputs = self._arguments(place, operands, members), self._outputs(members)
-        program = engine_of(place.psicomp(self.backend)).program(arguments, outputs)
+        program = engine_of(self._psicomp(place)).program(arguments, outputs)
         found, _ = program.forward(arguments)
         results = [place.adopt(each) for each in found if each is not None]
         if outputs.psi2 != self.asked.psi2:
@@ -159,13 +169,18 @@ class Expectations(NamedTuple):
         outputs = outputs._replace(
             psi0=psi0 is not None, psi1=_if_used(psi1, ROWS), psi2=_if_used(psi2, outputs.psi2)
         )
-        engine = engine_of(place.psicomp(self.backend))
+        engine = engine_of(self._psicomp(place))
         if members == 1 and operands.variance.shape[1] == 1:
             pooled = engine.options.settings._replace(pools_variance=True)
             engine = engine.with_options(settings=pooled)
         program = engine.program(arguments, outputs, warns=False)
         found = program.backward(arguments, Statistics(*used), wanted)
         return Operands(**{name: place.adopt(getattr(found, name)) for name in wanted})
+
+    def _psicomp(self, place: Place) -> PSICOMP:
+        if isinstance(self.backend, str):
+            return place.psicomp(backend=self.backend)
+        return place.psicomp(**dict(self.backend))
 
     def _outputs(self, members: int) -> Outputs:
         asked = self.asked
@@ -174,7 +189,7 @@ class Expectations(NamedTuple):
     def _arguments(self, place: Place, operands: Operands, members: int) -> Arguments:
         q = _inputs(place, operands, members, self.single_covariance)
         _, count, columns = operands.mean.shape
-        kernel = _template(self.outlines, columns).with_theta(place.to_host(operands.theta)[0])
+        kernel = template(self.outlines, columns).with_theta(place.to_host(operands.theta)[0])
         Z, other_Z, weights = operands.Z[0], operands.other_Z, operands.psi2_weights
         Z = read_side("Z" if other_Z is None else "Z_a", kernel, Z, q, columns)[2]
         if other_Z is not None:
@@ -184,8 +199,50 @@ class Expectations(NamedTuple):
         return Arguments.of(kernel, Z, read_inputs(q, True), None, weights, other_Z=other_Z)
 
 
+class Covariance(NamedTuple):
+    """Computes k(mean, Z) on the host, or k(mean, mean) if there is no Z, or only its diagonal."""
+
+    outlines: tuple[Any]
+    is_diagonal: bool
+
+    @property
+    def has_residual(self) -> bool:
+        return False
+
+    def result_shapes(self, shapes: Operands) -> list[Shape]:
+        count, columns = shapes.mean
+        template(self.outlines, int(columns))
+        return [(count,) if self.is_diagonal else (count, (shapes.Z or shapes.mean)[0])]
+
+    def members_at_once(self, shapes: Operands) -> int:
+        return 1
+
+    def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
+        kernel, X, Z = self._read(operands)
+        return [kernel.Kdiag(X) if self.is_diagonal else kernel.K(X, Z)]
+
+    def gradients(
+        self, place: Place, operands: Operands, members: int, upstream: list[Any], wanted: Any
+    ) -> Operands:
+        (kernel, X, Z), given = self._read(operands), as_array("upstream", upstream[0][0])
+        dX = np.zeros(X.shape)
+        if self.is_diagonal:
+            return Operands(theta=kernel.diagonal_vjp(given, X, dX), mean=dX)
+        dZ = dX if Z is None else np.zeros(Z.shape)
+        with np.errstate(over="ignore"):
+            return Operands(theta=kernel.covariance_vjp(given, X, Z, dX, dZ), Z=dZ, mean=dX)
+
+    def _read(self, operands: Operands) -> tuple[Kernel, Array, Array | None]:
+        X, Z = as_array("X", operands.mean[0]), operands.Z
+        kernel = template(self.outlines, X.shape[1]).with_theta(operands.theta[0])
+        return kernel, X, None if Z is None else as_array("Z", Z[0])
+
+
 class Moments(NamedTuple):
-    """Computes a `Prediction`'s wanted fields on the host. Its residual is ``expanded`` (N,)."""
+    """Computes a `Prediction`'s wanted fields on the host. Its residual is ``saved`` of `moments`.
+
+    Each of the ``gps`` is a constant, or the layout of a GP that lies packed in the operand theta.
+    """
 
     gps: tuple[Any, ...]
     psicomp: PSICOMP | None
@@ -205,22 +262,30 @@ class Moments(NamedTuple):
         return Prediction(mean, variance, between, covariances[-1] if self.with_input else None)
 
     def result_shapes(self, shapes: Operands) -> list[Shape]:
-        count, columns = shapes.mean
-        outputs = read_ensemble(self.gps, columns, None, self.include_noise).outputs
+        (count, columns), outputs = shapes.mean, 0
+        for gp in self.gps:
+            if type(gp) is str:
+                outputs += packing.shapes_of(gp).weights[1]
+            else:
+                outputs += sum(
+                    each.outputs for each in read_processes("gp", gp, self.include_noise)
+                )
         between, with_input = (count, outputs, outputs), (count, columns, outputs)
         covariances = [between] * self.between + [with_input] * self.with_input
-        return [(count, outputs), (count, outputs), *covariances, (count,)]
+        saved = count, self._saved_columns(columns, outputs)
+        return [(count, outputs), (count, outputs), *covariances, saved]
 
     def members_at_once(self, shapes: Operands) -> int:
         return 2**62
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
         rows = read_inputs(_inputs(place, operands, members, self.single_covariance))
-        ensemble = read_ensemble(self.gps, rows.mean.shape[1], None, self.include_noise)
-        flags = self.include_noise, self.between, self.with_input
-        expanded = np.zeros(len(rows.mean))
-        found = moments(ensemble, rows, self.psicomp, *flags, expanded=expanded)
-        return [*(each for each in found if each is not None), expanded]
+        ensemble, (count, columns) = self._ensemble(operands), rows.mean.shape
+        saved = np.zeros((count, self._saved_columns(columns, ensemble.outputs)))
+        found = moments(
+            ensemble, rows, self.psicomp, self.include_noise, self.between, self.with_input, saved
+        )
+        return [*(each for each in found if each is not None), saved]
 
     def gradients(
         self, place: Place, operands: Operands, members: int, upstream: list[Any], wanted: Any
@@ -233,30 +298,42 @@ class Moments(NamedTuple):
         variance = symmetric_where_close(variance) if variance.ndim == 4 else variance
         mean, variance = _by_row(place, operands.mean, shape), _by_row(place, variance, shape)
         rows = Rows(as_array("q", mean), as_array("q", variance))  # `values` has checked them.
-        ensemble = read_ensemble(self.gps, rows.mean.shape[1], None, self.include_noise)
+        request = make_request(
+            self._ensemble(operands), self.psicomp, self.include_noise, True, True
+        )
         given = [None if each is None else _by_row(place, each, shape) for each in upstream]
-        of_moments, expanded = self.named(given), given[-1]
-        found = moments_vjp(ensemble, rows, self.psicomp, self.include_noise, of_moments, expanded)
-        return Operands(mean=found.mean, variance=found.variance)
+        dtheta, into = None, list[Any]()
+        if "theta" in wanted:
+            dtheta = np.zeros(operands.theta.shape[1])
+            for gp, own in zip(self.gps, packing.views(self.gps, dtheta), strict=True):
+                into += [own] if own else [None] * len(read_processes("gp", gp, self.include_noise))
+        found = moments_vjp(request, rows, self.named(given), given[-1], into, "variance" in wanted)
+        return Operands(theta=dtheta, mean=found.mean, variance=found.variance)
+
+    def _ensemble(self, operands: Operands) -> Ensemble:
+        gps = self.gps if operands.theta is None else packing.unpack(self.gps, operands.theta[0])
+        return read_ensemble(gps, operands.mean.shape[2], None, self.include_noise)
+
+    def _saved_columns(self, columns: int, outputs: int) -> int:
+        has_trend = any(type(gp) is str and packing.shapes_of(gp).trend for gp in self.gps)
+        return 1 + has_trend * columns * outputs
 
 
-@functools.lru_cache(maxsize=128)
-def _template(outlines: tuple[Any, ...], columns: int) -> Kernel:
-    """The kernel with 1 for every parameter, checked against the number of columns."""
-
-    def build(name: str, *fields: Any) -> Kernel:
-        family: Any = Kernel.families[name]
-        if len(fields) == 1:
-            return family(*(build(*part) for part in fields[0]))
-        leaf, (dims, sizes) = object.__new__(family), fields
-        ones = (np.ones(size) if size else 1.0 for size in sizes)
-        Leaf.__init__(leaf, dims, **dict(zip(family.parameter_table, ones, strict=True)))
-        return leaf
-
-    kernels = [build(*outline) for outline in outlines]
-    kernel = kernels[0] if len(kernels) == 1 else Pair(*kernels)
-    kernel.flatten(columns)
-    return kernel
+def literal_of(backend: str | PSICOMP) -> str | tuple[Any, ...]:
+    """A backend's name, or the arguments that make a `PSICOMP` like this one, as pairs."""
+    if not isinstance(backend, PSICOMP):
+        backends.check_name(backend)
+        return backend
+    options = engine_of(backend).options
+    return (
+        ("backend", options.backend),
+        ("threads", options.settings.threads),
+        ("memory_limit", options.settings.memory_limit),
+        ("device", options.settings.device),
+        ("nodes", options.rule.nodes),
+        ("tolerance", options.rule.tolerance),
+        ("precision", options.settings.precision or DOUBLE),
+    )
 
 
 def _inputs(place: Place, operands: Operands, members: int, single_covariance: bool) -> Inputs:

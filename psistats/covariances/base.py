@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from psistats import foreign
 from psistats.arrays import Array, Indices, all_meet, as_array, as_points, require, tensors
 
 MOST_LEAVES, MOST_DEPTH = 4096, 64
@@ -65,6 +66,7 @@ class Kernel:
     # so a subclass inherits one only as long as it keeps the formula.
     family: ClassVar[type["Kernel"]]
     family_name: ClassVar[str]
+    subclass_hooks: ClassVar[list[Callable[[type], None]]] = []  # JAX must learn of each class
 
     def __init_subclass__(cls) -> None:
         if "K" in vars(cls) or "Kdiag" in vars(cls):
@@ -76,16 +78,25 @@ class Kernel:
             module = "" if cls.__module__.startswith("psistats.") else f"{cls.__module__}."
             cls.family, cls.family_name = cls, module + cls.__qualname__
             cls.families[cls.family_name] = cls
+        for hook in cls.subclass_hooks:
+            hook(cls)
 
     def K(self, X: ArrayLike, Z: ArrayLike | None = None) -> Array:
-        """The (N, M) covariance of ``X`` (N, Q) with ``Z`` (M, Q), or (N, N) with itself."""
+        """The (N, M) covariance of ``X`` (N, Q) with ``Z`` (M, Q), or (N, N) with itself.
+
+        If PyTorch or JAX is tracing a point or a parameter, it is a differentiable array of theirs.
+        """
+        if library := tensors.framework_for(X, Z, *self.held_values()):
+            return foreign.framework(library).covariance(self, X, Z)
         points = as_points("X", X, "N")
         others = None if Z is None else as_points("Z", Z, "M", points.shape[1])
         with np.errstate(over="ignore"):
             return self.with_theta(self.flatten(points.shape[1])[1]).covariance(points, others)
 
     def Kdiag(self, X: ArrayLike) -> Array:
-        """The (N,) variances at ``X`` (N, Q)."""
+        """The (N,) variances at ``X`` (N, Q). It takes tensors as `K` does."""
+        if library := tensors.framework_for(X, *self.held_values()):
+            return foreign.framework(library).covariance(self, X, is_diagonal=True)
         points = as_points("X", X, "N")
         return self.with_theta(self.flatten(points.shape[1])[1]).diagonal(points)
 
@@ -104,7 +115,25 @@ class Kernel:
         return _walk(self, at_leaf, at_combination, 0, itertools.count(1))
 
     def leaves(self) -> list["Leaf"]:
-        return self.walk(lambda leaf: [leaf], lambda _, parts: list(itertools.chain(*parts)))
+        return self.walk(lambda leaf: [leaf], lambda _, parts: [x for part in parts for x in part])
+
+    def held_values(self) -> list[Any]:
+        """Each parameter as its leaf holds it, in the order of theta."""
+        return [getattr(leaf, name) for leaf in self.leaves() for name in leaf.parameter_table]
+
+    def holding(self, values: list[Any]) -> "Kernel":
+        """A copy with other `held_values`, which are neither checked nor converted."""
+        remaining = iter(values)
+
+        def twin_of(leaf: Leaf) -> Kernel:
+            twin = object.__new__(type(leaf))
+            for name, value in vars(leaf).items():
+                setattr(twin, name, value)
+            for name in leaf.parameter_table:
+                setattr(twin, name, next(remaining))
+            return twin
+
+        return self.walk(twin_of, lambda old, new: type(old)(*new))
 
     def flatten(self, columns: int) -> tuple[Spec, Array]:
         """Returns the structure on Q columns, and the checked parameters as the vector theta."""

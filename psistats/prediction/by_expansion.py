@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 
 from psistats import backends
+from psistats.arrays import Array
 from psistats.backends.moments import RbfPosterior, moments, moments_vjp, thread_bytes
+from psistats.backends.reference_algebra import leave_one_out
 from psistats.covariances.base import Product, Spec
 from psistats.covariances.kernels import White
 from psistats.expectations.terms import (
@@ -25,12 +27,13 @@ from psistats.expectations.terms import (
     RbfProduct,
     terms_of,
 )
-from psistats.prediction.parts import Parts, Request, Upstream
+from psistats.prediction.parts import GpGradients, Parts, Request, Upstream, can_contract
 from psistats.prediction.process import Process
 from psistats.rows import Rows
 from psistats.system import tracing
 
 _MOST_PRECISION = 1e100  # 1 / lengthscale²
+_LEAST_SCALE = 1e-150  # stands in for a variance of 0, whose gradient comes from its logarithm's
 
 
 def serves(request: Request, rows: Rows) -> bool:
@@ -52,7 +55,7 @@ def is_cheapest(request: Request, rows: Rows) -> bool:
     # Costs are in units of one entry of a stored psi2. Both routes take the same exponentials.
     extra_cost = sum(
         each.terms * (each.terms + 1) / 2 * (200 + 5 * columns**2)
-        + each.points**2 * (process.matrices / 20 - 1)
+        + each.points**2 * (process.matrices / 20 - 1 + can_contract(request, process, count))
         - 30_000 / count
         for each, process in zip(_posteriors(request), request.ensemble.processes, strict=True)
     )
@@ -65,9 +68,19 @@ def parts(request: Request, rows: Rows) -> Parts:
     return Parts(*tracing.as_stage("moments", moments, posteriors, rows, request.between, settings))
 
 
-def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
+def vjp(request: Request, rows: Rows, upstream: Upstream, into: GpGradients) -> Rows:
     gps, settings = _posteriors(request), request.engine.options.settings
-    dmean, dcovariance = tracing.as_stage("moments", moments_vjp, gps, rows, upstream, settings)
+    targets = [
+        own
+        and (np.zeros(gp.kernel_size), own.Z, own.weights, own.factor, own.reductions, own.inverses)
+        for gp, own in zip(gps, into, strict=True)
+    ]
+    dmean, dcovariance = tracing.as_stage(
+        "moments", moments_vjp, gps, rows, upstream, settings, targets
+    )
+    for process, own, target in zip(request.ensemble.processes, into, targets, strict=True):
+        if own and target:
+            own.theta[...] += process.theta_vjp(target[0] @ _kernel_jacobian(process))
     return Rows(dmean, dcovariance if rows.variance.ndim == 3 else dcovariance.diagonal(0, 1, 2))
 
 
@@ -87,8 +100,7 @@ def _as_rbfs(process: Process) -> RbfPosterior | None:
         return None
     if _multiplies_white(process.spec) or backends.why_not("cpu"):
         return None
-    columns = process.Z.shape[1]
-    theta = process.kernel.flatten(columns)[1]
+    columns, theta = process.columns, process.theta
     bias, scales, precisions, linear = 0.0, [], [], np.zeros(columns)
     # These are kinds of terms, not of kernels: `terms_of` has refused any formula of a user's own.
     for term in terms:
@@ -101,7 +113,7 @@ def _as_rbfs(process: Process) -> RbfPosterior | None:
         elif type(term) is LinearTerm:
             linear += scale * by_column
         elif type(term) is RbfProduct and by_column.max() < _MOST_PRECISION:
-            scales.append(scale)
+            scales.append(scale or _LEAST_SCALE)
             precisions.append(by_column)
         else:
             return None
@@ -111,6 +123,34 @@ def _as_rbfs(process: Process) -> RbfPosterior | None:
         *(process.Z, process.weights, (process.factor, process.reductions, process.inverses)),
         *(process.rounding_factors, process.matrix_of),
     )
+
+
+def _kernel_jacobian(process: Process) -> Array:
+    """The derivatives for theta of what ``PsiPosteriorGradients.kernel`` lists, one to a row."""
+    if (known := process.native_cache.get(np.ndarray)) is not None:
+        return known
+    columns, theta = process.columns, process.theta
+    log_scales, precisions = [], []
+    linear, bias = np.zeros((columns, len(theta))), np.zeros(len(theta))
+    for term in terms_of(process.spec, are_independent=False):
+        factors = theta[list(term.scale)]
+        scale, dscale = math.prod(factors), np.zeros(len(theta))
+        np.add.at(dscale, list(term.scale), leave_one_out(factors))
+        if type(term) is Constant:
+            bias += dscale
+        elif type(term) is LinearTerm:
+            for column, slot in term.parameters:
+                linear[column] += theta[slot] * dscale
+                linear[column, slot] += scale
+        else:
+            log_scales.append(dscale / (scale or _LEAST_SCALE))
+            precisions.append(np.zeros(linear.shape))
+            for column, slot in term.parameters:
+                precisions[-1][column, slot] -= 2 * theta[slot] ** -3
+    origin = np.zeros((1, columns))
+    prior = process.kernel.diagonal_vjp(np.ones(1), origin, origin.copy())
+    process.native_cache[np.ndarray] = np.vstack([*log_scales, *precisions, linear, bias, prior])
+    return process.native_cache[np.ndarray]
 
 
 def _multiplies_white(spec: Spec, is_factor: bool = False) -> bool:

@@ -6,6 +6,7 @@ route cannot use the quadrature of the psi-statistics.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,6 +19,7 @@ from psistats.expectations.widths import narrowest_rule, unresolved_rows
 from psistats.prediction.parts import (
     ROUNDING,
     USUAL_BYTES,
+    GpGradients,
     Parts,
     Request,
     Upstream,
@@ -27,7 +29,7 @@ from psistats.prediction.parts import (
     regress,
     times,
 )
-from psistats.prediction.process import Process, symmetric
+from psistats.prediction.process import GpArrays, Process, symmetric
 from psistats.rows import Rows, blocks, covariance_of, diagonal, mean_of
 from psistats.system import tracing
 from psistats.system.memory import floats
@@ -57,9 +59,21 @@ def checked_parts(request: Request, rows: Rows) -> Parts:
     return found._replace(error=found.error + _SAFETY * variance_gap, mean_error=_SAFETY * mean_gap)
 
 
-def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
+def vjp(request: Request, rows: Rows, upstream: Upstream, into: GpGradients) -> Rows:
     average = Average(request._replace(needs_jacobian=True), rows, _rule(request, rows))
-    return tracing.as_stage("moments", average.vjp, upstream)
+    return tracing.as_stage("moments", average.vjp, upstream, into)
+
+
+def certain_vjp(request: Request, rows: Rows, upstream: Upstream, into: GpGradients) -> Rows:
+    """For inputs with no variance. It needs one node, and leaves that variance's gradient at 0."""
+    total, ensemble = rows.zeros(), request.ensemble
+    by_row = floats(16 * max(each.points for each in ensemble.processes))
+    for block in blocks(len(rows.mean), request.engine.budget.rows(by_row, USUAL_BYTES, parts=2)):
+        X, dvariances = rows.mean[block], diagonal(upstream.covariance)[block]
+        for (process, span), own in zip(ensemble.members, into, strict=True):
+            at_points = _Pointwise(process, X)
+            at_points.vjp(upstream.mean[block, span], dvariances[:, span], total.mean[block], own)
+    return total
 
 
 def _checks(request: Request, rows: Rows, rule: Rule) -> Iterator[tuple[RuleSize, Indices | slice]]:
@@ -113,7 +127,7 @@ class Average:
             found.subtract_linear_part(self._rows)
         return found
 
-    def vjp(self, upstream: Upstream) -> Rows:
+    def vjp(self, upstream: Upstream, into: GpGradients) -> Rows:
         """The inputs must be Gaussian."""
         found, total, dims = self.parts(), self._rows.zeros(), self._dims
         dcross = upstream.cross[:, dims]
@@ -124,13 +138,13 @@ class Average:
             passed_on = regress(self._covariance_of_dims(), moved)
             others[:, dims], dcross = -passed_on, dcross + passed_on
             total.variance[...] = symmetric(others @ found.jacobian.swapaxes(1, 2))
-        for block, placed in self._placements() if len(dims) else ():
+        for block, placed in self._placements() if len(dims) or any(into) else ():
             given = pick(upstream._replace(cross=dcross), block)
             gradient_at = functools.partial(self._gradient_at, placed, found.mean[block], given)
             with np.errstate(divide="ignore", invalid="ignore"):  # A variance may be 0.
-                placed.vjp(
-                    gradient_at(placed.points), placed.weights, gradient_at, total.cut(block)
-                )
+                dpoints = gradient_at(placed.points, into)
+                if len(dims):
+                    placed.vjp(dpoints, placed.weights, gradient_at, total.cut(block))
         return total
 
     def _covariance_of_dims(self) -> Array:
@@ -173,24 +187,29 @@ class Average:
                 found.jacobian[:, self._dims] += offsets @ weighted - drift * step
 
     def _gradient_at(
-        self, placed: GaussianPlacement, mean: Array, upstream: Upstream, points: Array
+        self,
+        placed: GaussianPlacement,
+        mean: Array,
+        upstream: Upstream,
+        points: Array,
+        into: GpGradients = (),
     ) -> Array:
-        """Returns the gradient of the loss for each of the ``points`` (N, P, dims)."""
+        """Returns the gradient for each of the ``points`` (N, P, dims), and adds the GPs' own."""
         ensemble, centre = self._ensemble, placed.rows.mean[:, None, self._dims]
         dpoints = np.empty(points.shape)
         for chunk, X in self.integrator.chunks(points, self._chunk, ensemble.columns):
             offsets, weights = points[:, chunk] - centre, placed.weights[:, chunk, None]
             shape, dX = (*offsets.shape[:2], -1), np.zeros(X.shape)
-            values = {each: each.kernel.covariance(X, each.Z) for each in ensemble.processes}
-            means = np.hstack([values[each] @ each.weights for each in ensemble.processes])
+            gps = [_Pointwise(each, X) for each in ensemble.processes]
+            means = np.hstack([each.means() for each in gps])
             means = means.reshape(shape) - mean[:, None]
             dmeans = upstream.mean[:, None] + 2 * means @ upstream.covariance
             dmeans = (weights * (dmeans + offsets @ upstream.cross)).reshape(len(X), -1)
             dvariances = (weights * diagonal(upstream.covariance)[:, None]).reshape(len(X), -1)
-            for each, span in ensemble.members:
-                _pointwise_vjp(each, X, values[each], dmeans[:, span], dvariances[:, span], dX)
+            for gp, (_, span), own in itertools.zip_longest(gps, ensemble.members, into):
+                gp.vjp(dmeans[:, span], dvariances[:, span], dX, own)
             through_offsets = weights * means @ upstream.cross.swapaxes(1, 2)
-            dpoints[:, chunk] = dX[:, self._dims].reshape(shape) + through_offsets
+            dpoints[:, chunk] = dX[:, self._dims].reshape(offsets.shape) + through_offsets
         return dpoints
 
 
@@ -218,14 +237,33 @@ def _add_variances(process: Process, X: Array, weights: Array, found: Parts, spa
     return (values @ process.weights).reshape(count, nodes, -1)
 
 
-def _pointwise_vjp(
-    process: Process, X: Array, values: Array, dmeans: Array, dvariances: Array, dX: Array
-) -> None:
-    """Adds to ``dX`` (P, Q), from the gradients (P, D) for m and v. ``values`` is k(X, Z)."""
-    whitened, reductions = process.whiten(values.T).T, process.reductions
-    reduced = [whitened] if reductions is None else (whitened @ each for each in reductions)
-    by_matrix = process.sum_by_matrix(dvariances).T
-    dwhitened = sum(factor[:, None] * each for factor, each in zip(by_matrix, reduced, strict=True))
-    dvalues = dmeans @ process.weights.T - 2 * process.whiten(np.transpose(dwhitened), True).T
-    process.kernel.covariance_vjp(dvalues, X, process.Z, dX, np.zeros(process.Z.shape))
-    process.kernel.diagonal_vjp(dvariances.sum(axis=1), X, dX)
+class _Pointwise:
+    """One process at the certain inputs ``X`` (P, Q)."""
+
+    def __init__(self, process: Process, X: Array) -> None:
+        self._process, self._X, self._values = process, X, process.kernel.covariance(X, process.Z)
+
+    def means(self) -> Array:
+        return self._values @ self._process.weights
+
+    def vjp(self, dmeans: Array, dvariances: Array, dX: Array, into: GpArrays | None) -> None:
+        """Adds to ``dX`` (P, Q), and ``into`` the GP's, from the gradients (P, D) for m and v."""
+        process, X = self._process, self._X
+        whitened, reductions = process.whiten(self._values.T).T, process.reductions
+        by_matrix, dwhitened = process.sum_by_matrix(dvariances).T, np.zeros(whitened.shape)
+        for k, dvariance in enumerate(by_matrix):
+            weighted = dvariance[:, None] * whitened
+            dwhitened -= 2 * (weighted if reductions is None else weighted @ reductions[k])
+            if into and reductions is not None:
+                target = into.inverses if process.factor is None else into.reductions
+                target[k] -= weighted.T @ whitened
+        through_variance = process.whiten(dwhitened.T, transposed=True)
+        dvalues, dZ = dmeans @ process.weights.T + through_variance.T, np.zeros(process.Z.shape)
+        dtheta = process.kernel.covariance_vjp(dvalues, X, process.Z, dX, dZ)
+        dtheta = dtheta + process.kernel.diagonal_vjp(dvariances.sum(axis=1), X, dX)
+        if into:
+            into.theta[...] += process.theta_vjp(dtheta)
+            into.Z[...] += dZ
+            into.weights[...] += self._values.T @ dmeans
+            if process.factor is not None:
+                into.factor[...] -= np.tril(through_variance @ whitened)

@@ -8,7 +8,6 @@ The rounding error of that trace grows with the condition number of k(Z, Z).
 """
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,23 @@ from psistats.arrays import Array
 from psistats.covariances.base import Kernel, Pair
 from psistats.covariances.kernels import Linear
 from psistats.errors import ApproximationWarning, warn
-from psistats.prediction.parts import ROUNDING, Parts, Request, Upstream, held_bytes, pick, regress
-from psistats.prediction.process import Ensemble, Member, Process
+from psistats.prediction.parts import (
+    ROUNDING,
+    GpGradients,
+    Parts,
+    Request,
+    Upstream,
+    can_contract,
+    held_bytes,
+    pick,
+    regress,
+)
+from psistats.prediction.process import GpArrays, Member, Process
 from psistats.program.arguments import (
     PER_ROW,
     ROW_GRADIENTS,
     ROWS,
+    SUMMED,
     SUMS,
     Arguments,
     Outputs,
@@ -35,6 +45,7 @@ from psistats.rows import Rows, blocks, covariance_of, diagonal
 from psistats.system.memory import BLOCK_BYTES, Memory, floats
 
 _CROSS = Outputs(psi0=False, psi1=None, psi2=ROWS)
+_PSI1 = Outputs(psi0=False, psi2=None)
 
 
 def serves(request: Request, rows: Rows) -> bool:
@@ -74,43 +85,141 @@ def parts(request: Request, rows: Rows) -> Parts:
     return found
 
 
-def vjp(request: Request, rows: Rows, upstream: Upstream) -> Rows:
+def vjp(request: Request, rows: Rows, upstream: Upstream, into: GpGradients) -> Rows:
     """Writing cov(x, f) as E[x fᵀ] - E x E fᵀ avoids the second derivatives of psi1."""
     total, ensemble = rows.zeros(), request.ensemble
-    mean = parts(request._replace(between=False, needs_jacobian=False), rows).mean
-    moved = np.einsum("nde,ne->nd", upstream.covariance, mean)
-    dmean = upstream.mean - 2 * moved - np.einsum("nqd,nq->nd", upstream.cross, rows.mean)
-    total.mean[...] -= np.einsum("nqd,nd->nq", upstream.cross, mean)
-    most_points = max(each.points for each in ensemble.processes)
-    for block in blocks(len(mean), 1 + BLOCK_BYTES // 2 // floats(most_points**2)):
-        given = pick(upstream._replace(mean=dmean), block)
-        for arguments, outputs, statistics in _backward_calls(ensemble, rows.cut(block), given):
-            program = request.engine.program(arguments, outputs)
-            found = program.backward(arguments, statistics, ROW_GRADIENTS)
-            total.mean[block] += found.mean
-            total.variance[block] += found.variance
+    is_diagonal = np.count_nonzero(upstream.covariance) == np.count_nonzero(
+        diagonal(upstream.covariance)
+    )
+    request = request._replace(between=not is_diagonal)
+    by_row = max(
+        each.points
+        * (ensemble.columns if can_contract(request, each, len(rows.mean)) else each.points)
+        for each in ensemble.processes
+    )
+    for block in blocks(len(rows.mean), 1 + BLOCK_BYTES // 2 // floats(by_row)):
+        _Adjoint(request, rows.cut(block), total.cut(block), into).add(pick(upstream, block))
     return total
 
 
-def _backward_calls(ensemble: Ensemble, rows: Rows, upstream: Upstream) -> Iterator[Any]:
-    """Yields each program call with its upstream, from the gradients for E f, E ffᵀ and E xfᵀ."""
-    for process, span in ensemble.members:
-        weights, square = process.weights, upstream.covariance[:, span, span]
+class _Adjoint:
+    """Adds the gradients from one block of rows, by way of those for E f, E f fᵀ and E x fᵀ."""
+
+    def __init__(self, request: Request, rows: Rows, drows: Rows, into: GpGradients) -> None:
+        self._request, self._rows, self._drows = request, rows, drows
+        self._members = list(zip(request.ensemble.members, into, strict=True))
+
+    def add(self, upstream: Upstream) -> None:
+        rows, processes = self._rows, self._request.ensemble.processes
+        psi1s = [self._psi1(process) for process in processes]
+        mean = np.hstack([psi1 @ each.weights for psi1, each in zip(psi1s, processes, strict=True)])
+        moved = np.einsum("nde,ne->nd", upstream.covariance, mean)
+        dmean = upstream.mean - 2 * moved - np.einsum("nqd,nq->nd", upstream.cross, rows.mean)
+        self._drows.mean[...] -= np.einsum("nqd,nd->nq", upstream.cross, mean)
+        for ((process, span), own), psi1 in zip(self._members, psi1s, strict=True):
+            self._add_own(process, own, dmean[:, span], upstream.covariance[:, span, span])
+            if (dcross := upstream.cross[:, :, span]).any():
+                self._add_with_input(process, own, dcross)
+            if own:
+                own.weights[...] += psi1.T @ dmean[:, span]
+        for ((left, down), dleft), ((right, across), dright) in itertools.combinations(
+            self._members, 2
+        ):
+            if (square := 2 * upstream.covariance[:, down, across]).any():
+                arguments = _cross(left, right.kernel, right.Z, rows)
+                dpsi2 = Statistics(psi2=left.weights @ square @ right.weights.T)
+                psi2 = self._backward(arguments, _CROSS, dpsi2, [(left, dleft), (right, dright)])
+                if dleft:
+                    dleft.weights[...] += np.sum(psi2 @ right.weights @ square.swapaxes(1, 2), 0)
+                if dright:
+                    dright.weights[...] += np.sum(psi2.swapaxes(1, 2) @ left.weights @ square, 0)
+
+    def _psi1(self, process: Process) -> Array:
+        arguments = Arguments.of(process.kernel, process.Z, self._rows)
+        return self._request.engine.program(arguments, _PSI1).forward(arguments)[0].psi1[:, 0]
+
+    def _add_own(self, process: Process, own: GpArrays | None, dmean: Array, square: Array) -> None:
+        """``square`` (N, D, D) is the gradient for E f fᵀ, which is linear in each row's psi2."""
+        weights, dvariances = process.weights, diagonal(square)
+        arguments, outputs = Arguments.of(process.kernel, process.Z, self._rows), PER_ROW
+        if can_contract(self._request, process, len(square)):
+            # The rows' psi2 then matter only through one weighted sum for each output.
+            arguments, outputs = arguments._replace(psi2_weights=dvariances.copy()), SUMMED
+            square = np.eye(process.outputs)[:, None] * np.eye(process.outputs)[:, :, None]
         by_matrix = process.sum_by_matrix(diagonal(square))
-        dpsi2 = weights @ square @ weights.T - np.tensordot(by_matrix, process.inverses, 1)
-        dpsi0, dpsi1 = by_matrix.sum(axis=1), upstream.mean[:, None, span] @ weights.T
-        arguments = Arguments.of(process.kernel, process.Z, rows)
-        yield arguments, PER_ROW, Statistics(dpsi0, dpsi1, dpsi2)
-        # E[k(Z, x) xᵀ] is the cross term with a linear kernel whose points are the unit vectors.
-        with_input = Statistics(psi2=weights @ upstream.cross[:, :, span].swapaxes(1, 2))
-        yield _cross(process, Linear(), np.eye(ensemble.columns), rows), _CROSS, with_input
-    for (left, down), (right, across) in itertools.combinations(ensemble.members, 2):
-        dpsi2 = 2 * left.weights @ upstream.covariance[:, down, across] @ right.weights.T
-        yield _cross(left, right.kernel, right.Z, rows), _CROSS, Statistics(psi2=dpsi2)
+        dpsi2 = weights @ square @ weights.T
+        dpsi2 -= np.tensordot(by_matrix, process.inverses, 1)
+        given = Statistics(dvariances.sum(axis=1), (dmean @ weights.T)[:, None], dpsi2)
+        psi2 = self._backward(arguments, outputs, given, [(process, own)])
+        if own:
+            own.weights[...] += 2 * np.sum(psi2 @ weights @ square, axis=0)
+            own.inverses[...] -= np.tensordot(by_matrix.T, psi2, 1)
+
+    def _add_with_input(self, process: Process, own: GpArrays | None, dcross: Array) -> None:
+        """E[k(Z, x) xᵀ] is the cross term with a linear kernel at the unit vectors."""
+        arguments = _cross(process, Linear(), np.eye(process.columns), self._rows)
+        dpsi2 = Statistics(psi2=process.weights @ dcross.swapaxes(1, 2))
+        psi2 = self._backward(arguments, _CROSS, dpsi2, [(process, own)])
+        if own:
+            own.weights[...] += np.tensordot(psi2, dcross, ((0, 2), (0, 1)))
+
+    def _backward(
+        self,
+        arguments: Arguments,
+        outputs: Outputs,
+        upstream: Statistics,
+        sides: list[tuple[Process, GpArrays | None]],
+    ) -> Any:
+        """Adds the gradients for the rows, kernels and points. It returns psi2 if a GP wants it."""
+        program, psi2 = self._request.engine.program(arguments, outputs), None
+        if any(own for _, own in sides):
+            found, statistics = program.single_pass(arguments, upstream)
+            psi2, start = statistics.psi2, 0
+            for (process, own), dZ in zip(sides, (found.Z, found.other_Z), strict=False):
+                dtheta, start = found.theta[start:][: len(process.theta)], len(process.theta)
+                if own:
+                    own.theta[...] += process.theta_vjp(dtheta)
+                    own.Z[...] += dZ
+        else:
+            found = program.backward(arguments, upstream, ROW_GRADIENTS)
+        self._drows.mean[...] += found.mean
+        self._drows.variance[...] += found.variance
+        return psi2
 
 
 def _add_process(request: Request, member: Member, rows: Rows, found: Parts) -> None:
     """Fills in one process's outputs. It puts all of cov(m(x)) in ``nonlinear``."""
+    process, span = member
+    arguments = Arguments.of(process.kernel, process.Z, rows)
+    add = _add_contracted if can_contract(request, process, len(rows.mean)) else _add_stored
+    add(request, member, arguments, found)
+    if request.needs_jacobian:
+        found.jacobian[:, :, span] = _jacobian(request, arguments, process.weights)
+
+
+def _add_contracted(request: Request, member: Member, arguments: Arguments, found: Parts) -> None:
+    """The inner product of a row's psi2 with a matrix is the gradient for that row's weight."""
+    (process, span), engine = member, request.engine
+    weights, matrices = process.weights, process.matrices
+    magnification = np.diag(process.rounding_factors + np.max(weights**2, axis=1))
+    squares = weights.T[:, :, None] * weights.T[:, None]
+    contractions = np.concatenate([process.inverses, squares, magnification[None]])
+    psi0, psi1, _ = engine.program(arguments, Outputs(psi2=None)).forward(arguments)[0]
+    # Only the pair loop rounds each entry as little as the estimate of the error assumes.
+    engine = engine.with_options(settings=engine.options.settings._replace(method="pair loop"))
+    weighted = arguments._replace(psi2_weights=np.ones((len(psi0), len(contractions))))
+    program = engine.program(weighted, Outputs(psi0=False, psi1=None), warns=False)
+    wanted = frozenset({"psi2_weights"})
+    products = program.backward(weighted, Statistics(psi2=contractions), wanted).psi2_weights
+    found.mean[:, span] = mean = psi1[:, 0] @ weights
+    found.prior_variance[:, span] = psi0[:, None]
+    found.expected_variance[:, span] = psi0[:, None] - products[:, process.matrix_of]
+    diagonal(found.nonlinear)[:, span] = products[:, matrices:-1] - mean**2
+    found.error[:, span] = ROUNDING * np.abs(products[:, -1:])
+
+
+def _add_stored(request: Request, member: Member, arguments: Arguments, found: Parts) -> None:
+    """Stores the psi2 of a block of rows at a time."""
     process, span = member
     weights, points, outputs = process.weights, process.points, process.outputs
     flat_inverses = process.inverses.reshape(process.matrices, -1).T
@@ -130,11 +239,9 @@ def _add_process(request: Request, member: Member, rows: Rows, found: Parts) -> 
             found.nonlinear[block, span] = np.einsum("nmd,md->nd", psi2 @ weights, weights)
 
     by_row = floats(points * (points + outputs + 1) + outputs * (4 + outputs * request.between))
-    consumer = Consumer(take, Memory(held_bytes(request, rows) + 2 * weights.nbytes, by_row))
-    arguments = Arguments.of(process.kernel, process.Z, rows)
+    held = held_bytes(request, arguments.rows) + 2 * weights.nbytes
+    consumer = Consumer(take, Memory(held, by_row))
     request.engine.program(arguments, PER_ROW).forward(arguments, consumer=consumer)
-    if request.needs_jacobian:
-        found.jacobian[:, :, span] = _jacobian(request, arguments, weights)
 
 
 def _add_between(request: Request, first: Member, second: Member, rows: Rows, found: Parts) -> None:

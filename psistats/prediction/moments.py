@@ -1,5 +1,7 @@
-"""The moments of fitted Gaussian processes' predictions at uncertain inputs, and their adjoint."""
+"""The moments of fitted Gaussian processes' predictions at uncertain inputs."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,22 +9,22 @@ import numpy as np
 from psistats import foreign
 from psistats.arrays import Array
 from psistats.arrays.labels import Names, require_columns_in_step
+from psistats.engine import Engine
 from psistats.errors import ApproximationWarning, type_name, warn
 from psistats.inputs import names_of_inputs, read_inputs
 from psistats.prediction import scikit
 from psistats.prediction.parts import (
     Request,
-    Upstream,
-    as_independent,
     block_rows,
-    pick,
     put,
     times,
 )
 from psistats.prediction.process import Ensemble, Process, symmetric
-from psistats.prediction.routes import CHECKED_QUADRATURE, EXPANSION, best_parts
+from psistats.prediction.routes import CHECKED_QUADRATURE, best_parts, shortcut_of
 from psistats.psicomp import PSICOMP, engine_of
-from psistats.rows import Rows, blocks, covariance_of, diagonal
+from psistats.rows import Rows, blocks, covariance_of
+
+_DEFAULT_OPTIONS = engine_of(PSICOMP()).options
 
 
 class Prediction(NamedTuple):
@@ -45,10 +47,11 @@ def predict(
 ) -> Prediction:
     """The mean (N, D) and variance (N, D) of a GP's outputs at the N uncertain inputs ``q``.
 
-    ``gp`` is a `Posterior`, a fitted model of psistats, GPy or scikit-learn, or a list of them,
-    whose outputs then lie side by side. ``q`` has all of their input columns. On request come the
-    covariances between outputs (N, D, D) and, for Gaussian ``q``, between input and output
-    (N, Q, D). ``psicomp`` chooses the backend and the quadrature. Memory does not grow as N M².
+    ``gp`` is a `Posterior`, a fitted model of psistats, GPy, scikit-learn, GPyTorch or BoTorch,
+    or a list of them, whose outputs then lie side by side. ``q`` has all of their input columns. On
+    request come the covariances between outputs (N, D, D) and, for Gaussian ``q``, between input
+    and output (N, Q, D). ``psicomp`` chooses the backend, the tolerance and the quadrature. Memory
+    does not grow as N M².
     """
     rows = read_inputs(q)
     ensemble = read_ensemble(gp, rows.mean.shape[1], names_of_inputs(q), include_noise)
@@ -58,23 +61,43 @@ def predict(
 
 def read_ensemble(gp: Any, columns: int, names: Names, include_noise: bool) -> Ensemble:
     """Reads one GP or a list of them, and checks them against the inputs' columns and names."""
-    is_list = isinstance(gp, list | tuple)
+    read = functools.partial(read_processes, include_noise=include_noise)
+    return Ensemble(read_each(gp, columns, names, read))
+
+
+def read_each(
+    gp: Any, columns: int, names: Names, read: Callable[[str, Any], list[Any]]
+) -> list[Any]:
+    """Joins what ``read`` makes of each GP and its label. That must have `columns` and `names`."""
+    is_list = isinstance(gp, (list, tuple))
     if is_list and not gp:
         raise ValueError("gp is an empty list; expected one or more GPs")
-    processes, source = [], "q"
+    members, source = [], "q"
     for index, each in enumerate(gp if is_list else [gp]):
         label = f"gp[{index}]" if is_list else ""
-        process = _read_process(label or "gp", each, include_noise)
-        if process.Z.shape[1] != columns:
-            raise ValueError(
-                f"q has Q = {columns} columns; {label or 'the GP'} takes Q = {process.Z.shape[1]}"
-            )
-        if names and process.names:
-            require_columns_in_step(source, names, label or "the GP", process.names)
-        elif process.names:
-            names, source = process.names, label
-        processes.append(process)
-    return Ensemble(processes)
+        for member in read(label or "gp", each):
+            if member.columns != columns:
+                raise ValueError(
+                    f"q has Q = {columns} columns; {label or 'the GP'} takes Q = {member.columns}"
+                )
+            if names and member.names:
+                require_columns_in_step(source, names, label or "the GP", member.names)
+            elif member.names:
+                names, source = member.names, label
+            members.append(member)
+    return members
+
+
+def read_processes(name: str, gp: Any, include_noise: bool) -> list[Process]:
+    """Most GPs are one process. A GPyTorch model has one for each output."""
+    if hasattr(type(gp), "_process"):  # Our own GPs have this hook, which users need not see.
+        return [gp._process()]
+    if found := foreign.read("posterior", gp, include_noise) or scikit.read_regressor(gp):
+        return [found]
+    raise TypeError(
+        f"{name} is of type {type_name(gp)}; expected a psistats.Posterior or model, a GPy GP, "
+        "scikit-learn's GaussianProcessRegressor, a GPyTorch or BoTorch model, or a list of them"
+    )
 
 
 def moments(
@@ -84,11 +107,12 @@ def moments(
     include_noise: bool,
     between: bool = False,
     with_input: bool = False,
-    expanded: Array | None = None,
+    saved: Array | None = None,
 ) -> Prediction:
     """Does the work of `predict`. ``between`` and ``with_input`` ask for its two covariances.
 
-    ``expanded`` (N,) is set to 1 in the blocks that `by_expansion` served alone, for `moments_vjp`.
+    ``saved`` takes what `psistats.prediction.adjoint` would otherwise compute again. Its first
+    column takes each row's `shortcut_of`. If it is (N, 1 + Q D), the others take cov(x, f).
     """
     for process in ensemble.processes:
         for column in process.index_columns:
@@ -99,10 +123,11 @@ def moments(
                 )
     if with_input and rows.probability is not None:
         raise ValueError("input_output_covariance needs Gaussian inputs, not spike-and-slab")
-    request = _request(ensemble, psicomp, include_noise, between, with_input)
+    needs_cross = with_input or (saved is not None and saved.shape[1] > 1)
+    request = make_request(ensemble, psicomp, include_noise, between, needs_cross)
     doubts: list[_Doubt] = []
     if (count := len(rows.mean)) == 1 or 0 < count <= block_rows(request):
-        whole = _predict_block(request, rows, with_input, doubts, expanded)
+        whole = _predict_block(request, rows, with_input, doubts, saved)
     else:
         shape = count, ensemble.outputs
         whole = Prediction(
@@ -111,90 +136,12 @@ def moments(
             np.empty((count, ensemble.columns, ensemble.outputs)) if with_input else None,
         )
         for block in blocks(count, block_rows(request)):
-            flags = None if expanded is None else expanded[block]
-            found = _predict_block(request, rows.cut(block), with_input, doubts, flags)
+            some_saved = None if saved is None else saved[block]
+            found = _predict_block(request, rows.cut(block), with_input, doubts, some_saved)
             put(whole, block, found)
     if doubts:
         _warn(ensemble, doubts, count)
     return whole
-
-
-def moments_vjp(
-    ensemble: Ensemble,
-    rows: Rows,
-    psicomp: PSICOMP | None,
-    include_noise: bool,
-    upstream: Prediction,
-    expanded: Array | None = None,
-) -> Rows:
-    """Returns the gradients for Gaussian rows, from those for a `Prediction`'s fields (or None).
-
-    Each row is differentiated along the route that gave its moments. That is found by computing
-    them again, unless ``expanded`` says that the native expansion served.
-    """
-    request = _request(ensemble, psicomp, include_noise, between=True, with_input=True)
-    total = rows.zeros()
-    for block in blocks(len(rows.mean), block_rows(request)):
-        some, into = rows.cut(block), total.cut(block)
-        given = _upstream_of_block(ensemble, upstream, block)
-        _output_transform_vjp(ensemble, given, into)
-        is_expanded = expanded is not None and expanded[block].all()
-        found = (EXPANSION.vjp if is_expanded else _vjp_by_route)(request, some, given)
-        into.mean[...] += found.mean
-        into.variance[...] += found.variance
-    return total
-
-
-def _upstream_of_block(ensemble: Ensemble, upstream: Prediction, block: slice) -> Upstream:
-    """Copies a block, with zeros for None. The variance counts as the covariance's diagonal."""
-    count, outputs = block.stop - block.start, ensemble.outputs
-    dmean, dcross = np.zeros((count, outputs)), np.zeros((count, ensemble.columns, outputs))
-    dcovariance = np.zeros((count, outputs, outputs))
-    for target, source in (
-        (dmean, upstream.mean),
-        (diagonal(dcovariance), upstream.variance),
-        (dcovariance, upstream.output_covariance),
-        (dcross, upstream.input_output_covariance),
-    ):
-        target += 0 if source is None else source[block]
-    return Upstream(dmean, symmetric(dcovariance), dcross)
-
-
-def _output_transform_vjp(ensemble: Ensemble, upstream: Upstream, into: Rows) -> None:
-    """Turns the gradients for the outputs ``scale f + x A + b`` into those for f, in place.
-
-    The term x A also depends on the inputs directly, and that gradient is written ``into`` them.
-    """
-    if ensemble.trend is not None:
-        A = ensemble.trend[:-1]
-        moved = A @ upstream.covariance
-        square = symmetric((moved + upstream.cross) @ A.T)
-        into.mean[...] = upstream.mean @ A.T
-        into.variance[...] = square if into.variance.ndim == 3 else diagonal(square)
-        upstream.cross[...] += 2 * moved
-    if (scale := ensemble.scale) is not None:
-        upstream.mean[...] *= scale
-        upstream.covariance[...] *= np.outer(scale, scale)
-        upstream.cross[...] *= scale
-
-
-def _vjp_by_route(request: Request, rows: Rows, upstream: Upstream) -> Rows:
-    total, is_left = rows.zeros(), np.ones(len(rows.mean), dtype=bool)
-    attempts = best_parts(request, rows, for_gradients=True).attempts
-    for each in reversed(attempts):
-        if len(served := np.arange(len(is_left))[each.chosen][is_left[each.chosen]]):
-            total.put(
-                served, each.route.vjp(each.request, rows.cut(served), pick(upstream, served))
-            )
-            is_left[served] = False
-    if (
-        attempts[0].route is CHECKED_QUADRATURE
-        and (independent := as_independent(rows)) is not rows
-    ):
-        # The values may have had a closed form, which lacks only the gradients for correlations.
-        found = _vjp_by_route(request, independent, upstream)
-        total.mean[...], diagonal(total.variance)[...] = found.mean, found.variance
-    return total
 
 
 class _Doubt(NamedTuple):
@@ -208,36 +155,27 @@ class _Doubt(NamedTuple):
     rows: int
 
 
-def _read_process(name: str, gp: Any, include_noise: bool) -> Process:
-    if hasattr(type(gp), "_process"):  # Our own GPs have this hook, which users need not see.
-        return gp._process()
-    if found := foreign.read("posterior", gp, include_noise) or scikit.read_regressor(gp):
-        return found
-    raise TypeError(
-        f"{name} is of type {type_name(gp)}; expected a psistats.Posterior or model, a GPy GP, "
-        "scikit-learn's GaussianProcessRegressor, or a list of them"
-    )
-
-
-def _request(
+def make_request(
     ensemble: Ensemble, psicomp: PSICOMP | None, with_noise: bool, between: bool, with_input: bool
 ) -> Request:
     # The covariance of f with a linear trend needs cov(x, f) too.
     needs_jacobian = with_input or (ensemble.trend is not None and bool(ensemble.trend[:-1].any()))
-    engine = engine_of(psicomp or PSICOMP(cache=False)).in_double()  # as the error estimates assume
+    # The estimates of the error assume double precision.
+    engine = engine_of(psicomp).in_double() if psicomp else Engine(_DEFAULT_OPTIONS)
     return Request(ensemble, engine, between, needs_jacobian, ensemble.noise if with_noise else 0.0)
 
 
 def _predict_block(
-    request: Request, rows: Rows, with_input: bool, doubts: list[_Doubt], expanded: Array | None
+    request: Request, rows: Rows, with_input: bool, doubts: list[_Doubt], saved: Array | None
 ) -> Prediction:
     """Adds up the `Parts` and the noise. It appends to ``doubts`` if the error may be too large."""
     outcome = best_parts(request, rows)
     parts, first = outcome.parts, outcome.attempts[0]
-    if expanded is not None:
-        is_alone = len(outcome.attempts) == 1 and first.request is request
-        expanded[:] = is_alone and first.route is EXPANSION
     cross, covariance = times(covariance_of(rows), parts.jacobian), None
+    if saved is not None:
+        saved[:, 0] = shortcut_of(request, rows, outcome)
+        if saved.shape[1] > 1:
+            saved[:, 1:] = cross.reshape(len(cross), -1)
     if request.between:
         covariance = parts.jacobian.swapaxes(1, 2) @ cross + parts.nonlinear
         if (outputs := request.ensemble.outputs) > 1:

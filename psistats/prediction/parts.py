@@ -1,18 +1,21 @@
 """What a route to a prediction is given and what it returns, with the helpers that all share."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from psistats.arrays import Array
 from psistats.engine import Engine
-from psistats.prediction.process import Ensemble
+from psistats.prediction.process import Ensemble, GpArrays, Process
 from psistats.rows import Rows, covariance_of, diagonal
 from psistats.system.memory import BLOCK_BYTES, floats
 
 # The rounding error of trace(inverse psi2) is about ROUNDING * sum(inverse[m, m] psi2[m, m]).
 ROUNDING = 4e-16
 USUAL_BYTES = 4 * BLOCK_BYTES  # the working memory to aim for when there is no limit
+_MOST_CONTRACTIONS = 24  # With more, BLAS is faster on stored values.
+GpGradients = Sequence[GpArrays | None]  # for each process, arrays to add to, or None if unwanted
 _Arrays = TypeVar("_Arrays", "Parts", "Upstream")
 
 
@@ -87,6 +90,17 @@ def _bytes_by_row(request: Request) -> int:
     outputs, columns = request.ensemble.outputs, request.ensemble.columns
     squares = (5 + len(request.ensemble.processes)) * columns**2
     return floats(outputs * (20 + 5 * columns + 8 * outputs * request.between) + squares)
+
+
+def can_contract(request: Request, process: Process, count: int) -> bool:
+    """Whether `by_statistics` contracts psi2 as it is computed, and so never stores a row's.
+
+    That takes an M × M matrix for each output, so it needs few outputs and no memory limit.
+    """
+    matrices = process.matrices + process.outputs + 1
+    is_diagonal = process.outputs == 1 or not request.between
+    fits = not request.engine.budget.limit and floats(matrices * process.points**2) <= BLOCK_BYTES
+    return is_diagonal and fits and matrices <= min(count // 4, _MOST_CONTRACTIONS)
 
 
 def are_certain(rows: Rows) -> bool:

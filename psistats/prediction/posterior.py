@@ -1,28 +1,22 @@
 """A fitted Gaussian process as arrays."""
 
-import copy
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from psistats.arrays import Array, as_array, as_points, as_shaped, require
-from psistats.arrays.labels import Names, names_of
+from psistats.arrays import Array, as_array, require_points, require_shape, tensors
+from psistats.arrays.labels import Names, names_of, require_columns_in_step
 from psistats.cache import make_key
 from psistats.covariances.base import Kernel
 from psistats.errors import type_name
-from psistats.prediction.process import (
-    Process,
-    is_stale,
-    prepare,
-    solve,
-    stacked,
-    symmetric,
-    unwhiten,
+from psistats.prediction.algebra import Algebra, algebra_for
+from psistats.prediction.process import GpArrays, Process, is_stale, prepare
+
+_SINGULAR_POINTS = (
+    "the covariance of Z is singular; add the jitter of the fit, as kern + White(jitter)"
 )
-from psistats.program.arguments import read_kernel
-from psistats.system.locks import LOCK
 
 
 class Posterior:
@@ -38,11 +32,14 @@ class Posterior:
 
     It keeps copies of its arguments. An edit of its own attributes changes the formulas above, and
     refits nothing. A factor that no longer belongs to ``kern`` and ``Z`` is dropped with a warning.
+
+    If PyTorch or JAX is tracing any argument, the framework does the algebra, and the ``predict``
+    of `psistats.torch` or `psistats.jax` is differentiable in every argument.
     """
 
     # Pickles of version 1 lack these.
     _names: Names = None
-    _trend: Array | None = None
+    _trend: Any = None
     # The factor, reductions and inverses of a `Process`. Pickles hold them as this plain tuple.
     _factors: tuple[Any, Any, Any] = None, None, None
 
@@ -54,16 +51,27 @@ class Posterior:
         woodbury_inv: ArrayLike,
         noise_variance: ArrayLike = 0.0,
     ) -> None:
-        arrays = _checked(Z, woodbury_vector, woodbury_inv, noise_variance)
-        self.Z, self.woodbury_vector, self.woodbury_inv, self.noise_variance = map(np.copy, arrays)
-        self.kern, self._names = _copy_of(kern, self.Z.shape[1]), names_of(Z)
+        algebra = algebra_for(kern, Z, woodbury_vector, woodbury_inv, noise_variance)
+        arrays = _checked(algebra, Z, woodbury_vector, woodbury_inv, noise_variance)
+        self.Z, self.woodbury_vector, self.woodbury_inv, self.noise_variance = map(
+            algebra.copy, arrays
+        )
+        self.kern, self._names = algebra.copy_kernel(kern, self.Z.shape[1]), names_of(Z)
 
-    @functools.cached_property
+    @property
     def woodbury_inv(self) -> Array:
         """(M, M) or (M, M, D). If you edit it, predictions no longer use the Cholesky factor."""
         # It is made on demand, for once it is handed out each call must look for edits.
-        _, _, inverses = self._factors
-        return _unstacked(inverses).copy()
+        if "woodbury_inv" not in vars(self):
+            _, _, inverses = self._factors
+            if not isinstance(inverses, np.ndarray):
+                return _unstacked(inverses)
+            self.woodbury_inv = _unstacked(inverses).copy()
+        return vars(self)["woodbury_inv"]
+
+    @woodbury_inv.setter
+    def woodbury_inv(self, value: Any) -> None:
+        vars(self)["woodbury_inv"] = value
 
     @classmethod
     def from_data(
@@ -75,20 +83,21 @@ class Posterior:
         so adds nothing at new inputs. ``mean`` is ``(A, b)``, for the prior mean ``x @ A + b``:
         ``A`` is (Q, D) or None, and ``b`` is (D,) or a scalar.
         """
-        points = as_points("X", X, "M")
-        outputs = _as_outputs("Y", Y, len(points))
-        noise = as_shaped("noise_variance", noise_variance, scalar=(), M=(len(points),))
-        require("X", points, "finite")
-        require("Y", outputs, "finite")
-        require("noise_variance", noise, "finite and non-negative")
-        if (trend := _read_mean(mean, points.shape[1], outputs.shape[1])) is not None:
-            outputs = outputs - (points @ trend[:-1] + trend[-1])
-        factor = _cholesky(
-            _covariance(kern, points) + noise * np.eye(len(points)),
-            f"the covariance of X is singular at noise_variance={noise.min()}; raise the noise",
+        algebra = algebra_for(kern, X, Y, noise_variance, mean)
+        points, outputs, noise = _read_data(algebra, X, Y, noise_variance)
+        trend = _read_mean(algebra, mean, points.shape[1], outputs.shape[1])
+        covariance = algebra.covariance(kern, points) + noise * algebra.identity(len(points))
+        factor = algebra.cholesky(covariance, lambda: _singular_data(algebra, noise))
+        whitened = algebra.solve(factor, _less_trend(outputs, points, trend))
+        arrays = GpArrays(
+            Z=algebra.copy(points),
+            weights=algebra.solve(factor, whitened, transposed=True),
+            noise=algebra.array("noise_variance", 0.0) if noise.ndim else algebra.copy(noise),
+            trend=trend,
+            factor=factor,
+            inverses=algebra.unwhiten(factor, None),
         )
-        whitened, at_new_inputs = solve(factor, outputs), 0.0 if noise.ndim else noise
-        return cls._from_factors(kern, X, factor, whitened, None, at_new_inputs, trend)
+        return _fitted(cls, algebra, kern, arrays, names_of(X))
 
     @classmethod
     def from_variational(
@@ -108,96 +117,209 @@ class Posterior:
         ``q_sqrt`` is (M, M) or (D, M, M). If ``whitened``, they are first divided by the lower
         Cholesky factor of ``kern.K(Z)``. ``mean`` is as in `from_data`.
         """
-        points = as_points("Z", Z, "M")
-        q_mu, count = _as_outputs("q_mu", q_mu, len(points)), len(points)
-        q_sqrt = as_shaped("q_sqrt", q_sqrt, MM=(count, count), DMM=(q_mu.shape[1], count, count))
-        for name, array in ("Z", points), ("q_mu", q_mu), ("q_sqrt", q_sqrt):
-            require(name, array, "finite")
-        trend = _read_mean(mean, points.shape[1], q_mu.shape[1])
-        factor = _cholesky(
-            _covariance(kern, points),
-            "the covariance of Z is singular; add the jitter of the fit, as kern + White(jitter)",
-        )
-        q_sqrt = q_sqrt.reshape(-1, count, count)
+        algebra = algebra_for(kern, Z, q_mu, q_sqrt, noise_variance, mean)
+        points = algebra.require("Z", require_points("Z", algebra.array("Z", Z), "M"), "finite")
+        values = _read_outputs(algebra, "q_mu", q_mu, len(points))
+        count, outputs = values.shape
+        shapes = {"MM": (count, count), "DMM": (outputs, count, count)}
+        roots = require_shape("q_sqrt", algebra.array("q_sqrt", q_sqrt), **shapes)
+        roots = algebra.require("q_sqrt", roots, "finite").reshape(-1, count, count)
+        trend = _read_mean(algebra, mean, points.shape[1], outputs)
+        factor = algebra.cholesky(algebra.covariance(kern, points), lambda: _SINGULAR_POINTS)
         if not whitened:
-            q_mu, q_sqrt = solve(factor, q_mu), np.array([solve(factor, each) for each in q_sqrt])
-        reductions = np.eye(count) - symmetric(q_sqrt @ q_sqrt.swapaxes(1, 2))  # I - S
-        return cls._from_factors(kern, Z, factor, q_mu, reductions, noise_variance, trend)
+            values, roots = algebra.solve(factor, values), algebra.solve_each(factor, roots)
+        reductions = algebra.identity(count) - algebra.outer(roots)  # I - S
+        arrays = GpArrays(
+            Z=algebra.copy(points),
+            weights=algebra.solve(factor, values, transposed=True),
+            noise=algebra.copy(_read_noise(algebra, noise_variance, D=(outputs,))),
+            trend=trend,
+            factor=factor,
+            reductions=reductions,
+            inverses=algebra.unwhiten(factor, reductions),
+        )
+        return _fitted(cls, algebra, kern, arrays, names_of(Z))
 
-    @classmethod
-    def _from_factors(
-        cls, kern: Any, Z: Any, L: Array, mean: Array, reductions: Any, noise: Any, trend: Any
+    def with_data(
+        self, X: ArrayLike, Y: ArrayLike, noise_variance: ArrayLike | None = None
     ) -> "Posterior":
-        """``L`` and ``reductions`` are as in `Process`, whose weights are L⁻ᵀ ``mean``."""
-        inverses, weights = unwhiten(L, reductions), solve(L, mean, transposed=True)
-        gp = cls(kern, Z, weights, _unstacked(inverses), noise)
-        gp._trend, gp._factors = trend, (L, reductions, inverses)
-        del gp.woodbury_inv
-        return gp
+        """A new exact GP that has the rows ``X`` (P, Q) and ``Y`` (P, D) too.
+
+        This GP must come from `from_data`, and stays as it is. Its Cholesky factor is extended, at
+        a cost of M² for each new row. ``noise_variance`` is that of the new rows, a scalar or (P,).
+        It may be left out if this GP was given one noise for all its rows.
+        """
+        algebra = algebra_for(self.kern, X, Y, noise_variance, *arrays_of(self))
+        old = self._exact_arrays(algebra)
+        if noise_variance is None:
+            noise_variance = _shared_noise(algebra, self.kern, old)
+        points, outputs, noise = _read_data(algebra, X, Y, noise_variance)
+        require_shape("X", points, PQ=(len(points), old.Z.shape[1]))
+        require_shape("Y", outputs, PD=(len(points), old.weights.shape[1]))
+        require_columns_in_step("X", names_of(X), "the GP", self._names)
+        xp, identity = algebra.xp, algebra.identity(len(points))
+
+        # The factor gains the rows [across.T, corner], and its inverse gains those of `whitener`.
+        between = algebra.covariance(self.kern, old.Z, points)
+        across = algebra.solve(old.factor, between)
+        left = algebra.covariance(self.kern, points) + noise * identity - across.T @ across
+        corner = algebra.cholesky(left, lambda: _singular_data(algebra, noise))
+        gains = algebra.solve(old.factor, across, transposed=True)
+        whitener = algebra.solve(corner, xp.concatenate([-gains.T, identity], 1))
+        surprise = _less_trend(outputs, points, old.trend) - between.T @ old.weights
+        change = whitener.T @ algebra.solve(corner, surprise)
+        new_rows = xp.concatenate([across.T, corner], 1)
+        arrays = old._replace(
+            Z=xp.concatenate([old.Z, points]),
+            weights=algebra.padded(old.weights, len(points), 0) + change,
+            noise=algebra.copy(old.noise),
+            factor=xp.concatenate([algebra.padded(old.factor, 0, len(points)), new_rows]),
+            inverses=(
+                algebra.padded(old.inverses[0], len(points), len(points))
+                + algebra.outer(whitener.T)
+            )[None],
+        )
+        return _fitted(type(self), algebra, self.kern, arrays, self._names)
+
+    def _exact_arrays(self, algebra: Algebra) -> GpArrays:
+        arrays = read_arrays(algebra, arrays_of(self))
+        has_factor = arrays.factor is not None
+        if has_factor and algebra.xp is np:
+            has_factor = self._process().factor is not None
+        if not has_factor or arrays.reductions is not None:
+            raise ValueError(
+                "with_data needs an exact GP with its Cholesky factor, and this one is sparse, was "
+                "built from arrays or was edited; build it with Posterior.from_data"
+            )
+        return arrays
 
     def _process(self) -> Process:
         """`predict` reads the GP through this method, which notices edits of the attributes."""
         Z, weights = as_array("Z", self.Z), as_array("woodbury_vector", self.woodbury_vector)
         noise, exposed = as_array("noise_variance", self.noise_variance), None
         if "woodbury_inv" in vars(self):
-            exposed = as_array("woodbury_inv", self.woodbury_inv)
+            exposed = make_key([as_array("woodbury_inv", self.woodbury_inv)])
 
         def build(kernel: Kernel) -> Process:
-            L, reductions, inverses = self._factors
-            _checked(Z, weights, _unstacked(inverses) if exposed is None else exposed, noise)
-            if exposed is not None and not np.array_equal(given := stacked(exposed), inverses):
-                L, reductions = None, given
-            if L is not None and is_stale(L, self.kern.K, Z, "build the Posterior again"):
-                L, reductions = None, inverses
-            extras = {"trend": self._trend, "names": self._names, "known_inverses": inverses}
-            return Process(kernel, Z.copy(), weights.copy(), L, reductions, noise.copy(), **extras)
+            given = arrays_of(self)
+            arrays = read_arrays(Algebra(), given)
+            arrays = arrays._replace(Z=Z.copy(), weights=weights.copy(), noise=noise.copy())
+            is_single = tensors.has_float32(given.factor)
+            return process_of(kernel, arrays, self.kern.K, is_single, self._names)
 
-        contents = Z.tobytes(), weights.tobytes(), noise.tobytes()
-        state = Z.shape, weights.shape, contents, exposed is None or make_key([exposed])
+        state = Z.shape, weights.shape, Z.tobytes(), weights.tobytes(), noise.tobytes(), exposed
         return prepare(self, state, self.kern, Z.shape[-1], build)
 
 
-def _copy_of(kern: Any, columns: int) -> Any:
-    """Copies our kernel or GPy's, so that later edits of the original have no effect."""
-    kernel = read_kernel(kern, columns, False)[0]
-    if kernel is kern:  # its parameters may be tensors, which are read as numbers first
-        return copy.deepcopy(kernel.with_theta(kernel.flatten(columns)[1]))
-    with LOCK:  # paramz marks the original as it walks it
-        return kern.copy()
-
-
-def _unstacked(inverses: Array) -> Array:
-    return inverses[0] if len(inverses) == 1 else np.moveaxis(inverses, 0, 2)
-
-
-def _checked(Z: Any, woodbury_vector: Any, woodbury_inv: Any, noise_variance: Any) -> list[Array]:
-    points = as_points("Z", Z, "M")
-    weights = _as_outputs("woodbury_vector", woodbury_vector, len(points))
-    count, outputs = weights.shape
-    inverse = as_shaped(
-        "woodbury_inv", woodbury_inv, MM=(count, count), MMD=(count, count, outputs)
+def arrays_of(gp: Posterior) -> GpArrays:
+    """Its arrays as they are now, unchecked, and without theta."""
+    factor, reductions, inverses = gp._factors
+    if "woodbury_inv" in vars(gp):
+        edited = gp.Z, gp.woodbury_vector, gp.woodbury_inv, gp.noise_variance
+        algebra = algebra_for(None, *edited)
+        _, _, inverse, _ = _checked(algebra, *edited)
+        given = inverse[None] if inverse.ndim == 2 else inverse.swapaxes(1, 2).swapaxes(0, 1)
+        given = algebra.symmetric(given)
+        if algebra.xp is not np or not np.array_equal(given, inverses):
+            factor, reductions, inverses = None, None, given
+    return GpArrays(
+        None, gp.Z, gp.woodbury_vector, gp.noise_variance, gp._trend, factor, reductions, inverses
     )
-    noise = as_shaped("noise_variance", noise_variance, scalar=(), D=(outputs,))
-    for name, array in ("Z", points), ("woodbury_vector", weights), ("woodbury_inv", inverse):
-        require(name, array, "finite")
-    require("noise_variance", noise, "finite and non-negative")
-    return [points, weights, inverse, noise]
 
 
-def _covariance(kern: Any, points: Array) -> Array:
-    """GPy remembers results by an array's id, and would miss an edit since an earlier call."""
-    return kern.K(points.copy())
+def names_of_gp(gp: Posterior) -> Names:
+    """The names of its input columns, if it was made from a frame."""
+    return gp._names
 
 
-def _cholesky(covariance: Array, refusal: str) -> Array:
-    try:
-        return np.ascontiguousarray(np.linalg.cholesky(covariance))
-    except np.linalg.LinAlgError:
-        raise ValueError(refusal) from None
+def assembled(kind: type[Posterior], kern: Any, arrays: GpArrays, names: Names) -> Posterior:
+    """The inverse of `arrays_of`. It neither checks nor copies, so the arrays may be anything."""
+    gp = object.__new__(kind)
+    gp.kern, gp.Z, gp.woodbury_vector = kern, arrays.Z, arrays.weights
+    gp.noise_variance, gp._trend, gp._names = arrays.noise, arrays.trend, names
+    gp._factors = arrays.factor, arrays.reductions, arrays.inverses
+    return gp
 
 
-def _read_mean(mean: Any, columns: int, outputs: int) -> Array | None:
-    """Returns the trend (Q + 1, D), which is A with b as a last row."""
+def read_arrays(algebra: Algebra, given: GpArrays) -> GpArrays:
+    """Converts and checks the result of `arrays_of`, which a user may have edited."""
+    points = require_points("Z", algebra.array("Z", given.Z), "M")
+    weights = _read_outputs(algebra, "woodbury_vector", given.weights, len(points))
+    (count, outputs), matrices = weights.shape, {}
+    for name in "trend", "factor", "reductions", "inverses":
+        if getattr(given, name) is not None:
+            matrices[name] = algebra.array(name, getattr(given, name))
+    shapes = {"MM": (count, count), "MMD": (count, count, outputs)}
+    require_shape("woodbury_inv", _unstacked(matrices["inverses"]), **shapes)
+    if "trend" in matrices:
+        require_shape("mean", matrices["trend"], QD=(points.shape[1] + 1, outputs))
+    noise = _read_noise(algebra, given.noise, D=(outputs,))
+    return GpArrays(None, algebra.require("Z", points, "finite"), weights, noise, **matrices)
+
+
+def process_of(
+    kernel: Kernel, arrays: GpArrays, K: Callable[[Any], Array], is_single: bool, names: Names
+) -> Process:
+    """``K`` is as in `is_stale`. ``is_single`` says that the factor was computed in float32."""
+    factor, reductions = arrays.factor, arrays.reductions
+    if factor is None or is_stale(
+        factor.astype(np.float32) if is_single else factor, K, arrays.Z, "build the Posterior again"
+    ):
+        factor, reductions = None, arrays.inverses
+    extras = {"trend": arrays.trend, "names": names, "known_inverses": arrays.inverses}
+    return Process(kernel, arrays.Z, arrays.weights, factor, reductions, arrays.noise, **extras)
+
+
+def _fitted(
+    kind: type[Posterior], algebra: Algebra, kern: Any, arrays: GpArrays, names: Names
+) -> Posterior:
+    # A solve gives Fortran's order, and the native code reads C's.
+    weights = algebra.array("woodbury_vector", arrays.weights)
+    arrays = arrays._replace(weights=algebra.require("woodbury_vector", weights, "finite"))
+    algebra.require("woodbury_inv", _unstacked(arrays.inverses), "finite")
+    return assembled(kind, algebra.copy_kernel(kern, arrays.Z.shape[1]), arrays, names)
+
+
+def _unstacked(inverses: Any) -> Any:
+    return inverses[0] if len(inverses) == 1 else inverses.swapaxes(0, 1).swapaxes(1, 2)
+
+
+def _checked(algebra: Algebra, Z: Any, vector: Any, inverse: Any, noise: Any) -> list[Any]:
+    points = algebra.require("Z", require_points("Z", algebra.array("Z", Z), "M"), "finite")
+    weights = _read_outputs(algebra, "woodbury_vector", vector, len(points))
+    count, outputs = weights.shape
+    inverse = algebra.array("woodbury_inv", inverse)
+    require_shape("woodbury_inv", inverse, MM=(count, count), MMD=(count, count, outputs))
+    algebra.require("woodbury_inv", inverse, "finite")
+    return [points, weights, inverse, _read_noise(algebra, noise, D=(outputs,))]
+
+
+def _read_noise(algebra: Algebra, value: Any, **vector: tuple[int]) -> Any:
+    noise = algebra.array("noise_variance", value)
+    if tuple(noise.shape) == (1,) and (1,) not in vector.values() and tensors.tensors_in(value):
+        noise = noise[0]  # as GPyTorch keeps a noise
+    require_shape("noise_variance", noise, scalar=(), **vector)
+    return algebra.require("noise_variance", noise, "finite and non-negative")
+
+
+def _read_data(algebra: Algebra, X: Any, Y: Any, noise_variance: Any) -> tuple[Any, Any, Any]:
+    points = algebra.require("X", require_points("X", algebra.array("X", X), "M"), "finite")
+    outputs = _read_outputs(algebra, "Y", Y, len(points))
+    return points, outputs, _read_noise(algebra, noise_variance, M=(len(points),))
+
+
+def _read_outputs(algebra: Algebra, name: str, value: Any, points: int) -> Any:
+    array = algebra.array(name, value)
+    if array.ndim != 2 or len(array) != points or array.shape[1] == 0:
+        raise ValueError(
+            f"{name} has shape {tuple(array.shape)}; expected (M, D) with M = {points}. "
+            f"For one output pass {name}[:, None]"
+        )
+    return algebra.require(name, array, "finite")
+
+
+def _read_mean(algebra: Algebra, mean: Any, columns: int, outputs: int) -> Any:
+    """Returns the trend (Q + 1, D), which is A with b as a last row, or None."""
     if mean is None:
         return None
     if not isinstance(mean, tuple | list) or len(mean) != 2:
@@ -205,19 +327,28 @@ def _read_mean(mean: Any, columns: int, outputs: int) -> Array | None:
             f"mean is of type {type_name(mean)}; expected a pair (A, b), for x @ A + b. "
             "For a constant pass (None, b)"
         )
-    trend = np.zeros((columns + 1, outputs))
-    if mean[0] is not None:
-        trend[:-1] = as_shaped("A of mean", mean[0], QD=(columns, outputs))
-    trend[-1] = as_shaped("b of mean", mean[1], scalar=(), D=(outputs,))
-    require("mean", trend, "finite")
-    return trend
+    b = require_shape("b of mean", algebra.array("b of mean", mean[1]), scalar=(), D=(outputs,))
+    trend = algebra.xp.broadcast_to(b, (1, outputs))
+    A = algebra.zeros(columns, outputs) if mean[0] is None else algebra.array("A of mean", mean[0])
+    require_shape("A of mean", A, QD=(columns, outputs))
+    return algebra.require("mean", algebra.xp.concatenate([A, trend]), "finite")
 
 
-def _as_outputs(name: str, value: ArrayLike, points: int) -> Array:
-    array = as_array(name, value)
-    if array.ndim != 2 or len(array) != points or array.shape[1] == 0:
-        raise ValueError(
-            f"{name} has shape {array.shape}; expected (M, D) with M = {points}. "
-            f"For one output pass {name}[:, None]"
-        )
-    return array
+def _less_trend(outputs: Any, points: Any, trend: Any) -> Any:
+    return outputs if trend is None else outputs - (points @ trend[:-1] + trend[-1])
+
+
+def _singular_data(algebra: Algebra, noise: Any) -> str:
+    least = algebra.values(noise).min()
+    return f"the covariance of X is singular at noise_variance={least}; raise the noise"
+
+
+def _shared_noise(algebra: Algebra, kern: Any, old: GpArrays) -> Any:
+    """The GP's noise at new inputs, once its factor has shown that all its rows have that noise."""
+    variances = (old.factor**2).sum(1)
+    excess = variances - algebra.variances(kern, old.Z) - old.noise.reshape(-1, 1)
+    return algebra.insist(
+        abs(excess) <= 1000 * algebra.xp.finfo(variances.dtype).eps * variances,
+        "this GP's rows do not all have its noise_variance; pass the new rows' noise_variance",
+        old.noise.reshape(-1)[0],
+    )

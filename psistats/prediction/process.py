@@ -27,6 +27,23 @@ class MixtureError(NamedTuple):
     variance: Array
 
 
+class GpArrays(NamedTuple):
+    """The arrays of a `Process`, their shapes or their gradients, with None for each that it lacks.
+
+    The gradients treat the factor, the reductions and the inverses as independent arguments. With
+    no factor, that for the reductions is counted with the inverses.
+    """
+
+    theta: Any = None
+    Z: Any = None
+    weights: Any = None
+    noise: Any = None
+    trend: Any = None
+    factor: Any = None
+    reductions: Any = None
+    inverses: Any = None
+
+
 @dataclass(eq=False)
 class Process:
     """A GP whose output d is ``scale[d] (f_d(x) + noise) + [x, 1] @ trend[:, d]``.
@@ -55,11 +72,14 @@ class Process:
     known_inverses: Array | None = None  # `inverses`, if the caller has them already
     index_columns: tuple[int, ...] = ()  # input columns that select an output, and must be certain
     title: str = "model"  # what errors call it
+    # If its kernel stands in for another, this turns a gradient for its theta into the other's.
+    theta_vjp: Callable[[Array], Array] = np.asarray
 
     def __post_init__(self) -> None:
         self.points, self.outputs = self.weights.shape
         self.matrices = 1 if self.reductions is None else len(self.reductions)
-        self.spec = self.kernel.flatten(self.Z.shape[1])[0]
+        self.columns = self.Z.shape[1]
+        self.spec, self.theta = self.kernel.flatten(self.columns)
         default = np.arange(self.outputs) % self.matrices
         self.matrix_of = np.asarray(default if self.pattern is None else self.pattern, np.int64)
         squared_scale = np.ones(self.outputs) if self.scale is None else self.scale**2
@@ -106,7 +126,7 @@ class Ensemble:
     """Independent processes on the same Q columns, whose D outputs lie side by side."""
 
     def __init__(self, processes: list[Process]) -> None:
-        self.processes, self.columns = processes, processes[0].Z.shape[1]
+        self.processes, self.columns = processes, processes[0].columns
         if len(processes) == 1:  # Joining arrays would slow a small call down.
             (only,) = processes
             self.outputs, self.noise = only.outputs, only.output_noise

@@ -13,6 +13,7 @@ from psistats.arrays import Array, Indices
 from psistats.covariances.mixtures import finer_tolerances
 from psistats.prediction import by_expansion, by_quadrature, by_statistics
 from psistats.prediction.parts import (
+    GpGradients,
     Parts,
     Request,
     Upstream,
@@ -33,7 +34,7 @@ _FINEST_MIXTURE = 1e-8
 
 class Route(NamedTuple):
     parts: Callable[[Request, Rows], Parts]
-    vjp: Callable[[Request, Rows, Upstream], Rows]
+    vjp: Callable[[Request, Rows, Upstream, GpGradients], Rows]
 
 
 EXPANSION = Route(by_expansion.parts, by_expansion.vjp)
@@ -52,6 +53,51 @@ class Outcome(NamedTuple):
     parts: Parts  # of the outputs, with their trend and scale
     attempts: list[Attempt]  # a later one overrides an earlier
     excess: Array | None  # (N, D): estimated error / promised error; None if all are far below 1
+
+
+# A closed form that served a block alone, and whether it took mixtures. The gradient needs only
+# its place in this list. Place 0 means that the routes must be found by computing the values again.
+_SHORTCUTS = [None, (EXPANSION, False), (STATISTICS, False), (EXPANSION, True), (STATISTICS, True)]
+
+
+def shortcut_of(request: Request, rows: Rows, outcome: Outcome) -> int:
+    first, *others = outcome.attempts
+    way = first.route, first.request is not request
+    if (
+        others
+        or way not in _SHORTCUTS
+        or (way[0] is STATISTICS and as_independent(rows) is not rows)
+    ):
+        return 0
+    return _SHORTCUTS.index(way)
+
+
+def best_vjp(
+    request: Request, rows: Rows, upstream: Upstream, into: GpGradients, shortcut: int = 0
+) -> Rows:
+    """Differentiates each row along the route that gave its moments."""
+    if way := _SHORTCUTS[shortcut]:
+        route, is_mixed = way
+        mixed = (
+            with_mixtures(request, request.engine.options.rule.tolerance) if is_mixed else request
+        )
+        return route.vjp(mixed, rows, upstream, into)
+    total, is_left = rows.zeros(), np.ones(len(rows.mean), dtype=bool)
+    attempts = best_parts(request, rows, for_gradients=True).attempts
+    # The values may have had a closed form, which lacks only the gradients for correlations.
+    independent = as_independent(rows) if attempts[0].route is CHECKED_QUADRATURE else rows
+    wanted = into if independent is rows else [None] * len(into)
+    for each in reversed(attempts):
+        if len(served := np.arange(len(is_left))[each.chosen][is_left[each.chosen]]):
+            total.put(
+                served,
+                each.route.vjp(each.request, rows.cut(served), pick(upstream, served), wanted),
+            )
+            is_left[served] = False
+    if independent is not rows:
+        found = best_vjp(request, independent, upstream, into)
+        total.mean[...], diagonal(total.variance)[...] = found.mean, found.variance
+    return total
 
 
 def best_parts(request: Request, rows: Rows, for_gradients: bool = False) -> Outcome:

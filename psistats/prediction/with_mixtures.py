@@ -4,6 +4,7 @@ The weights and the factor belong to the true kernel, so they can magnify a mixt
 """
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -29,10 +30,14 @@ def with_mixtures(request: Request, tolerance: float) -> Request:
 
 
 def _approximate(request: Request, process: Process, tolerance: float) -> Process:
-    columns, some = process.Z.shape[1], process.Z[:: -(-process.points // _PROBES)]
-    theta = process.kernel.flatten(columns)[1]
-    kernel = Mixture(process.spec, tolerance).kernel(process.kernel, theta)
-    approximation = dataclasses.replace(process, kernel=kernel, known_inverses=process.inverses)
+    columns, some = process.columns, process.Z[:: -(-process.points // _PROBES)]
+    mixture = Mixture(process.spec, tolerance)
+    approximation = dataclasses.replace(
+        process,
+        kernel=mixture.kernel(process.kernel, process.theta),
+        known_inverses=process.inverses,
+        theta_vjp=functools.partial(mixture.vjp, process.theta),
+    )
 
     others = np.roll(some, 1, axis=0) if len(some) > 1 else some + 1
     probes = (some + _STEPS * (others - some)).reshape(-1, columns)

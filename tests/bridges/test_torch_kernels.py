@@ -285,7 +285,7 @@ def test_what_is_not_supported_is_named():
     with pytest.raises(ValueError, match=r"lengthscale of RBF has shape \(2,\)"):
         pt.psi1(ps.RBF(a, v, 0), Z, q)
     gps[0].kern.variance = a
-    with pytest.raises(TypeError, match="A GP for predict must be constant"):
+    with pytest.raises(TypeError, match="variance is being traced by torch"):
         pt.predict(gps, q)
 
 

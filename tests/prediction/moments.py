@@ -4,7 +4,8 @@ import numpy as np
 from scipy.linalg import cho_solve, solve_triangular
 
 import psistats as ps
-from psistats.prediction.moments import Prediction, moments_vjp, read_ensemble
+from psistats.prediction.adjoint import moments_vjp
+from psistats.prediction.moments import Prediction, make_request, read_ensemble
 from tests.oracles import grid
 
 ALL = {"output_covariance": True, "input_output_covariance": True}
@@ -64,7 +65,9 @@ def integrated(models, q, degree=40):
 def adjoint(gps, q, psicomp, upstream):
     rows = q._rows()
     ensemble = read_ensemble(gps, rows.mean.shape[1], None, True)
-    return moments_vjp(ensemble, rows, psicomp, True, Prediction(*upstream))
+    return moments_vjp(
+        make_request(ensemble, psicomp, True, True, True), rows, Prediction(*upstream)
+    )
 
 
 def assert_as_promised(found, expected, prior):

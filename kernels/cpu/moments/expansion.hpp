@@ -16,19 +16,24 @@ struct Term {
   Table tilt;  // by dimension
 };
 
+// The width of a table that has a GP's points along the lanes.
+inline Index vectors_for(const PsiPosterior& gp) {
+  return round_up(divide_up(gp.points, kLanes), kGroup);
+}
+
 class Expansion {
  public:
   Expansion(const PsiPosterior& posterior, Index columns, Workspace& workspace)
       : gp(posterior),
         dims(columns),
-        vectors(round_up(divide_up(gp.points, kLanes), kGroup)),
+        vectors(vectors_for(gp)),
         points(workspace.table(dims, vectors)),
         weights(workspace.table(gp.outputs, vectors)),
         features(workspace.table(1 + dims, vectors)),
+        offsets(workspace.table(dims, vectors)),
         whitened_(workspace.table(gp.points, divide_up(1 + dims, kLanes))),
         reduced_(workspace.table(gp.points, whitened_.width)),
-        gram_(workspace.table(1 + dims, whitened_.width)),
-        offsets_(workspace.table(dims, vectors)) {
+        gram_(workspace.table(1 + dims, whitened_.width)) {
     lay_out(gp.inducing, points);
     lay_out(gp.weights, weights);
     for (Index t = 0; t < gp.terms; ++t)
@@ -50,7 +55,7 @@ class Expansion {
     std::fill_n(features[0], vectors, splat(gp.bias));
     for (Index q = 0; q < dims; ++q)
       for (Index j = 0; j < vectors; ++j) {
-        offsets_[q][j] = points[q][j] - mean[q];
+        offsets[q][j] = points[q][j] - mean[q];
         features[1 + q][j] = gp.linear[q] * points[q][j];
         features[0][j] += features[1 + q][j] * mean[q];
       }
@@ -114,10 +119,11 @@ class Expansion {
           x[before][i] = fma(splat(-line[before]), solved, x[before][i]);
       }
     }
-    out.clear();
-    for (Index m = 0; m < gp.points; ++m)
-      for (Index f = 0; f < out.count; ++f) lanes(out[f])[m] = lanes(x[m])[f];
+    by_feature(x, out);
   }
+
+  // Writes factor⁻¹ features, in the layout of `features`. Call `whiten` first.
+  void whitened(const Table& out) const { by_feature(whitened_, out); }
 
   // Returns vector j of line m of inverses[k]. Its padding is finite.
   PSI_INLINE Vec inverse(Index k, Index m, Index j) const {
@@ -133,9 +139,16 @@ class Expansion {
   const Index dims, vectors;
   const Table points, weights;  // by dimension and by output, with 0 for padding
   const Table features;         // psi1, then its gradient for the mean
+  const Table offsets;          // the points less the mean
   std::vector<Term> terms;
 
  private:
+  void by_feature(const Table& by_point, const Table& out) const {
+    out.clear();
+    for (Index m = 0; m < gp.points; ++m)
+      for (Index f = 0; f < out.count; ++f) lanes(out[f])[m] = lanes(by_point[m])[f];
+  }
+
   void lay_out(const double* by_point, const Table& target) const {
     target.clear();
     for (Index m = 0; m < gp.points; ++m)
@@ -145,8 +158,8 @@ class Expansion {
 
   void evaluate(Term& term, double scale) const {
     constexpr double kMinLog = -340;  // so that the product of two values stays in range
-    multiply<false>(term.widened.precision.view(), offsets_, vectors, term.tilt);
-    sum_products(term.tilt, offsets_, vectors, term.value);
+    multiply<false>(term.widened.precision.view(), offsets, vectors, term.tilt);
+    sum_products(term.tilt, offsets, vectors, term.value);
     Vec index;
     for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane;
     for (Index j = 0; j < vectors; ++j, index += kLanes) {
@@ -185,7 +198,7 @@ class Expansion {
   }
 
   const Table whitened_, reduced_;  // by point
-  const Table gram_, offsets_;
+  const Table gram_;
 };
 
 }  // namespace psi

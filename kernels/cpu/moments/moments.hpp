@@ -6,6 +6,17 @@
 
 namespace psi {
 
+// A block of work is one of the `parts` of so many `rows`.
+struct Sharing {
+  Index rows, parts;
+  Index slots_per_thread = 4;  // blocks that may wait to be committed in order
+
+  static Sharing of(const PsiMomentsCall& call, Index parts_of_a_row) {
+    return {std::clamp<Index>(call.rows / (8 * call.threads), 1, 32),
+            call.rows < call.threads ? parts_of_a_row : 1};
+  }
+};
+
 // One thread's expansions of all GPs at its current row.
 class MomentsRow {
  protected:
@@ -57,6 +68,12 @@ class Moments : MomentsRow {
  public:
   using Arrays = PsiMoments;
 
+  struct Sums {  // Nothing is summed over the rows.
+    Sums(const PsiPosterior*, const PsiMomentsCall&, const Arrays&, Workspace&) {}
+    void begin(Index) {}
+    void commit() {}
+  };
+
   Moments(const PsiPosterior* posteriors, const PsiMomentsCall& call, const Arrays& arrays,
           Workspace& workspace)
       : MomentsRow(posteriors, call, workspace),
@@ -67,12 +84,11 @@ class Moments : MomentsRow {
         scratch_(workspace.table(dims_ + 1, vectors_)) {}
 
   // With few rows, threads share a row by its pairs of GPs, each of which has its own results.
-  static Index parts(const PsiMomentsCall& call, const Arrays& arrays) {
-    const Index pairs = arrays.between ? call.gps * (call.gps + 1) / 2 : call.gps;
-    return call.rows < call.threads ? pairs : 1;
+  static Sharing sharing(const PsiMomentsCall& call, const Arrays& arrays) {
+    return Sharing::of(call, arrays.between ? call.gps * (call.gps + 1) / 2 : call.gps);
   }
 
-  void run(Index row, Index part, Index parts) {
+  void run(Index row, Index part, Index parts, Sums&) {
     const Index at = row * outputs_, width = all_.between ? outputs_ : 1;
     out_ = {all_.between,
             all_.mean + at,

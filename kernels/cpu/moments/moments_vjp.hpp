@@ -1,14 +1,18 @@
-// The gradients of the predictive moments for the input's mean and covariance. They differentiate
-// the expansion of moments.hpp, and so suffer no more cancellation than it does.
+// The gradients of the predictive moments for the inputs and, on request, for the GPs. They
+// differentiate the expansion of moments.hpp, and so suffer no more cancellation than it does.
 #pragma once
 
+#include <numeric>
+
 #include "moments/moments.hpp"
+#include "moments/posterior_sums.hpp"
 
 namespace psi {
 
 class MomentsVjp : MomentsRow {
  public:
   using Arrays = PsiMomentsGradients;
+  using Sums = PosteriorSums;
 
   MomentsVjp(const PsiPosterior* posteriors, const PsiMomentsCall& call, const Arrays& arrays,
              Workspace& workspace)
@@ -17,9 +21,11 @@ class MomentsVjp : MomentsRow {
         remainder_(dims_, vectors_, workspace),
         dfeatures_(workspace.table(1 + dims_, vectors_)),
         solved_(workspace.table(1 + dims_, vectors_)),
+        whitened_(workspace.table(1 + dims_, vectors_)),
+        dwhitened_(workspace.table(1 + dims_, vectors_)),
         dterm_(workspace.table(1 + dims_, vectors_)),
         sums_(workspace.table(1 + 2 * dims_, vectors_)),
-        batch_(workspace.table(2 * kBatch, vectors_)),
+        batch_(workspace.table(3 * kBatch, vectors_)),
         mixed_(workspace.table(outputs_, vectors_)),
         factors_{factor_table(workspace), factor_table(workspace)},
         products_{factor_table(workspace), factor_table(workspace)},
@@ -27,11 +33,14 @@ class MomentsVjp : MomentsRow {
         dweighted_((1 + dims_) * outputs_) {}
 
   // With few rows, threads share a row by its GPs, each of which has its own results.
-  static Index parts(const PsiMomentsCall& call, const Arrays&) {
-    return call.rows < call.threads ? call.gps : 1;
+  // Sums over rows need blocks that do not depend on the threads, to repeat bit for bit.
+  static Sharing sharing(const PsiMomentsCall& call, const Arrays& arrays) {
+    constexpr Index kSummedRows = 8;
+    return arrays.posteriors ? Sharing{kSummedRows, call.gps, 1} : Sharing::of(call, call.gps);
   }
 
-  void run(Index row, Index part, Index parts) {
+  void run(Index row, Index part, Index parts, Sums& sums) {
+    dgps_ = &sums;
     doutputs_ = all_.of_covariance + row * outputs_ * outputs_;
     const bool applies = load(row);
     if (applies) compute_jacobians();
@@ -101,20 +110,63 @@ class MomentsVjp : MomentsRow {
       dvariances_[gp.pattern[d]] += doutput(at, at);
     multiply<false>({dweighted_.data() + first_output_[b], outputs_, 1}, model.weights,
                     model.vectors, dfeatures_);
+    PointSums* dgp = dgps_->of(b);
+    if (dgp) model.whitened(whitened_);
     for (Index k = 0; k < gp.matrices; ++k) {
       const Table& gram = model.gram(k);
-      const double down = dvariances_[k], twice = -2 * down;
+      const double down = dvariances_[k];
       dcovariance_ += covariance_.filled([&](Index q, Index r) {
         return down * ((q == r) * gp.linear[q] - lanes(gram[1 + q])[1 + r]);
       });
       for (Index q = 0; q < dims_; ++q) dmean_[q] += 2 * down * gp.linear[q] * mean_[q];
       model.solve(solved_);
-      multiply<true>({&twice, 1, 1}, solved_.part(0, 1), model.vectors, dfeatures_.part(0, 1));
-      multiply<true>((covariance_ * twice).view(), solved_.part(1, dims_), model.vectors,
-                     dfeatures_.part(1, dims_));
+      times_moments<true>(-2 * down, solved_, model.vectors, dfeatures_);
+      if (dgp) matrices_vjp(model, k);
     }
     for (Index q = 0; q < dims_; ++q)
       dmean_[q] += gp.linear[q] * inner_product(model.points[q], dfeatures_[0], model.vectors);
+    if (dgp) linear_part_vjp(b, *dgp);
+  }
+
+  // Multiplies features by `factor` and by the second moment of (1, x - mean).
+  template <bool kAdds>
+  void times_moments(double factor, const Table& in, Index vectors, const Table& out) const {
+    multiply<kAdds>({&factor, 1, 1}, in.part(0, 1), vectors, out.part(0, 1));
+    multiply<kAdds>((covariance_ * factor).view(), in.part(1, dims_), vectors, out.part(1, dims_));
+  }
+
+  // The features reach the variance through the factor and reduction k, and not through an inverse.
+  void matrices_vjp(const Expansion& model, Index k) const {
+    const auto transposed = [&](const Table& table) {
+      return Matrix{lanes(table.data), 1, table.width * kLanes};
+    };
+    if (model.gp.factor) {
+      times_moments<false>(2 * dvariances_[k], whitened_, model.vectors, dwhitened_);
+      multiply<true>(transposed(solved_), dwhitened_, model.vectors, dgps_->factor());
+    }
+    if (model.gp.reductions) {
+      times_moments<false>(-dvariances_[k], whitened_, model.vectors, dwhitened_);
+      multiply<true>(transposed(whitened_), dwhitened_, model.vectors, dgps_->reduction(k));
+    }
+  }
+
+  // Backpropagates to the weights through the features, and to the linear and constant kernels.
+  void linear_part_vjp(Index b, PointSums& dgp) const {
+    const Expansion& model = gps_[b];
+    const double dprior = std::accumulate(dvariances_.begin(), dvariances_.end(), 0.0);
+    multiply<true>({dweighted_.data() + first_output_[b], 1, outputs_}, model.features,
+                   model.vectors, dgp.weights);
+    dgp.prior() += dprior;
+    dgp.bias() += total(dfeatures_[0], model.vectors);
+    for (Index q = 0; q < dims_; ++q) {
+      Vec dlinear{};
+      for (Index j = 0; j < model.vectors; ++j) {
+        const Vec dproduct = mean_[q] * dfeatures_[0][j] + dfeatures_[1 + q][j];
+        dlinear += dproduct * model.points[q][j];
+        dgp.points[q][j] += dproduct * model.gp.linear[q];
+      }
+      dgp.linear()[q] += sum_lanes(dlinear) + dprior * (mean_[q] * mean_[q] + covariance_(q, q));
+    }
   }
 
   // Backpropagates through one term's features, and through its remainders within one GP.
@@ -127,11 +179,11 @@ class MomentsVjp : MomentsRow {
       dlog_value[j] = (dlog_value[j] + dfeatures_[0][j]) * term.value[j];
     scale_rows<false>(dfeatures_.part(1, dims_), term.value, vectors, dtilt);
     for (const Term& left : gps_[b].terms) remainder_vjp(b, left, term);
-    term_vjp(term);
+    term_vjp(b, term);
   }
 
   // Backpropagates `dterm_`, by d log(psi1) / d mean = tilt and d tilt / d mean = -precision.
-  void term_vjp(const Term& term) {
+  void term_vjp(Index g, const Term& term) {
     const Index vectors = term.tilt.width;
     const Vec* dlog_value = dterm_[0];
     const Table dtilt = dterm_.part(1, dims_), weighted = sums_.part(0, dims_);
@@ -145,6 +197,37 @@ class MomentsVjp : MomentsRow {
       const double dtilts = total(dtilt[q], vectors);
       for (Index r = 0; r < dims_; ++r) dmean_[r] -= precision(r, q) * dtilts;
     }
+    if (PointSums* dgp = dgps_->of(g)) term_parameters_vjp(gps_[g], term, *dgp);
+  }
+
+  // Backpropagates `dterm_` to the points and the term's own parameters. With K = I - covariance
+  // precision, a change dp in the precisions moves the tilt by Kᵀ dp K offset.
+  void term_parameters_vjp(const Expansion& model, const Term& term, PointSums& dgp) const {
+    const Index vectors = model.vectors, t = &term - model.terms.data();
+    const Vec* dlog_value = dterm_[0];
+    const Table dtilt = dterm_.part(1, dims_);
+    const Table offsets = sums_.part(0, dims_), doffsets = sums_.part(dims_, dims_);
+    const Square kept = Square(dims_, 1) - covariance_ * term.widened.precision;
+    const Square conditional = term.widened.conditional(covariance_);
+    const double dlog_scale = total(dlog_value, vectors);
+    dgp.log_scale(t) += dlog_scale;
+    multiply<true>(term.widened.precision.view(), dtilt, vectors, dgp.points);
+    multiply<false>(kept.view(), model.offsets, vectors, offsets);
+    multiply<false>(kept.view(), dtilt, vectors, doffsets);
+    for (Index q = 0; q < dims_; ++q) {
+      Vec sum{};
+      for (Index j = 0; j < vectors; ++j) {
+        dgp.points[q][j] -= dlog_value[j] * term.tilt[q][j];
+        sum += (doffsets[q][j] - 0.5 * dlog_value[j] * offsets[q][j]) * offsets[q][j];
+      }
+      dgp.precisions(t)[q] += sum_lanes(sum) - 0.5 * dlog_scale * conditional(q, q);
+    }
+  }
+
+  // Returns where the gradient for a term's precisions goes, or null if it is not wanted.
+  double* dprecisions(Index g, const Term& term) const {
+    PointSums* dgp = dgps_->of(g);
+    return dgp ? dgp->precisions(&term - gps_[g].terms.data()) : nullptr;
   }
 
   PSI_NOINLINE void remainder_vjp(Index b, const Term& left_term, const Term& right_term) {
@@ -161,6 +244,7 @@ class MomentsVjp : MomentsRow {
     for (Index first = 0; first < model.gp.points && !cancelled(); first += kBatch) {
       const Index count = std::min(kBatch, model.gp.points - first);
       const Table upstream = batch_.part(0, count), dlinear = batch_.part(kBatch, count);
+      const Table remainders = batch_.part(2 * kBatch, count);
       const Table drest = upstream;  // overwritten in place, to stay in the cache
       multiply<false>({lanes(model.weights[0]) + first, 1, model.vectors * kLanes}, mixed, vectors,
                       upstream);
@@ -169,10 +253,12 @@ class MomentsVjp : MomentsRow {
           for (Index j = 0; j < end; ++j)
             upstream[i][j] -= dvariances_[k] * model.inverse(k, first + i, j);
         const double value = lanes(left_term.value)[first + i];
-        Vec *line = upstream[i], *linear_line = dlinear[i];
+        Vec *line = upstream[i], *linear_line = dlinear[i], *remainder_line = remainders[i];
         remainder_.for_each_vector(first + i, 0, end,
                                    [=](Index j, Vec remainder, Vec linear) PSI_INLINED {
-                                     const Vec weight = line[j] * value * right_values[j];
+                                     const Vec values = value * right_values[j];
+                                     const Vec weight = line[j] * values;
+                                     remainder_line[j] = remainder * values;
                                      const Vec by_linear = weight * (remainder + linear);
                                      dlog_value[j] += 2 * weight * remainder;
                                      linear_line[j] = by_linear;
@@ -182,9 +268,22 @@ class MomentsVjp : MomentsRow {
       const Matrix tilts{lanes(left_term.tilt[0]) + first, model.vectors * kLanes, 1};
       multiply<true>(tilts, drest, vectors, rest_by_tilt);
       multiply<true>(tilts, dlinear, vectors, linear_by_tilt);
+      if (PointSums* dgp = dgps_->of(b)) contraction_vjp(model, first, remainders, *dgp);
     }
     dcovariance_ +=
-        remainder_.vjp(covariance_, {rests, rest_by_tilt, linear_by_tilt}, dterm_.part(1, dims_));
+        remainder_.vjp(covariance_, {rests, rest_by_tilt, linear_by_tilt}, dterm_.part(1, dims_),
+                       dprecisions(b, left_term), dprecisions(b, right_term));
+  }
+
+  // Backpropagates to the weights and inverses, with which these remainders were contracted.
+  void contraction_vjp(const Expansion& model, Index first, const Table& remainders,
+                       PointSums& dgp) const {
+    for (Index i = 0; i < remainders.count; ++i) {
+      for (Index d = 0; d < model.gp.outputs; ++d)
+        add_multiple(2 * lanes(mixed_[d])[first + i], remainders[i], model.vectors, dgp.weights[d]);
+      for (Index k = 0; k < model.gp.matrices; ++k)
+        add_multiple(-dvariances_[k], remainders[i], model.vectors, dgps_->inverse(k)[first + i]);
+    }
   }
 
   // The covariance of two GPs involves no inverse, so the remainders' upstream gradient is of low
@@ -212,9 +311,25 @@ class MomentsVjp : MomentsRow {
                      right.vectors, by_right);
       inner_products(across, batch, end, false, lanes(by_left[0]) + first, vectors_ * kLanes);
     }
-    side_vjp(down, left_term, across, right_term, by_right);
+    between_weights_vjp(a, left_term, b, right_term);
+    const Side of_left{a, left_term, down}, of_right{b, right_term, across};
+    side_vjp(of_left, of_right, by_right);
     remainder_.load(covariance_, right_term, left_term);
-    side_vjp(across, right_term, down, left_term, by_left);
+    side_vjp(of_right, of_left, by_left);
+  }
+
+  // Backpropagates `products_` to the weights of both GPs.
+  void between_weights_vjp(Index a, const Term& left, Index b, const Term& right) const {
+    PointSums *dleft = dgps_->of(a), *dright = dgps_->of(b);
+    for (Index d = 0, line = 0; d < gps_[a].gp.outputs; ++d, line += 1 + dims_) {
+      for (Index j = 0; dleft && j < gps_[a].vectors; ++j)
+        dleft->weights[d][j] += 2 * left.value[j] * products_[kLeft][line][j];
+      for (Index e = 0; dright && e < gps_[b].gp.outputs; ++e) {
+        const double twice = 2 * doutput(first_output_[a] + d, first_output_[b] + e);
+        for (Index j = 0; j < gps_[b].vectors; ++j)
+          dright->weights[e][j] += twice * right.value[j] * products_[kRight][line][j];
+      }
+    }
   }
 
   void fill_factors(const Table& weights, const Term& term, const Table& factors) const {
@@ -225,9 +340,16 @@ class MomentsVjp : MomentsRow {
     }
   }
 
+  struct Side {
+    Index gp;
+    const Term& term;
+    Table factors;
+  };
+
   // Backpropagates `products` (left factors times remainders) to the right term, overwriting it.
-  void side_vjp(const Table& down, const Term& left, const Table& across, const Term& right,
-                const Table& products) {
+  void side_vjp(const Side& of_left, const Side& of_right, const Table& products) {
+    const Term &left = of_left.term, &right = of_right.term;
+    const Table &down = of_left.factors, &across = of_right.factors;
     const Index vectors = right.tilt.width;
     const Table of_rest = sums_.part(0, 1 + dims_), of_linear = sums_.part(1 + dims_, dims_);
     const Table moved = solved_.part(0, dims_);
@@ -249,8 +371,9 @@ class MomentsVjp : MomentsRow {
       scale_rows<true>(own.part(1, dims_), factor, vectors, of_linear);
     }
     dcovariance_ += remainder_.vjp(covariance_, {of_rest[0], of_rest.part(1, dims_), of_linear},
-                                   dterm_.part(1, dims_));
-    term_vjp(right);
+                                   dterm_.part(1, dims_), dprecisions(of_left.gp, left),
+                                   dprecisions(of_right.gp, right));
+    term_vjp(of_right.gp, right);
   }
 
   const Arrays all_;
@@ -258,7 +381,8 @@ class MomentsVjp : MomentsRow {
   double* dmean_ = nullptr;
   Square dcovariance_;
   Remainder remainder_;
-  Table dfeatures_, solved_;
+  Sums* dgps_ = nullptr;
+  Table dfeatures_, solved_, whitened_, dwhitened_;
   Table dterm_;  // the gradient for a term's log(psi1), then for its tilt
   Table sums_, batch_, mixed_;
   Table factors_[2], products_[2];             // by side

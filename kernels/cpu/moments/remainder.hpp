@@ -66,7 +66,7 @@ class Remainder {
     for (Index q = 0; q < covariance.size; ++q)
       precisions[q] = left.precisions[q] + right.precisions[q];
     joint_ = Widened(covariance, precisions.data());
-    conditional_ = covariance - covariance * joint_.precision * covariance;
+    conditional_ = joint_.conditional(covariance);
     left_gain_ = covariance.scaled(left.precisions);
     right_gain_ = covariance.scaled(right.precisions);
     const Square left_product = conditional_ * left_gain_.transposed();
@@ -117,7 +117,9 @@ class Remainder {
 
   // Returns the gradient for the covariance. The objective must hold each pair of terms in both
   // orders, because this adds twice the gradient for the right tilt and none for the left.
-  Square vjp(const Square& covariance, const Sums& sums, const Table& dtilt) const {
+  // It also adds to the gradients for each side's precisions, unless they are null.
+  Square vjp(const Square& covariance, const Sums& sums, const Table& dtilt,
+             double* dleft_precisions, double* dright_precisions) const {
     const Table &tilt = right_->tilt, weighted{left_rest_.data, tilt.count, tilt.width};
     scale_rows<false>(tilt, sums.rest, tilt.width, weighted);
     multiply<true>((right_curvature_ * 2).view(), weighted, tilt.width, dtilt);
@@ -134,9 +136,20 @@ class Remainder {
     const Square dright_gain = dcross * left_gain_ * conditional_;
     const Square kept = Square(tilt.count, 1) - joint_.precision * covariance;
     const Square heights = left_->widened.precision + right_->widened.precision - joint_.precision;
+    const double dconstant = total(sums.rest, tilt.width);
+    const auto precisions_vjp = [&](const Term& own, const Term& other, const Square& dgain,
+                                    double* dprecisions) {
+      // The last term is the difference of two conditional covariances, formed as a product.
+      const Square by_entry = covariance * dgain - conditional_ * dconditional * conditional_ +
+                              own.widened.conditional(covariance).scaled(other.precisions) *
+                                  conditional_ * (0.5 * dconstant);
+      for (Index q = 0; q < tilt.count; ++q) dprecisions[q] += by_entry(q, q);
+    };
+    if (dleft_precisions) precisions_vjp(*left_, *right_, dleft_gain, dleft_precisions);
+    if (dright_precisions) precisions_vjp(*right_, *left_, dright_gain, dright_precisions);
     return inner_products(sums.linear_by_tilt, tilt) - left * dcurvature +
            dleft_gain.scaled(left_->precisions) + dright_gain.scaled(right_->precisions) +
-           kept * dconditional * kept.transposed() + heights * (0.5 * total(sums.rest, tilt.width));
+           kept * dconditional * kept.transposed() + heights * (0.5 * dconstant);
   }
 
  private:

@@ -95,6 +95,11 @@ struct Widened {
     log_height = -0.5 * std::log(determinant);
   }
 
+  // Returns the covariance of x, weighted by the RBF.
+  Square conditional(const Square& covariance) const {
+    return covariance - covariance * precision * covariance;
+  }
+
   Square precision;  // the inverse of covariance + length²
   double log_height = 0;
 };
@@ -109,6 +114,10 @@ inline double total(const Vec* a, Index vectors) {
   Vec sum{};
   for (Index i = 0; i < vectors; ++i) sum += a[i];
   return sum_lanes(sum);
+}
+
+inline void add_multiple(double factor, const Vec* a, Index vectors, Vec* out) {
+  for (Index i = 0; i < vectors; ++i) out[i] = fma(splat(factor), a[i], out[i]);
 }
 
 // Returns a bᵀ. The table `b` must be no wider than `a`.

@@ -9,7 +9,7 @@ import numpy as np
 
 import psistats as ps
 from benchmarks.harness import check_agreement, race
-from benchmarks.moments import ALL, Step, arrays_of, gps_of, textbook
+from benchmarks.prediction.moments import ALL, Step, arrays_of, gps_of, textbook
 
 _STEPS, _SECONDS = 30, 0.1
 
@@ -30,7 +30,7 @@ def _through(module: Any, step: Step, mean: Any, covariance: Any) -> list[Any]:
     return [each[0] for each in found]
 
 
-def _all_pairs(gps: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:
+def all_pairs(gps: Any, mean: Any, covariance: Any, with_input: bool = True) -> tuple[Any, ...]:
     """`textbook` in PyTorch, with one triangle of outputs as a batch, for fewer operations."""
     import torch
 
@@ -40,7 +40,8 @@ def _all_pairs(gps: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:
     tilts = offsets @ (precisions[:, :, None] * torch.linalg.inv(widened))
     terms = weights * torch.exp(-0.5 * (tilts * offsets).sum(2))
     terms = terms * (variances / torch.linalg.det(widened).sqrt())[:, None]
-    means, crosses = terms.sum(1), covariance @ (terms[:, None] @ tilts)[:, 0].T
+    means = terms.sum(1)
+    crosses = covariance @ (terms[:, None] @ tilts)[:, 0].T if with_input else None
     scaled = offsets * precisions[:, None]
     logs = variances.log()[:, None] - 0.5 * (scaled * offsets).sum(2)
     a, b = torch.triu_indices(len(variances), len(variances))
@@ -55,7 +56,7 @@ def _all_pairs(gps: Any, mean: Any, covariance: Any) -> tuple[Any, ...]:
         @ torch.cat([scaled[b], ones, across[:, :, None]], 2).mT
     )
     totals = (psi2.flatten(1)[:, None] @ inverses)[:, 0, 0] / torch.linalg.det(widened).sqrt()
-    upper = torch.zeros_like(identity[1:, 1:]).index_put((a, b), totals - means[a] * means[b])
+    upper = means.new_zeros(len(means), len(means)).index_put((a, b), totals - means[a] * means[b])
     between = upper + upper.triu(1).T + torch.diag(variances + noise)
     return means, between.diagonal(), between, crosses
 
@@ -86,7 +87,7 @@ def _torch_step(step: Step, way: str) -> Callable[..., Any]:
     a, b = torch.triu_indices(step.D, step.D)
     pairs = gps[3][a, :, None] * gps[3][b, None] - (a == b)[:, None, None] * gps[4][a]
     gps[4] = pairs.flatten(1)[:, :, None]  # all that multiplies psi2, made once
-    advance = partial(_advance, torch, partial(_all_pairs, gps))
+    advance = partial(_advance, torch, partial(all_pairs, gps))
     return torch.compile(advance, dynamic=False) if way == "compiled" else advance
 
 

@@ -50,14 +50,16 @@ def ours(data: Any, psicomp: ps.PSICOMP | None = None) -> Callable[[], Any]:
 
 
 def _with_adjoint(data: Any) -> Callable[[], Any]:
-    from psistats.prediction.moments import moments, moments_vjp, read_ensemble
+    from psistats.prediction.adjoint import moments_vjp
+    from psistats.prediction.moments import make_request, moments, read_ensemble
 
     step, mean, covariance = data
 
     def run() -> Any:
-        rows, expanded = ps.FullGaussian(mean[None], covariance)._rows(), np.zeros(1)
-        given = read_ensemble(gps_of(step), step.Q, None, True), rows, None, True
-        return moments_vjp(*given, moments(*given, True, True, expanded), expanded)
+        rows, saved = ps.FullGaussian(mean[None], covariance)._rows(), np.zeros((1, 1))
+        ensemble = read_ensemble(gps_of(step), step.Q, None, True)
+        found = moments(ensemble, rows, None, True, True, True, saved)
+        return moments_vjp(make_request(ensemble, None, True, True, True), rows, found, saved)
 
     return run
 

@@ -1,0 +1,1 @@
+"""Benchmarks of what is computed from a fitted GP."""
