@@ -21,7 +21,7 @@ from benchmarks import (
     small,
     structured,
 )
-from benchmarks.prediction import learning, moments, rollouts
+from benchmarks.prediction import deep_gp, learning, moments, rollouts
 from psistats import backends
 
 _LIBRARIES = "numpy", "GPy", "jax", "torch", "gpytorch", "scikit-learn", "umap-learn"
@@ -58,6 +58,8 @@ def main() -> None:
         "moments": moments.moments,
         "rollouts": rollouts.rollouts,
         "learning": learning.learning,
+        "deep_gp": deep_gp.at_equal_time,
+        "matern": moments.matern,
         "kernels": kernels.costs,
         "gpy_kernels": kernels.in_gpy,
         "sums": peers.sums,

@@ -5,6 +5,7 @@ The names in ``__all__`` are the public interface, with those that `psistats.mod
 are internal.
 """
 
+from psistats import gpytorch as _gpytorch  # noqa: F401  It registers its reader.
 from psistats.backends import available_backends
 from psistats.covariances.kernels import (
     RBF,

@@ -15,6 +15,7 @@ from psistats.arrays import (
     is_clean,
     labels,
     require,
+    require_shape,
     tensors,
 )
 from psistats.arrays.device import DeviceArray, devices_of
@@ -121,12 +122,11 @@ class FullGaussian(Inputs):
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
         given: Any = mean, covariance
-        is_held = tensors.must_hold(self, *given)
-        if is_held or tensors.tensors_in(mean) or tensors.tensors_in(covariance):
+        is_held = tensors.must_hold(self, mean, covariance)
+        if is_held or tensors.tensors_in(given):
             # The rule is settled here, so that it is the same whether the tensors are held or not.
-            self._is_from_tensors = True
-            if tensors.has_float32(covariance):
-                self._rounding = _SINGLE_ROUNDING
+            self.covariance = covariance
+            self.count_as_tensors()
         if is_held:
             self.mean, self.covariance = given
         else:
@@ -171,17 +171,20 @@ class FullGaussian(Inputs):
         means, rounding = _mean(mean), self._rounding
         count, columns = means.shape
         shape = (count, columns, columns)
-        array = as_shaped("covariance", covariance, True, QQ=shape[1:], NQQ=shape)
+        array = as_array("covariance", covariance, True)
+        if array.shape not in (shape, shape[1:]):
+            require_shape("covariance", array, QQ=shape[1:], NQQ=shape)
         if not isinstance(array, DeviceArray):
             require("covariance", array, "finite")
             if array is not covariance and np.asarray(covariance).dtype == np.float32:
                 rounding = _SINGLE_ROUNDING
             if self._is_from_tensors:
                 array = np.ascontiguousarray(symmetric_where_close(array))
-            stack = array.reshape(-1, columns, columns)
-            for block in blocks(len(stack), 1 + 2 * OVERHEAD // floats(columns**2)):
-                first_row = block.start if array.ndim == 3 else None
-                require_covariances(stack[block], rounding, first_row)
+            if array.ndim == 2:
+                require_covariances(array[None], rounding, None)
+            else:
+                for block in blocks(count, 1 + 2 * OVERHEAD // floats(columns**2)):
+                    require_covariances(array[block], rounding, block.start)
         return Rows(means, array if array.ndim == 3 else _repeated(array, shape, means)), rounding
 
     def _contents(self) -> Any:
@@ -235,7 +238,7 @@ def names_of_inputs(q: Any) -> labels.Names:
 
 def _names(mean: ArrayLike, **others: ArrayLike) -> labels.Names:
     """The mean's column names, if it is a frame. Other frames must have them in the same order."""
-    names = labels.names_of(mean)
+    names = None if type(mean) is np.ndarray else labels.names_of(mean)
     for name, value in others.items() if names else ():
         labels.require_columns_in_step(name, labels.names_of(value), "mean", names)
     return names
@@ -312,10 +315,13 @@ def _widening(columns: int, rounding: float) -> Array:
 def _first_fault(stack: Array, rounding: float) -> tuple[int, str] | None:
     """The first bad matrix and what is wrong. ``kernels/cuda/covariances.cu`` has the same rule."""
     try:  # the usual case needs only part of the rule
-        deviations = np.sqrt(np.abs(stack.diagonal(0, 1, 2)))
-        if not np.count_nonzero(
-            stack - stack.swapaxes(1, 2) > rounding * deviations[:, :, None] * deviations[:, None]
-        ):
+        mirrored = stack.swapaxes(1, 2)
+        is_symmetric = stack.tobytes() == mirrored.tobytes()
+        if not is_symmetric:
+            deviations = np.sqrt(np.abs(stack.diagonal(0, 1, 2)))
+            allowed = rounding * deviations[:, :, None] * deviations[:, None]
+            is_symmetric = not np.count_nonzero(stack - mirrored > allowed)
+        if is_symmetric:
             np.linalg.cholesky(stack * _widening(stack.shape[1], rounding))
             return None
     except np.linalg.LinAlgError:

@@ -18,13 +18,13 @@ from psistats.arrays import Array, as_array
 from psistats.arrays.tensors import tensors_in
 from psistats.bridge import batches
 from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework
-from psistats.bridge.operations import Moments, Operands, Operation, Place, Shape
+from psistats.bridge.operations import HOST, Moments, Operands, Operation, Shape
 from psistats.bridge.pytrees import register_pytrees
 from psistats.bridge.reader import Reader
 
 __all__ = ["cross_psi2", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
 
-# Takes the results' shapes, with any batch axes, and then trees of NumPy arrays.
+# Takes the results' shapes, with any batch axes, the `Operands`, and then any upstream list.
 _OnHost = Callable[..., list[Any]]
 
 
@@ -33,7 +33,8 @@ def _in_buffers(function: _OnHost, types: list[Any], *trees: Any) -> list[jax.Ar
 
     def run(context: Any, buffers: list[Any], *given: Any) -> None:
         targets = list(map(np.asarray, buffers))
-        results = function([each.shape for each in targets], *jax.tree.map(np.asarray, given))
+        arrays = [[each if each is None else np.asarray(each) for each in tree] for tree in given]
+        results = function([each.shape for each in targets], Operands(*arrays[0]), *arrays[1:])
         for target, result in zip(targets, results, strict=True):
             target[...] = result
 
@@ -87,7 +88,7 @@ def _differentiable(operation: Operation) -> Callable[[Operands], list[jax.Array
     @jax.jit
     def values(operands: Operands) -> list[jax.Array]:
         def run(shapes: list[Shape], given: Operands) -> list[Any]:
-            return batches.values(operation, Place(), given)
+            return batches.values(operation, HOST, given)
 
         return _on_host(run, batches.result_shapes(operation, operands), operands)
 
@@ -95,7 +96,7 @@ def _differentiable(operation: Operation) -> Callable[[Operands], list[jax.Array
     def gradients(names: _Names, operands: Operands, upstream: list[Any]) -> Operands:
         def run(shapes: list[Shape], given: Operands, upstream: list[Any]) -> list[Any]:
             wanted = dict(zip(names, shapes, strict=True))
-            return batches.gradients(operation, Place(), given, upstream, wanted)
+            return batches.gradients(operation, HOST, given, upstream, wanted)
 
         shapes = [getattr(operands, name).shape for name in names]
         return Operands(**dict(zip(names, _on_host(run, shapes, operands, upstream), strict=True)))

@@ -18,7 +18,15 @@ from psistats.arrays import Array, as_array
 from psistats.arrays.tensors import tensors_in
 from psistats.bridge import batches
 from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework
-from psistats.bridge.operations import Covariance, Expectations, Moments, Operands, Operation, Place
+from psistats.bridge.operations import (
+    HOST,
+    Covariance,
+    Expectations,
+    Moments,
+    Operands,
+    Operation,
+    Place,
+)
 from psistats.bridge.reader import Reader
 from psistats.psicomp import PSICOMP
 
@@ -26,6 +34,10 @@ __all__ = ["cross_psi2", "predict", "psi1", "psi_covariance", "psicomputations",
 
 _GPU = "cuda"  # the type of device whose tensors our kernels can read
 _COUNT = len(Operands._fields)
+_MEAN = Operands._fields.index("mean")
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+_C: Any = torch._C
+_is_transformed = _C._functorch.is_functorch_wrapped_tensor
 _OPERANDS = ", ".join(f"Tensor? {name}" for name in Operands._fields)
 # The calls wait for the stream and read the kernel on the host, which CUDA graphs cannot replay.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -108,25 +120,60 @@ class _OnGpu(Place):
 
 def _placed(operation: Operation, tensors: Sequence[Any]) -> tuple[Place, list[Any]]:
     """Where the operation runs, and views of the tensors that it can read there."""
-    device = Operands(*tensors[:_COUNT]).mean.device
+    device = tensors[_MEAN].device
     if device.type == _GPU and isinstance(operation, Expectations):
         views = [None if each is None else each.detach().resolve_neg() for each in tensors]
         return _OnGpu(device), views
-    return Place(), [None if each is None else each.numpy(force=True) for each in tensors]
+    return HOST, [None if each is None else each.numpy(force=True) for each in tensors]
 
 
 def _as_tensor(result: Any, like: Tensor) -> Tensor:
     """Detaching hides that it may be a view, which autograd would not let the user edit."""
+    if type(result) is np.ndarray and like.is_cpu and result.flags.carray:
+        return torch.from_numpy(result)
     return torch.as_tensor(result, device=like.device).contiguous().detach()
 
 
-@torch.library.custom_op(
-    "psistats::values", mutates_args=(), schema=f"(str key, {_OPERANDS}) -> Tensor[]", tags=_TAGS
-)
-def _values(key: str, *tensors: Any) -> list[Tensor]:
-    operation, mean = _operation(key), Operands(*tensors).mean
+def _compute_values(key: str, *tensors: Any) -> list[Tensor]:
+    operation, mean = _operation(key), tensors[_MEAN]
     place, arrays = _placed(operation, tensors)
     return [_as_tensor(each, mean) for each in batches.values(operation, place, Operands(*arrays))]
+
+
+def _compute_gradients(key: str, wanted: Any, upstream: Any, *tensors: Any) -> list[Tensor]:
+    operation = _operation(key)
+    place, arrays = _placed(operation, [*tensors, *upstream])
+    shapes = {Operands._fields[index]: tuple(tensors[index].shape) for index in wanted}
+    found = batches.gradients(operation, place, Operands(*arrays[:_COUNT]), arrays[_COUNT:], shapes)
+    return [_as_tensor(each, tensors[index]) for each, index in zip(found, wanted, strict=True)]
+
+
+def _operator(name: str, arguments: str, function: Callable[..., Any]) -> Any:
+    schema = f"(str key, {arguments}) -> Tensor[]"
+    return torch.library.custom_op(
+        f"psistats::{name}", function, mutates_args=(), schema=schema, tags=_TAGS
+    )
+
+
+_values = _operator("values", _OPERANDS, _compute_values)
+_gradients = _operator(
+    "gradients", f"int[] wanted, Tensor?[] upstream, {_OPERANDS}", _compute_gradients
+)
+
+
+def _are_plain(tensors: Sequence[Any]) -> bool:
+    """Whether nothing traces or transforms them. An operator's dispatch is then only a cost."""
+    if _C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack() or _C._is_tracing():
+        return False
+    for each in tensors:
+        if each is not None and (
+            type(each) not in _PLAIN_TYPES
+            or each.is_meta
+            or _is_transformed(each)
+            or _C._functorch.is_legacy_batchedtensor(each)
+        ):
+            return False
+    return True
 
 
 @_values.register_fake
@@ -134,20 +181,6 @@ def _empty_values(key: str, *tensors: Any) -> list[Tensor]:
     operands = Operands(*tensors)
     shapes = batches.result_shapes(_operation(key), operands)
     return [operands.mean.new_empty(shape, dtype=torch.float64) for shape in shapes]
-
-
-@torch.library.custom_op(
-    "psistats::gradients",
-    mutates_args=(),
-    schema=f"(str key, int[] wanted, Tensor?[] upstream, {_OPERANDS}) -> Tensor[]",
-    tags=_TAGS,
-)
-def _gradients(key: str, wanted: list[int], upstream: list[Any], *tensors: Any) -> list[Tensor]:
-    operation = _operation(key)
-    place, arrays = _placed(operation, [*tensors, *upstream])
-    shapes = {Operands._fields[index]: tuple(tensors[index].shape) for index in wanted}
-    found = batches.gradients(operation, place, Operands(*arrays[:_COUNT]), arrays[_COUNT:], shapes)
-    return [_as_tensor(each, tensors[index]) for each, index in zip(found, wanted, strict=True)]
 
 
 @_gradients.register_fake
@@ -186,18 +219,35 @@ class _Values(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # Older compilers fail on it when a compiled function calls backward.
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
-        wanted = tuple(index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
+        wanted = tuple([index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed])
         saved, found = ctx.saved_tensors, {}
         upstream = upstream[: len(upstream) - len(saved[_COUNT:])]
         if any(each is not None for each in upstream):
             given = *saved[:_COUNT], *upstream, *saved[_COUNT:]
-            gradients = _Gradients.apply(ctx.key, wanted, *given)
+            is_direct = not torch.is_grad_enabled() and _are_plain(given)
+            gradients = (
+                _compute_gradients(ctx.key, wanted, given[_COUNT:], *given[:_COUNT])
+                if is_direct
+                else _Gradients.apply(ctx.key, wanted, *given)
+            )
             found = dict(zip(wanted, gradients, strict=True))
         return None, *map(found.get, range(_COUNT))
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[Any], key: str, *tensors: Any) -> tuple[Any, int]:
         return _Values.apply(key, *_with_batch_axis(tensors, axes[1:])), 0
+
+
+class _PlainValues(torch.autograd.Function):
+    """`_Values` in the older style, which ``torch.func`` refuses but which is quicker to apply."""
+
+    jvp, backward = staticmethod(_refuse), staticmethod(_Values.backward)
+
+    @staticmethod
+    def forward(ctx: Any, key: str, *tensors: Any) -> tuple[Tensor, ...]:
+        results = tuple(_compute_values(key, *tensors))
+        _Values.setup_context(ctx, (key, *tensors), results)
+        return results
 
 
 class _Gradients(torch.autograd.Function):
@@ -233,11 +283,10 @@ _values.register_autograd(
 
 @torch.compiler.allow_in_graph
 def _differentiable(key: str, *tensors: Any) -> tuple[Tensor, ...]:
-    return _Values.apply(key, *tensors)
+    return (_PlainValues if _are_plain(tensors) else _Values).apply(key, *tensors)
 
 
 _remembered: weakref.WeakKeyDictionary[Any, tuple[list[Any], Any]] = weakref.WeakKeyDictionary()
-_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class _Reader(Reader):
@@ -250,7 +299,10 @@ class _Reader(Reader):
         self.device = tensors[0].device if tensors else None
 
     def convert(self, name: str, value: Any) -> Tensor:
-        if not isinstance(value, Tensor):
+        if type(value) is Tensor and value.dtype is torch.float64:  # The usual case, in short.
+            if value.layout is torch.strided and value.device == self.device:
+                return value
+        elif not isinstance(value, Tensor):
             if not (torch.compiler.is_compiling() and type(value) in _COMPILED_TYPES):
                 value = as_array(name, value).copy()
             return torch.as_tensor(value, dtype=torch.float64, device=self.device)
@@ -320,7 +372,8 @@ class _Reader(Reader):
         else:
             key = repr(tuple(operation))
         dtype = functools.reduce(torch.promote_types, self.dtypes or [torch.float64])
-        return [result.to(dtype) for result in _differentiable(key, *operands)]
+        results = list(_differentiable(key, *operands))
+        return results if dtype is torch.float64 else [result.to(dtype) for result in results]
 
 
 _COMPILED_TYPES = (float, int, list, tuple, np.ndarray)

@@ -25,7 +25,7 @@ PAGES = [page for page in sorted(ROOT.glob("docs/*.rst")) if page.stem not in ("
 LAYERS = [
     "__main__ __init__",
     "tools torch jax sklearn",
-    "gpy models bridge",
+    "gpy gpytorch models bridge",
     "prediction",
     "psicomp",
     "engine",
@@ -174,6 +174,9 @@ def test_every_public_name_has_a_docstring_for_the_reference(name):
         ("digits.py --rows 100", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy [1-9]"),
         ("gplvm_torch.py --steps 5", "torch", r"step +5 +bound \d+"),
         ("gplvm_jax.py --steps 5", "jax", r"step +5 +bound \d+"),
+        ("deep_gp.py --steps 20", "torch", r"Test error 0\.\d+"),
+        ("state_space.py --steps 10", "torch", r"Error of the learnt dynamics: 0\.\d+"),
+        ("mpc.py --steps 2", "torch", r"Step 2: .* chance of the limit [012]\.\d%"),
         ("pilco.py --rounds 1 --evaluations 3", "torch", r"Round 1: expected cost 0\.\d+"),
     ],
 )

@@ -75,7 +75,9 @@ def _textbook_dynamics(variances: Any, lengths: Any, Z: Any, targets: Any, noise
     """All that does not depend on the state is computed once, as it is for a `Posterior`."""
     import torch
 
-    factors = torch.linalg.cholesky(_rbf(variances, lengths, Z) + noise * torch.eye(len(Z)))
+    factors = torch.linalg.cholesky(
+        _rbf(variances, lengths, Z) + noise * torch.eye(len(Z), dtype=Z.dtype)
+    )
     inverses = torch.cholesky_inverse(factors)
     weights = (inverses @ targets.T[:, :, None])[:, :, 0]
     a, b = torch.triu_indices(len(variances), len(variances))
@@ -88,37 +90,34 @@ def _textbook_moments(gps: Any, mean: Any, covariance: Any) -> tuple[Any, Any]:
     return means, between
 
 
-def _filter_step(moments: Callable[..., Any], gps: Any, state: Any, seen: Any) -> tuple[Any, Any]:
-    """Predicts the next state and corrects it. The loss is the observation's surprise."""
+def _correct(mean: Any, covariance: Any, seen: Any) -> tuple[Any, Any]:
+    """Returns the state once it has been seen, and the observation's surprise as the loss."""
     import torch
 
-    mean, covariance = moments(gps, *state)
     spread = covariance + 0.1 * torch.eye(len(mean), dtype=mean.dtype)
     inverse, miss = torch.linalg.inv(spread), seen - mean
     gain = covariance @ inverse
     return (mean + gain @ miss, 0.1 * gain), miss @ inverse @ miss + spread.logdet()
 
 
-@cache
-def _step(is_ours: bool, is_compiled: bool) -> Callable[..., Any]:
-    import torch
-
-    step = partial(_filter_step, _our_moments if is_ours else _textbook_moments)
-    return torch.compile(step, dynamic=False) if is_compiled else step
+def _textbook_step(gps: Any, state: Any, seen: Any) -> tuple[Any, Any]:
+    return _correct(*_textbook_moments(gps, *state), seen)
 
 
 def filtering(data: Any, is_ours: bool, is_compiled: bool = False) -> Callable[[], Any]:
     import torch
 
     parameters = [torch.tensor(each.copy(), requires_grad=True) for each in data[0]]
-    observed, step = torch.tensor(data[1]), _step(is_ours, is_compiled)
+    observed, function = torch.tensor(data[1]), _correct if is_ours else _textbook_step
     start = observed[0], 0.1 * torch.eye(observed.shape[1], dtype=torch.float64)
+    function = _compiled(function) if is_compiled else function
 
     def run() -> Any:
         gps = (_our_dynamics if is_ours else _textbook_dynamics)(*parameters)
         state, total = start, 0.0
         for seen in observed:
-            state, loss = step(gps, state, seen)
+            given = _our_moments(gps, *state) if is_ours else (gps, state)
+            state, loss = function(*given, seen)
             total = total + loss
         return total.detach(), *torch.autograd.grad(total, parameters)
 

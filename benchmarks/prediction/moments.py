@@ -9,6 +9,7 @@ import numpy as np
 
 import psistats as ps
 from benchmarks.harness import check_agreement, race
+from psistats.covariances.mixtures import Mixture
 
 ALL = {"output_covariance": True, "input_output_covariance": True}
 
@@ -143,4 +144,28 @@ def moments() -> dict[str, Any]:
         for entry in times.values():
             entry["over psistats"] = entry["best"] / times["psistats"]["best"]
         results[str(step)] = times
+    return results
+
+
+def matern() -> dict[str, Any]:
+    """A mixture of T RBFs has T² pairs of them, so it costs up to T² times one RBF."""
+    step = Step(100, 1)
+    (gp,), kernels = gps_of(step), (ps.RBF, ps.Matern52, ps.Matern32)
+
+    def side(data: Any, fitted: ps.Posterior, tolerance: float) -> Callable[[], Any]:
+        q = ps.Gaussian(np.random.default_rng(1).normal(size=(32, step.Q)) / 2, 0.05)
+        return partial(ps.predict, fitted, q, psicomp=ps.PSICOMP(tolerance=tolerance))
+
+    entries, terms = {}, {}
+    for kernel, tolerance in itertools.product(kernels, (1e-3, 1e-5, 1e-7)):
+        name = "RBF" if kernel is ps.RBF else f"{kernel.__name__}, tolerance {tolerance:g}"
+        fitted = ps.Posterior.from_data(kernel(1.0, 3.0), gp.Z, np.sin(gp.Z[:, :1]), step.noise)
+        entries[name] = partial(side, fitted=fitted, tolerance=tolerance), step
+        terms[name] = (
+            sum(count for _, count in Mixture(fitted.kern.flatten(step.Q)[0], tolerance).counts)
+            or 1
+        )
+    results = race(entries, 3, 0.2)
+    for name, entry in results.items():
+        entry |= {"terms": terms[name], "over RBF": entry["best"] / results["RBF"]["best"]}
     return results

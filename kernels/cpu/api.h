@@ -15,7 +15,13 @@ enum PsiMethod : int64_t {
   PSI_MASKED_PAIR_LOOP = 8,
   PSI_WINDOWS = 16  // A plan adds this to the grid if pairs read only windows of it.
 };
-enum PsiStatus : int64_t { PSI_OK = 0, PSI_OVER_LIMIT = 1, PSI_NO_MEMORY = 2 };
+enum PsiStatus : int64_t {
+  PSI_OK = 0,
+  PSI_OVER_LIMIT = 1,
+  PSI_NO_MEMORY = 2,
+  PSI_DOUBTFUL = 3,
+  PSI_DECLINED = 4
+};
 
 // The inputs and settings that all expectations of one call share. In memory the expectations
 // follow this structure, and in a backward call their PsiGradients follow them.
@@ -129,6 +135,36 @@ struct PsiMomentsGradients {
   double* covariance;           // (N, gps, Q, Q), likewise
 };
 
+// The D outputs are scale f + [x, 1] trend, plus a noise. Any of the arrays may be null.
+struct PsiOutputs {
+  int64_t count;
+  const double *noise, *scale;  // (D): the noise is a variance
+  const double* trend;          // (Q + 1, D)
+};
+
+// A prediction, or the gradients for one, of which any may be null.
+struct PsiPrediction {
+  double *mean, *variance;  // (N, D)
+  double* covariance;       // (N, D, D)
+  double* cross;            // (N, Q, D)
+};
+
+// A whole prediction. The status is PSI_DECLINED if the inputs are certain or may be invalid, and
+// PSI_DOUBTFUL, with only `parts` filled in, unless error × margin < expected_variance.
+struct PsiStep {
+  PsiOutputs outputs;
+  double margin;
+  PsiMoments parts;
+  PsiPrediction result;
+};
+
+struct PsiStepGradients {
+  PsiOutputs outputs;
+  const PsiPosteriorGradients* posteriors;
+  PsiPrediction upstream;
+  double *mean, *variance;  // in the shapes of the inputs
+};
+
 #define PSI_EXPORT __attribute__((visibility("default")))
 
 // Bit 0: AVX2 and FMA. Bit 1: AVX-512.
@@ -147,4 +183,8 @@ PSI_EXPORT int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_
 // In memory a PsiMoments follows the first call, and a PsiMomentsGradients the second.
 PSI_EXPORT int64_t psi_moments(const PsiPosterior* posteriors, const PsiMomentsCall* call);
 PSI_EXPORT int64_t psi_moments_vjp(const PsiPosterior* posteriors, const PsiMomentsCall* call);
+
+// These take a PsiMomentsCall that is followed by a PsiStep or a PsiStepGradients.
+PSI_EXPORT int64_t psi_step(const PsiPosterior* posteriors, const PsiMomentsCall* call);
+PSI_EXPORT int64_t psi_step_vjp(const PsiPosterior* posteriors, const PsiMomentsCall* call);
 }

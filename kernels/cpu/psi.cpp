@@ -16,7 +16,7 @@
 #include "methods/pair_loop.hpp"
 #include "methods/shared_variance.hpp"
 #include "methods/sweep.hpp"
-#include "moments/moments_vjp.hpp"
+#include "moments/run.hpp"
 
 namespace psi {
 namespace {
@@ -156,41 +156,10 @@ PsiStatus for_each_expectation(const int64_t* layout, const int64_t* values, Bod
 }
 
 // A task is a row or a part of one. Threads claim a few at a time, and write separate results.
-template <class Worker>
-PsiStatus run_moments(const PsiPosterior* posteriors, const PsiMomentsCall& call) {
-  const auto& arrays = *reinterpret_cast<const typename Worker::Arrays*>(&call + 1);
-  const Sharing sharing = Worker::sharing(call, arrays);
-  const Index blocks = divide_up(call.rows, sharing.rows) * sharing.parts;
-  const Index threads = std::min(call.threads, blocks);
-  const Index slots = threads * sharing.slots_per_thread;
-  std::atomic<PsiStatus> status = PSI_OK;
-  const auto guarded = [&](auto&& body) {
-    try {
-      body();
-    } catch (const std::bad_alloc&) {
-      status = PSI_NO_MEMORY;
-    }
-  };
-  guarded([&] {
-    Workspace workspace(Workspace::kAllocate);
-    std::vector<std::unique_ptr<Worker>> workers;
-    for (Index thread = 0; thread < threads; ++thread)
-      workers.push_back(std::make_unique<Worker>(posteriors, call, arrays, workspace));
-    std::vector<typename Worker::Sums> sums;
-    for (Index slot = 0; slot < slots; ++slot)
-      sums.emplace_back(posteriors, call, arrays, workspace);
-    const auto work = [&](Index thread, Index block, Index slot) {
-      [[maybe_unused]] const FlushSubnormals flush;
-      const Index first = block / sharing.parts * sharing.rows, part = block % sharing.parts;
-      sums[slot].begin(part);
-      for (Index row = first; row < std::min(call.rows, first + sharing.rows); ++row)
-        guarded([&] { workers[thread]->run(row, part, sharing.parts, sums[slot]); });
-    };
-    run_in_order(
-        blocks, threads, slots, work, [&](Index slot) { sums[slot].commit(); },
-        [&] { return is_cancelled(call); });
-  });
-  return status;
+// Returns the structure that follows a call in memory.
+template <class Arrays>
+const Arrays& after(const PsiMomentsCall* call) {
+  return *reinterpret_cast<const Arrays*>(call + 1);
 }
 
 }  // namespace
@@ -241,9 +210,17 @@ int64_t psi_backward(const int64_t* layout, const int64_t* values) {
 }
 
 int64_t psi_moments(const PsiPosterior* posteriors, const PsiMomentsCall* call) {
-  return run_moments<Moments>(posteriors, *call);
+  return run_moments<Moments>(posteriors, *call, after<PsiMoments>(call));
 }
 
 int64_t psi_moments_vjp(const PsiPosterior* posteriors, const PsiMomentsCall* call) {
-  return run_moments<MomentsVjp>(posteriors, *call);
+  return run_moments<MomentsVjp>(posteriors, *call, after<PsiMomentsGradients>(call));
+}
+
+int64_t psi_step(const PsiPosterior* posteriors, const PsiMomentsCall* call) {
+  return run_step(posteriors, *call, after<PsiStep>(call));
+}
+
+int64_t psi_step_vjp(const PsiPosterior* posteriors, const PsiMomentsCall* call) {
+  return run_step_vjp(posteriors, *call, after<PsiStepGradients>(call));
 }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 MOST_AXES = 4  # Lists are searched this deep.
-_PLAIN = (float, int, np.ndarray)
+_PLAIN = (np.ndarray, float, int, type(None))
 
 
 class Holder:
@@ -24,11 +24,15 @@ def tensors_in(value: Any, depth: int = MOST_AXES) -> list[Any]:
     if type(value) in _PLAIN:
         return []
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if isinstance(value, (list, tuple)):
-        items = value if depth and (torch or jax) else ()
-        return [tensor for item in items for tensor in tensors_in(item, depth - 1)]
-    is_torch = torch and isinstance(value, torch.Tensor)
-    return [value] if is_torch or (jax and isinstance(value, jax.Array)) else []
+    if torch and isinstance(value, torch.Tensor):
+        return [value]
+    if not isinstance(value, (list, tuple)):
+        return [value] if jax and isinstance(value, jax.Array) else []
+    found = []
+    for item in value if depth and (torch or jax) else ():
+        if type(item) not in _PLAIN:
+            found += tensors_in(item, depth - 1)
+    return found
 
 
 def must_hold(holder: Holder, *values: Any) -> bool:

@@ -45,6 +45,8 @@ def load(variant: str) -> ctypes.CDLL:
         "psi_backward": [pointer, pointer],
         "psi_moments": [pointer, pointer],
         "psi_moments_vjp": [pointer, pointer],
+        "psi_step": [pointer, pointer],
+        "psi_step_vjp": [pointer, pointer],
     }
     try:
         library = ctypes.CDLL(str(_FOLDER / f"libpsi_{variant}.so"))
@@ -80,13 +82,22 @@ def addresses(arrays: Sequence[Any], sizes: list[int]) -> list[int]:
             return list(map(ctypes.addressof, map(_view_bytes, arrays)))
     except (AttributeError, TypeError):
         pass
+    found = []
     for array, size in zip(arrays, sizes, strict=True):
         if array is not None and not (array.nbytes == size and array.flags.c_contiguous):
             raise ValueError(
                 f"the native code needs a C-ordered float64 array of {size // FLOAT_BYTES} "
                 f"entries, not {array.dtype} of shape {array.shape} and strides {array.strides}"
             )
-    return [0 if array is None else array.ctypes.data for array in arrays]
+        is_viewable = array is not None and size and array.flags.writeable
+        found.append(
+            ctypes.addressof(_view_bytes(array))
+            if is_viewable
+            else 0
+            if array is None
+            else array.ctypes.data
+        )
+    return found
 
 
 def run(call: Callable[[int], int], work: float) -> int:

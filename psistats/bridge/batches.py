@@ -20,6 +20,8 @@ def result_shapes(operation: Operation, operands: Operands) -> list[Shape]:
 
 
 def values(operation: Operation, place: Place, operands: Operands) -> list[Any]:
+    if operands.mean.ndim == 2:
+        return operation.values(place, Operands._make(_as_one_member(operands)), 1)
     batch, shapes = _split_shapes(operands)
     at_once = operation.members_at_once(shapes) if _differ_only_in_inputs(operands) else 1
     parts = [
@@ -40,6 +42,10 @@ def gradients(
     wanted: dict[str, Shape],
 ) -> list[Any]:
     """Returns the ``wanted`` gradients in those shapes, summed along any axis of size 1."""
+    if operands.mean.ndim == 2:
+        alone = Operands._make(_as_one_member(operands))
+        found = operation.gradients(place, alone, 1, _as_one_member(upstream), frozenset(wanted))
+        return [_summed_to(getattr(found, name), shape) for name, shape in wanted.items()]
     (batch, shapes), count = _split_shapes(operands, upstream), len(operands)
     are_summed = all(math.prod(wanted.get(name, ())[: len(batch)]) == 1 for name in SHARED_BY_ROWS)
     together = are_summed and _differ_only_in_inputs(operands)
@@ -61,6 +67,18 @@ def gradients(
         axes = tuple(axis for axis, size in enumerate(target) if size != whole.shape[axis])
         results.append((whole.sum(axes) if axes else whole).reshape(wanted[name]))
     return results
+
+
+def _as_one_member(arrays: Sequence[Any]) -> list[Any]:
+    return [None if array is None else array[None] for array in arrays]
+
+
+def _summed_to(gradient: Any, shape: Shape) -> Any:
+    """An operand that all rows share gets the sum of their gradients."""
+    if gradient.shape == shape:
+        return gradient
+    is_shared = math.prod(gradient.shape) != math.prod(shape)
+    return (gradient.sum(0) if is_shared else gradient).reshape(shape)
 
 
 def _split_shapes(operands: Operands, upstream: Sequence[Any] = ()) -> tuple[Shape, Operands]:

@@ -100,10 +100,10 @@ class Framework:
         rows, include_noise = reader.inputs(q), bool(include_noise)
         columns = operator.index(rows.mean.shape[1])
 
-        def read(label: str, each: Any) -> list[Member]:
+        def read(label: str, each: Any, include_noise: bool) -> list[Member]:
             return read_members(reader, label, each, columns, include_noise)
 
-        members = read_each(gp, columns, names_of_inputs(q), read)
+        members = read_each(gp, columns, names_of_inputs(q), include_noise, read)
         operation = Moments(
             gps=tuple(member.gp for member in members),
             psicomp=psicomp,

@@ -2,14 +2,19 @@
 
 from typing import Any, NamedTuple
 
-from psistats.arrays import tensors
 from psistats.arrays.labels import Names
 from psistats.bridge.algebra import TracedAlgebra
 from psistats.bridge.packing import pack
 from psistats.bridge.reader import Reader
 from psistats.covariances.base import Kernel
 from psistats.prediction.moments import read_processes
-from psistats.prediction.posterior import Posterior, arrays_of, names_of_gp, read_arrays
+from psistats.prediction.posterior import (
+    Posterior,
+    arrays_of,
+    library_of_gp,
+    names_of_gp,
+    read_arrays,
+)
 
 
 class Member(NamedTuple):
@@ -23,13 +28,11 @@ def read_members(
     reader: Reader, label: str, gp: Any, columns: int, include_noise: bool
 ) -> list[Member]:
     """A constant is read as it is now, so that refitting it cannot change a pending gradient."""
-    if isinstance(gp, Posterior):
-        held = tensors.tensors_in(gp.woodbury_vector)
-        if held and tensors.library_of(held[0]) == reader.library:
-            arrays = arrays_of(gp)
-            parameters = gp.kern.held_values() if isinstance(gp.kern, Kernel) else []
-            sources = [gp.kern, *parameters, *arrays]
-            return [reader.remembered(gp, sources, lambda: _packed(type(reader)(held), gp))]
+    if library_of_gp(gp) == reader.library:
+        arrays = arrays_of(gp)
+        parameters = gp.kern.held_values() if isinstance(gp.kern, Kernel) else []
+        sources = [gp.kern, *parameters, *arrays]
+        return [reader.remembered(gp, sources, lambda: _packed(type(reader)(arrays.weights), gp))]
     if reader.rereads_gps:
         return [Member(gp, columns, None)]
     return [

@@ -31,7 +31,7 @@ from psistats.prediction.moments import (
     read_ensemble,
     read_processes,
 )
-from psistats.prediction.process import Ensemble
+from psistats.prediction.process import Ensemble, Process
 from psistats.program.arguments import (
     ROWS,
     SUMS,
@@ -83,6 +83,9 @@ class Place:
         return array
 
 
+HOST = Place()
+
+
 class Operation(Protocol):
     """A differentiable function of `Operands`. It is hashable, and holds only constants."""
 
@@ -99,7 +102,7 @@ class Operation(Protocol):
         """How many members may share a call, if they differ only in their inputs."""
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
-        """Returns the results. The caller reshapes them."""
+        """Returns the results, in the shapes of `result_shapes` if there is only one member."""
 
     def gradients(
         self, place: Place, operands: Operands, members: int, upstream: list[Any], wanted: Any
@@ -148,7 +151,12 @@ class Expectations(NamedTuple):
         if outputs.psi2 != self.asked.psi2:
             by_member = members, operands.mean.shape[1], *results[-1].shape[1:]
             results[-1] = results[-1].reshape(by_member).sum(1)
-        return results
+        if members > 1:
+            return results
+        shapes = self.result_shapes(
+            Operands(*[each if each is None else each.shape[1:] for each in operands])
+        )
+        return [each.reshape(shape) for each, shape in zip(results, shapes, strict=True)]
 
     def gradients(
         self, place: Place, operands: Operands, members: int, upstream: list[Any], wanted: Any
@@ -279,11 +287,21 @@ class Moments(NamedTuple):
         return 2**62
 
     def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
-        rows = read_inputs(_inputs(place, operands, members, self.single_covariance))
+        def check() -> Rows:
+            return read_inputs(_inputs(place, operands, members, self.single_covariance))
+
+        rows = _unchecked_rows(operands, members) if operands.probability is None else check()
         ensemble, (count, columns) = self._ensemble(operands), rows.mean.shape
         saved = np.zeros((count, self._saved_columns(columns, ensemble.outputs)))
         found = moments(
-            ensemble, rows, self.psicomp, self.include_noise, self.between, self.with_input, saved
+            ensemble,
+            rows,
+            self.psicomp,
+            self.include_noise,
+            self.between,
+            self.with_input,
+            saved,
+            check,
         )
         return [*(each for each in found if each is not None), saved]
 
@@ -294,10 +312,8 @@ class Moments(NamedTuple):
             raise NotImplementedError(
                 "predict has gradients for Gaussian inputs, not spike-and-slab"
             )
-        shape, variance = (members, operands.mean.shape[1]), operands.variance
-        variance = symmetric_where_close(variance) if variance.ndim == 4 else variance
-        mean, variance = _by_row(place, operands.mean, shape), _by_row(place, variance, shape)
-        rows = Rows(as_array("q", mean), as_array("q", variance))  # `values` has checked them.
+        shape = members, operands.mean.shape[1]
+        rows = _unchecked_rows(operands, members)  # `values` has checked them.
         request = make_request(
             self._ensemble(operands), self.psicomp, self.include_noise, True, True
         )
@@ -312,11 +328,15 @@ class Moments(NamedTuple):
 
     def _ensemble(self, operands: Operands) -> Ensemble:
         gps = self.gps if operands.theta is None else packing.unpack(self.gps, operands.theta[0])
+        if set(map(type, gps)) == {Process}:
+            return Ensemble(list(gps))
         return read_ensemble(gps, operands.mean.shape[2], None, self.include_noise)
 
     def _saved_columns(self, columns: int, outputs: int) -> int:
-        has_trend = any(type(gp) is str and packing.shapes_of(gp).trend for gp in self.gps)
-        return 1 + has_trend * columns * outputs
+        for gp in self.gps:
+            if type(gp) is str and packing.shapes_of(gp).trend:
+                return 1 + columns * outputs
+        return 1
 
 
 def literal_of(backend: str | PSICOMP) -> str | tuple[Any, ...]:
@@ -347,6 +367,12 @@ def _inputs(place: Place, operands: Operands, members: int, single_covariance: b
         return Gaussian(mean, _by_row(place, variance, shape))
     probability = _by_row(place, operands.probability, shape)
     return SpikeAndSlab(mean, _by_row(place, variance, shape), probability)
+
+
+def _unchecked_rows(operands: Operands, members: int) -> Rows:
+    shape = members, operands.mean.shape[1]
+    mean, variance = _by_row(HOST, operands.mean, shape), _by_row(HOST, operands.variance, shape)
+    return Rows(as_array("mean", mean), as_array("variance", variance))
 
 
 def _by_row(place: Place, array: Any, shape: tuple[int, int]) -> Any:

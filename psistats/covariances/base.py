@@ -141,6 +141,11 @@ class Kernel:
         spec = self.walk(lambda leaf: leaf.spec(columns, theta), _combination_spec)
         return spec, np.array(theta)
 
+    def contents(self, columns: int) -> Any:
+        """A snapshot that equals an earlier one only if the kernel has not been edited since."""
+        spec, theta = self.flatten(columns)
+        return spec, theta.tobytes()
+
     def with_theta(self, theta: Array) -> "Kernel":
         """A copy with other parameters, which are not checked. It shares no leaf."""
         values = iter(theta.tolist())
@@ -225,6 +230,18 @@ class Leaf(Kernel, tensors.Holder):
     def flatten(self, columns: int) -> tuple[Spec, Array]:
         theta: list[float] = []
         return self.spec(columns, theta), np.array(theta)
+
+    def contents(self, columns: int) -> Any:
+        """Plain attributes need no checks here, as they had them if they are the same as before."""
+        snapshot: list[Any] = [type(self), columns]
+        for value in vars(self).values():
+            if type(value) is np.ndarray:
+                snapshot += value.tobytes(), value.shape, value.dtype
+            elif value is None or type(value) is float:
+                snapshot.append(value)
+            else:
+                return super().contents(columns)
+        return snapshot
 
     def spec(self, columns: int, theta: list[float]) -> Spec:
         """Appends its parameters to ``theta``."""

@@ -40,7 +40,7 @@ _REFUSALS = {
 }
 
 
-def read_model(model: GP, include_noise: bool) -> Process | None:
+def read_model(model: GP, include_noise: bool) -> list[Process] | None:
     """Returns the posterior that ``model.predict`` uses, or None if this is no GP of GPy's."""
     name = type(model).__name__
     for kind in type(model).__mro__:
@@ -68,7 +68,7 @@ def read_model(model: GP, include_noise: bool) -> Process | None:
     state = make_key([Z, weights, trend, scale, noise])
     process = prepare(model.posterior, state, model.kern, Z.shape[1], build)
     _require_usual_prediction(model, process)
-    return process
+    return [process]
 
 
 def _factors(model: GP, kernel: Kernel, Z: Array) -> tuple[Array | None, Array | None]:

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from psistats.arrays import Array
-from psistats.prediction import by_quadrature
+from psistats.arrays import Array, as_array
+from psistats.inputs import symmetric_where_close
+from psistats.prediction import by_expansion, by_quadrature
 from psistats.prediction.moments import Prediction
 from psistats.prediction.parts import GpGradients, Request, Upstream, are_certain, block_rows, times
 from psistats.prediction.process import Ensemble, symmetric
-from psistats.prediction.routes import best_vjp
+from psistats.prediction.routes import EXPANDED, best_vjp
+from psistats.prediction.steps import native_step
 from psistats.rows import Rows, blocks, diagonal
 
 
@@ -21,13 +23,21 @@ def moments_vjp(
 ) -> Rows:
     """Returns the gradients for the rows, from those for a `Prediction`'s fields (or None).
 
-    Those for the GPs are added ``into`` their arrays. ``saved`` comes from `moments`, and must
+    The request must ask for both covariances. The gradients for the GPs are
+    added ``into`` their arrays. ``saved`` comes from `moments`, and must
     hold cov(x, f) if such a GP has a trend.
     """
-    request, into = (
-        request._replace(between=True, needs_jacobian=True),
-        into or [None] * len(request.ensemble.processes),
-    )
+    ensemble, into = request.ensemble, into or [None] * len(request.ensemble.processes)
+    rows = ensemble.local(rows)
+    is_expanded = saved is not None and set(saved[:, 0].tolist()) == {EXPANDED}
+    if saved is not None and is_expanded and (gps := native_step(request, rows)):
+        if any(into):
+            given = _upstream_of_block(ensemble, upstream, slice(0, len(saved)))
+            _noise_and_trend_vjp(request, rows, given, saved[:, 1:], into)
+        arrays = [each if each is None else as_array("upstream", each) for each in upstream]
+        return by_expansion.native_vjp(gps.step_vjp, request, rows, arrays, into)
+    if rows.variance.ndim == 3:
+        rows = Rows(rows.mean, symmetric_where_close(rows.variance))
     total = rows.zeros()
     for block in blocks(len(rows.mean), block_rows(request)):
         some, drows = rows.cut(block), total.cut(block)

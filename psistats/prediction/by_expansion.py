@@ -10,13 +10,14 @@ only 1 + Q triangular solves. Only R meets the explicit inverse, so little is lo
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from psistats import backends
 from psistats.arrays import Array
-from psistats.backends.moments import RbfPosterior, moments, moments_vjp, thread_bytes
+from psistats.backends.moments import RbfEnsemble, RbfPosterior
 from psistats.backends.reference_algebra import leave_one_out
 from psistats.covariances.base import Product, Spec
 from psistats.covariances.kernels import White
@@ -28,7 +29,7 @@ from psistats.expectations.terms import (
     terms_of,
 )
 from psistats.prediction.parts import GpGradients, Parts, Request, Upstream, can_contract
-from psistats.prediction.process import Process
+from psistats.prediction.process import Ensemble, Process
 from psistats.rows import Rows
 from psistats.system import tracing
 
@@ -41,10 +42,8 @@ def serves(request: Request, rows: Rows) -> bool:
     options = request.engine.options
     if options.backend not in ("auto", "cpu") or options.gpu_only or rows.probability is not None:
         return False
-    if not all(posteriors := _posteriors(request)):
-        return False
-    limit = options.settings.memory_limit
-    return not limit or 2 * thread_bytes(posteriors, request.ensemble.columns) <= limit
+    gps, limit = as_native(request.ensemble), options.settings.memory_limit
+    return gps is not None and (not limit or 2 * gps.thread_bytes() <= limit)
 
 
 def is_cheapest(request: Request, rows: Rows) -> bool:
@@ -57,40 +56,54 @@ def is_cheapest(request: Request, rows: Rows) -> bool:
         each.terms * (each.terms + 1) / 2 * (200 + 5 * columns**2)
         + each.points**2 * (process.matrices / 20 - 1 + can_contract(request, process, count))
         - 30_000 / count
-        for each, process in zip(_posteriors(request), request.ensemble.processes, strict=True)
+        for each, process in zip(
+            as_native(request.ensemble).posteriors, request.ensemble.processes, strict=True
+        )
     )
     return extra_cost < 0
 
 
 def parts(request: Request, rows: Rows) -> Parts:
     """``error`` is NaN in the rows that are too wide for this route."""
-    posteriors, settings = _posteriors(request), request.engine.options.settings
-    return Parts(*tracing.as_stage("moments", moments, posteriors, rows, request.between, settings))
+    gps, settings = as_native(request.ensemble), request.engine.options.settings
+    return Parts(*tracing.as_stage("moments", gps.moments, rows, request.between, settings))
 
 
 def vjp(request: Request, rows: Rows, upstream: Upstream, into: GpGradients) -> Rows:
-    gps, settings = _posteriors(request), request.engine.options.settings
-    targets = [
-        own
-        and (np.zeros(gp.kernel_size), own.Z, own.weights, own.factor, own.reductions, own.inverses)
-        for gp, own in zip(gps, into, strict=True)
-    ]
-    dmean, dcovariance = tracing.as_stage(
-        "moments", moments_vjp, gps, rows, upstream, settings, targets
-    )
-    for process, own, target in zip(request.ensemble.processes, into, targets, strict=True):
-        if own and target:
-            own.theta[...] += process.theta_vjp(target[0] @ _kernel_jacobian(process))
+    method = as_native(request.ensemble).moments_vjp
+    dmean, dcovariance = native_vjp(method, request, rows, upstream, into)
     return Rows(dmean, dcovariance if rows.variance.ndim == 3 else dcovariance.diagonal(0, 1, 2))
 
 
-def _posteriors(request: Request) -> list[Any]:
-    """Returns each process in the native code's form, or None for one that has no such form."""
-    processes = request.ensemble.processes
-    for each in processes:
-        if not each.native_cache:
-            each.native_cache[RbfPosterior] = _as_rbfs(each)
-    return [each.native_cache[RbfPosterior] for each in processes]
+def native_vjp(
+    method: Callable[..., Any], request: Request, rows: Rows, upstream: Any, into: GpGradients
+) -> Any:
+    """Calls an adjoint of `RbfEnsemble`, and adds its gradients for the GPs ``into`` those."""
+    settings = request.engine.options.settings
+    if not any(into):
+        return tracing.as_stage("moments", method, rows, upstream, settings, ())
+    targets = [
+        own
+        and (np.zeros(gp.kernel_size), own.Z, own.weights, own.factor, own.reductions, own.inverses)
+        for gp, own in zip(as_native(request.ensemble).posteriors, into, strict=True)
+    ]
+    found = tracing.as_stage("moments", method, rows, upstream, settings, targets)
+    for process, own, target in zip(request.ensemble.processes, into, targets, strict=True):
+        if own and target:
+            own.theta[...] += process.theta_vjp(target[0] @ _kernel_jacobian(process))
+    return found
+
+
+def as_native(ensemble: Ensemble) -> Any:
+    """Returns its `RbfEnsemble`, or None if a process has no such form."""
+    if RbfEnsemble not in (cache := ensemble.cache):
+        for each in ensemble.processes:
+            if RbfPosterior not in each.native_cache:
+                each.native_cache[RbfPosterior] = _as_rbfs(each)
+        posteriors = [each.native_cache[RbfPosterior] for each in ensemble.processes]
+        outputs = ensemble.columns, ensemble.noise, ensemble.scale, ensemble.trend
+        cache[RbfEnsemble] = RbfEnsemble(posteriors, *outputs) if all(posteriors) else None
+    return cache[RbfEnsemble]
 
 
 def _as_rbfs(process: Process) -> RbfPosterior | None:

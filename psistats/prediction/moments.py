@@ -1,6 +1,5 @@
 """The moments of fitted Gaussian processes' predictions at uncertain inputs."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,20 +8,30 @@ import numpy as np
 from psistats import foreign
 from psistats.arrays import Array
 from psistats.arrays.labels import Names, require_columns_in_step
+from psistats.backends import native
 from psistats.engine import Engine
 from psistats.errors import ApproximationWarning, type_name, warn
 from psistats.inputs import names_of_inputs, read_inputs
 from psistats.prediction import scikit
 from psistats.prediction.parts import (
+    Parts,
     Request,
     block_rows,
     put,
     times,
 )
 from psistats.prediction.process import Ensemble, Process, symmetric
-from psistats.prediction.routes import CHECKED_QUADRATURE, best_parts, shortcut_of
+from psistats.prediction.routes import (
+    CHECKED_QUADRATURE,
+    EXPANDED,
+    best_parts,
+    shortcut_of,
+    sure_margin,
+)
+from psistats.prediction.steps import native_step
 from psistats.psicomp import PSICOMP, engine_of
 from psistats.rows import Rows, blocks, covariance_of
+from psistats.system import tracing
 
 _DEFAULT_OPTIONS = engine_of(PSICOMP()).options
 
@@ -61,12 +70,15 @@ def predict(
 
 def read_ensemble(gp: Any, columns: int, names: Names, include_noise: bool) -> Ensemble:
     """Reads one GP or a list of them, and checks them against the inputs' columns and names."""
-    read = functools.partial(read_processes, include_noise=include_noise)
-    return Ensemble(read_each(gp, columns, names, read))
+    return Ensemble(read_each(gp, columns, names, include_noise, read_processes))
 
 
 def read_each(
-    gp: Any, columns: int, names: Names, read: Callable[[str, Any], list[Any]]
+    gp: Any,
+    columns: int,
+    names: Names,
+    include_noise: bool,
+    read: Callable[[str, Any, bool], list[Any]],
 ) -> list[Any]:
     """Joins what ``read`` makes of each GP and its label. That must have `columns` and `names`."""
     is_list = isinstance(gp, (list, tuple))
@@ -75,7 +87,7 @@ def read_each(
     members, source = [], "q"
     for index, each in enumerate(gp if is_list else [gp]):
         label = f"gp[{index}]" if is_list else ""
-        for member in read(label or "gp", each):
+        for member in read(label or "gp", each, include_noise):
             if member.columns != columns:
                 raise ValueError(
                     f"q has Q = {columns} columns; {label or 'the GP'} takes Q = {member.columns}"
@@ -92,8 +104,10 @@ def read_processes(name: str, gp: Any, include_noise: bool) -> list[Process]:
     """Most GPs are one process. A GPyTorch model has one for each output."""
     if hasattr(type(gp), "_process"):  # Our own GPs have this hook, which users need not see.
         return [gp._process()]
-    if found := foreign.read("posterior", gp, include_noise) or scikit.read_regressor(gp):
-        return [found]
+    if found := foreign.read("posterior", gp, include_noise):
+        return found
+    if regressor := scikit.read_regressor(gp):
+        return [regressor]
     raise TypeError(
         f"{name} is of type {type_name(gp)}; expected a psistats.Posterior or model, a GPy GP, "
         "scikit-learn's GaussianProcessRegressor, a GPyTorch or BoTorch model, or a list of them"
@@ -108,11 +122,13 @@ def moments(
     between: bool = False,
     with_input: bool = False,
     saved: Array | None = None,
+    check: Callable[[], Rows] | None = None,
 ) -> Prediction:
     """Does the work of `predict`. ``between`` and ``with_input`` ask for its two covariances.
 
     ``saved`` takes what `psistats.prediction.adjoint` would otherwise compute again. Its first
     column takes each row's `shortcut_of`. If it is (N, 1 + Q D), the others take cov(x, f).
+    If the rows' values are not yet checked, ``check`` does that, and is called only if need be.
     """
     for process in ensemble.processes:
         for column in process.index_columns:
@@ -125,9 +141,23 @@ def moments(
         raise ValueError("input_output_covariance needs Gaussian inputs, not spike-and-slab")
     needs_cross = with_input or (saved is not None and saved.shape[1] > 1)
     request = make_request(ensemble, psicomp, include_noise, between, needs_cross)
+    rows, expanded = ensemble.local(rows), None
+    if gps := native_step(request, rows):
+        margin, settings = sure_margin(ensemble.outputs), request.engine.options.settings
+        status, arrays = tracing.as_stage(
+            "moments", gps.step, rows, between, include_noise, margin, settings
+        )
+        if status == native.OK:
+            mean, variance, covariance, cross = arrays
+            _save(saved, EXPANDED, cross)
+            return Prediction(
+                mean, variance, covariance if between else None, cross if with_input else None
+            )
+        expanded = Parts(*arrays) if arrays else None
+    rows = ensemble.local(check()) if check else rows
     doubts: list[_Doubt] = []
-    if (count := len(rows.mean)) == 1 or 0 < count <= block_rows(request):
-        whole = _predict_block(request, rows, with_input, doubts, saved)
+    if (count := len(rows.mean)) == 1 or expanded or 0 < count <= block_rows(request):
+        whole = _predict_block(request, rows, with_input, doubts, saved, expanded)
     else:
         shape = count, ensemble.outputs
         whole = Prediction(
@@ -159,23 +189,26 @@ def make_request(
     ensemble: Ensemble, psicomp: PSICOMP | None, with_noise: bool, between: bool, with_input: bool
 ) -> Request:
     # The covariance of f with a linear trend needs cov(x, f) too.
-    needs_jacobian = with_input or (ensemble.trend is not None and bool(ensemble.trend[:-1].any()))
+    needs_jacobian = with_input or ensemble.has_slope
     # The estimates of the error assume double precision.
     engine = engine_of(psicomp).in_double() if psicomp else Engine(_DEFAULT_OPTIONS)
     return Request(ensemble, engine, between, needs_jacobian, ensemble.noise if with_noise else 0.0)
 
 
 def _predict_block(
-    request: Request, rows: Rows, with_input: bool, doubts: list[_Doubt], saved: Array | None
+    request: Request,
+    rows: Rows,
+    with_input: bool,
+    doubts: list[_Doubt],
+    saved: Array | None,
+    expanded: Parts | None = None,
 ) -> Prediction:
     """Adds up the `Parts` and the noise. It appends to ``doubts`` if the error may be too large."""
-    outcome = best_parts(request, rows)
+    outcome = best_parts(request, rows, expanded=expanded)
     parts, first = outcome.parts, outcome.attempts[0]
     cross, covariance = times(covariance_of(rows), parts.jacobian), None
     if saved is not None:
-        saved[:, 0] = shortcut_of(request, rows, outcome)
-        if saved.shape[1] > 1:
-            saved[:, 1:] = cross.reshape(len(cross), -1)
+        _save(saved, shortcut_of(request, rows, outcome), cross)
     if request.between:
         covariance = parts.jacobian.swapaxes(1, 2) @ cross + parts.nonlinear
         if (outputs := request.ensemble.outputs) > 1:
@@ -197,6 +230,13 @@ def _predict_block(
         )
         doubts.append(doubt)
     return Prediction(parts.mean, variance, covariance, cross if with_input else None)
+
+
+def _save(saved: Array | None, shortcut: int, cross: Array) -> None:
+    if saved is not None:
+        saved[:, 0] = shortcut
+        if saved.shape[1] > 1:
+            saved[:, 1:] = cross.reshape(len(cross), -1)
 
 
 def _warn(ensemble: Ensemble, doubts: list[_Doubt], count: int) -> None:

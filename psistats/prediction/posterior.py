@@ -42,6 +42,7 @@ class Posterior:
     _trend: Any = None
     # The factor, reductions and inverses of a `Process`. Pickles hold them as this plain tuple.
     _factors: tuple[Any, Any, Any] = None, None, None
+    _library: str | None = None  # the framework whose arrays it was made with, if any
 
     def __init__(
         self,
@@ -57,6 +58,11 @@ class Posterior:
             algebra.copy, arrays
         )
         self.kern, self._names = algebra.copy_kernel(kern, self.Z.shape[1]), names_of(Z)
+        self._note_library()
+
+    def _note_library(self) -> None:
+        if held := tensors.tensors_in(self.woodbury_vector):
+            self._library = tensors.library_of(held[0])
 
     @property
     def woodbury_inv(self) -> Array:
@@ -199,16 +205,17 @@ class Posterior:
         noise, exposed = as_array("noise_variance", self.noise_variance), None
         if "woodbury_inv" in vars(self):
             exposed = make_key([as_array("woodbury_inv", self.woodbury_inv)])
-
-        def build(kernel: Kernel) -> Process:
-            given = arrays_of(self)
-            arrays = read_arrays(Algebra(), given)
-            arrays = arrays._replace(Z=Z.copy(), weights=weights.copy(), noise=noise.copy())
-            is_single = tensors.has_float32(given.factor)
-            return process_of(kernel, arrays, self.kern.K, is_single, self._names)
-
         state = Z.shape, weights.shape, Z.tobytes(), weights.tobytes(), noise.tobytes(), exposed
-        return prepare(self, state, self.kern, Z.shape[-1], build)
+        return prepare(self, state, self.kern, Z.shape[-1], self._build)
+
+    def _build(self, kernel: Kernel) -> Process:
+        given = arrays_of(self)
+        arrays = read_arrays(Algebra(), given)
+        arrays = arrays._replace(
+            Z=arrays.Z.copy(), weights=arrays.weights.copy(), noise=arrays.noise.copy()
+        )
+        is_single = tensors.has_float32(given.factor)
+        return process_of(kernel, arrays, self.kern.K, is_single, self._names)
 
 
 def arrays_of(gp: Posterior) -> GpArrays:
@@ -232,12 +239,18 @@ def names_of_gp(gp: Posterior) -> Names:
     return gp._names
 
 
+def library_of_gp(gp: Any) -> str | None:
+    """Returns "torch" or "jax" for a `Posterior` that holds their arrays, and else None."""
+    return gp._library if isinstance(gp, Posterior) else None
+
+
 def assembled(kind: type[Posterior], kern: Any, arrays: GpArrays, names: Names) -> Posterior:
     """The inverse of `arrays_of`. It neither checks nor copies, so the arrays may be anything."""
     gp = object.__new__(kind)
     gp.kern, gp.Z, gp.woodbury_vector = kern, arrays.Z, arrays.weights
     gp.noise_variance, gp._trend, gp._names = arrays.noise, arrays.trend, names
     gp._factors = arrays.factor, arrays.reductions, arrays.inverses
+    gp._note_library()
     return gp
 
 

@@ -5,7 +5,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from psistats.covariances.base import Kernel, Spec
 from psistats.covariances.mixtures import has_mixtures
 from psistats.errors import ApproximationWarning, warn
 from psistats.program.arguments import read_kernel
+from psistats.rows import Rows
 from psistats.system.locks import LOCK
 
-_prepared: weakref.WeakKeyDictionary[Any, tuple[Hashable, "Process"]] = weakref.WeakKeyDictionary()
+_prepared: weakref.WeakKeyDictionary[Any, tuple[Any, "Process"]] = weakref.WeakKeyDictionary()
+_serials = itertools.count()
 
 
 class MixtureError(NamedTuple):
@@ -25,6 +27,17 @@ class MixtureError(NamedTuple):
 
     mean: Array
     variance: Array
+
+
+class _Joined(NamedTuple):
+    """What an `Ensemble` derives from its processes. It must not refer to them, or to itself."""
+
+    serials: list[int]
+    noise: Array
+    scale: Array | None
+    trend: Array | None
+    has_slope: bool
+    cache: dict[type, Any]  # for `by_expansion`
 
 
 class GpArrays(NamedTuple):
@@ -71,6 +84,7 @@ class Process:
     names: Names = None  # of the input columns
     known_inverses: Array | None = None  # `inverses`, if the caller has them already
     index_columns: tuple[int, ...] = ()  # input columns that select an output, and must be certain
+    origin: Array | None = None  # (Q,): if given, x in all of the above is the input less this
     title: str = "model"  # what errors call it
     # If its kernel stands in for another, this turns a gradient for its theta into the other's.
     theta_vjp: Callable[[Array], Array] = np.asarray
@@ -87,6 +101,7 @@ class Process:
         self.has_mixtures = has_mixtures(self.spec)
         self.mixtures: dict[float, Process] = {}  # its approximations by RBFs, by tolerance
         self.mixture_error: MixtureError | None = None  # set if it is such an approximation
+        self.serial, self.last_joined = next(_serials), cast(_Joined | None, None)
         self.native_cache: dict[type, Any] = {}  # for `by_expansion`
 
     def _process(self) -> "Process":
@@ -127,15 +142,32 @@ class Ensemble:
 
     def __init__(self, processes: list[Process]) -> None:
         self.processes, self.columns = processes, processes[0].columns
-        if len(processes) == 1:  # Joining arrays would slow a small call down.
-            (only,) = processes
-            self.outputs, self.noise = only.outputs, only.output_noise
-            self.scale, self.trend = only.scale, only.trend
-            return
-        self.noise = np.concatenate([each.output_noise for each in processes])
+        # Joining the arrays would be much of a small call, so the first process keeps the result.
+        serials = [each.serial for each in processes]
+        if (joined := processes[0].last_joined) is None or joined.serials != serials:
+            if not all(np.array_equal(each.origin, processes[0].origin) for each in processes):
+                raise ValueError(
+                    "a BoTorch model with a linear kernel under Normalize can share a list only "
+                    "with others of the same offset; predict it alone, or in a ModelListGP"
+                )
+            noise = np.concatenate([each.output_noise for each in processes])
+            self.outputs = len(noise)
+            scale = self._joined([each.scale for each in processes], 1.0)
+            trend = self._joined([each.trend for each in processes], 0.0, self.columns + 1)
+            has_slope = trend is not None and bool(trend[:-1].any())
+            joined = processes[0].last_joined = _Joined(serials, noise, scale, trend, has_slope, {})
+        _, self.noise, self.scale, self.trend, self.has_slope, self.cache = joined
         self.outputs = len(self.noise)
-        self.scale = self._joined([each.scale for each in processes], 1.0)
-        self.trend = self._joined([each.trend for each in processes], 0.0, self.columns + 1)
+
+    def local(self, rows: Rows) -> Rows:
+        """Returns the inputs as its processes measure them."""
+        if (origin := self.processes[0].origin) is None:
+            return rows
+        if rows.probability is not None:
+            raise ValueError(
+                "a linear kernel under Normalize needs Gaussian inputs, not spike-and-slab"
+            )
+        return rows._replace(mean=rows.mean - origin)
 
     @functools.cached_property
     def members(self) -> list[Member]:
@@ -156,11 +188,11 @@ def prepare(
     owner: Any, state: Hashable, kern: Any, columns: int, build: Callable[[Kernel], Process]
 ) -> Process:
     """Returns ``build(kernel)``, cached for ``owner`` until ``state`` or ``kern`` changes."""
-    kernel = read_kernel(kern, columns, False)[0]
-    spec, theta = kernel.flatten(columns)
-    key, kept = (state, spec, theta.tobytes()), _prepared.get(owner)
+    kernel = kern if isinstance(kern, Kernel) else read_kernel(kern, columns, False)[0]
+    key, kept = (state, kernel.contents(columns)), _prepared.get(owner)
     if kept and kept[0] == key:
         return kept[1]
+    spec, theta = kernel.flatten(columns)
     process = build(kernel.with_theta(theta))
     if not _may_hold_owner(spec):
         _prepared[owner] = key, process

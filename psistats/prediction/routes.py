@@ -58,6 +58,7 @@ class Outcome(NamedTuple):
 # A closed form that served a block alone, and whether it took mixtures. The gradient needs only
 # its place in this list. Place 0 means that the routes must be found by computing the values again.
 _SHORTCUTS = [None, (EXPANSION, False), (STATISTICS, False), (EXPANSION, True), (STATISTICS, True)]
+EXPANDED = _SHORTCUTS.index((EXPANSION, False))
 
 
 def shortcut_of(request: Request, rows: Rows, outcome: Outcome) -> int:
@@ -100,8 +101,21 @@ def best_vjp(
     return total
 
 
-def best_parts(request: Request, rows: Rows, for_gradients: bool = False) -> Outcome:
-    """Tries the routes in turn. ``nonlinear + diag(expected_variance)`` is never indefinite."""
+def sure_margin(outputs: int) -> float:
+    """A quick test passes if E v(x) is this many errors, which is 1,000 and one for each output.
+
+    The errors of all D outputs may add up in one direction of their covariance.
+    """
+    return _MARGIN / _RELATIVE + outputs
+
+
+def best_parts(
+    request: Request, rows: Rows, for_gradients: bool = False, expanded: Parts | None = None
+) -> Outcome:
+    """Tries the routes in turn. ``nonlinear + diag(expected_variance)`` is never indefinite.
+
+    ``expanded`` is the first route's result, if `steps` has computed it already.
+    """
     # Variances or correlations of 0 allow shortcuts for the values, but not for their gradients.
     if not for_gradients and are_certain(rows):
         candidates = iter([Attempt(QUADRATURE, request)])
@@ -111,11 +125,9 @@ def best_parts(request: Request, rows: Rows, for_gradients: bool = False) -> Out
         rows = rows if for_gradients else as_independent(rows)
         candidates = _general_attempts(request, rows)
     first = next(candidates)
-    found, attempts = _run(first.route, first.request, rows), [first]
+    found, attempts = expanded or _run(first.route, first.request, rows), [first]
     if found.mean_error is None:
-        # A quick test: is E v(x) at least 1,000 errors, plus one for each output? The errors of all
-        # D outputs may add up in one direction of their covariance.
-        needed = found.error * (_MARGIN / _RELATIVE + request.ensemble.outputs)
+        needed = found.error * sure_margin(request.ensemble.outputs)
         if np.count_nonzero(needed < found.expected_variance) == needed.size:
             return Outcome(found, attempts, None)
 

@@ -105,7 +105,7 @@ def test_kernels_are_pytrees_that_an_optimiser_can_step():
     gradient = jax.jit(jax.grad(lambda kern: kern.K(X).sum()))(kern)
     assert gradient.parts[1].variances == pytest.approx(X[:, 0].sum() ** 2)
     stepped = jax.tree.map(lambda value, slope: value + 1e-7 * slope, kern, gradient)
-    squared_norm = sum(np.sum(each**2) for each in jax.tree.leaves(gradient))
+    squared_norm = sum(float(np.sum(each**2)) for each in jax.tree.leaves(gradient))
     assert (stepped.K(X) - kern.K(X)).sum() == pytest.approx(1e-7 * squared_norm, rel=1e-4)
     path, _ = jax.tree_util.tree_leaves_with_path(kern)[1]
     assert jax.tree_util.keystr(path) == ".parts[0].parts[0].lengthscale"

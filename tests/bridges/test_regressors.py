@@ -1,4 +1,4 @@
-"""Prediction from scikit-learn's and GPyTorch's models, against their own predictions."""
+"""Prediction from scikit-learn's models, against their own predictions."""
 
 import warnings
 
@@ -9,7 +9,6 @@ import psistats as ps
 from tests.cases import random_case
 from tests.oracles import assert_all_close, assert_close, finite_differences
 from tests.prediction.moments import ALL, adjoint, assert_as_promised, integrated, objective_of
-from tests.test_package import ROOT, run_page
 
 sk = pytest.importorskip("sklearn.gaussian_process", reason="scikit-learn is not installed")
 K = sk.kernels
@@ -100,38 +99,3 @@ def test_what_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             ps.predict(gp, q)
-
-
-def test_the_recipe_for_gpytorch(tmp_path, monkeypatch):
-    torch, gpytorch = pytest.importorskip("torch"), pytest.importorskip("gpytorch")
-    monkeypatch.chdir(tmp_path)
-    read = run_page(ROOT / "docs/prediction.rst")["from_gpytorch"]
-
-    class Model(gpytorch.models.ApproximateGP):
-        def __init__(self, Z):
-            q_u = gpytorch.variational.CholeskyVariationalDistribution(len(Z))
-            super().__init__(gpytorch.variational.VariationalStrategy(self, Z, q_u))
-            self.mean_module = gpytorch.means.ConstantMean()
-            rbf = gpytorch.kernels.RBFKernel(ard_num_dims=2)
-            self.covar_module = gpytorch.kernels.ScaleKernel(rbf)
-
-        def forward(self, x):
-            normal = gpytorch.distributions.MultivariateNormal
-            return normal(self.mean_module(x), self.covar_module(x))
-
-        def predict(self, points):
-            with torch.no_grad():
-                output = likelihood(self(torch.tensor(points)))
-                return output.mean.numpy()[:, None], output.variance.numpy()[:, None]
-
-    torch.manual_seed(0)
-    model = Model(torch.tensor(X[:8])).double()
-    likelihood = gpytorch.likelihoods.GaussianLikelihood().double()
-    bound = gpytorch.mlls.VariationalELBO(likelihood, model, len(X))
-    optimizer = torch.optim.Adam(bound.parameters(), 0.1)
-    for _ in range(20):
-        optimizer.zero_grad()
-        (-bound(model(torch.tensor(X)), torch.tensor(Y[:, 0]))).backward()
-        optimizer.step()
-    model.eval()
-    assert_all_close(ps.predict(read(model, likelihood), Q, **ALL), integrated([model], Q), 1e-8)

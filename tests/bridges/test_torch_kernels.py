@@ -268,7 +268,7 @@ def test_the_numpy_functions_take_tensors_only_where_no_gradient_is_lost(kernel)
     given, arrays = tensors(), cases.arrays()
     kern, q = cases.KERNELS[kernel](*given[:3]), ps.Gaussian(*given[5:7])
     with pytest.raises(TypeError, match=r"being traced by torch.*psistats.torch"):
-        kern.K(arrays[3])
+        ps.psi1(kern, arrays[3], q)
     expected = cases.KERNELS[kernel](*arrays[:3]), arrays[3], ps.Gaussian(*arrays[5:7])
     with torch.no_grad():
         assert_all_close(ps.psicomputations(kern, given[3], q), ps.psicomputations(*expected), 0)

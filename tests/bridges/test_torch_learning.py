@@ -172,7 +172,7 @@ def taken(monkeypatch):
         function = getattr(owner, attribute)
         monkeypatch.setattr(owner, attribute, lambda *given: (names.add(name), function(*given))[1])
 
-    watch(by_expansion, "moments_vjp", "expansion")
+    watch(by_expansion, "native_vjp", "expansion")
     watch(by_statistics._Adjoint, "add", "statistics")
     watch(by_statistics, "_add_contracted", "contracted")
     watch(by_quadrature.Average, "vjp", "quadrature")
@@ -278,7 +278,7 @@ def test_a_gp_from_arrays_and_added_data():
     assert_close(gradients(pt.predict(grown, q, **ALL), gp.tensors), expected, 1e-8)
 
     A.data.zero_(), offset.data.zero_()
-    inverse = torch.linalg.inv(kern.K(X) + noise * torch.eye(9))
+    inverse = torch.linalg.inv(kern.K(X) + noise * torch.eye(9, dtype=float))
     found = pt.predict(ps.Posterior(kern, X, inverse @ Y, inverse, noise), q, **ALL)
     tensors = gp.tensors[:6]
     assert_close(gradients(found, tensors), gradients(on_a_grid([gp], *given), tensors), 1e-8)
@@ -375,10 +375,10 @@ def test_bad_arguments_are_named_at_once_or_when_they_can_be_read():
         return pt.predict(ps.Posterior.from_data(ps.RBF(), 0 * X, Y, noise), q).variance.sum()
 
     for bad in 0 * noise, torch.full((7,), 0.1).index_fill(0, torch.tensor(6), -1e-3):
-        with pytest.raises(ValueError, match="holds NaN or infinity. Its covariance is singular"):
+        with pytest.raises(ValueError, match="Its covariance is singular"):
             torch.func.grad(variance)(bad)
     gp = ps.Posterior.from_data(kern, X, Y, noise)
-    with pytest.raises(TypeError, match="Use the functions of psistats.torch"):
+    with pytest.raises(TypeError, match="being traced by torch"):
         ps.predict(gp, q)
     with pytest.raises(ValueError, match="q has Q = 1 columns; the GP takes Q = 2"):
         pt.predict(gp, ps.Gaussian(X[:, :1], 0.1))

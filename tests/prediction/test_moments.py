@@ -10,6 +10,7 @@ import psistats as ps
 from psistats import backends
 from psistats.backends import native
 from psistats.backends.cpu import CpuBackend
+from psistats.backends.moments import RbfEnsemble
 from psistats.prediction import by_expansion, routes
 from psistats.prediction.moments import Prediction
 from psistats.rows import Form
@@ -36,7 +37,14 @@ def taken(monkeypatch):
         names.append(next(name for name, value in vars(routes).items() if value is route))
         return run(route, *arguments)
 
+    def record_step(*arguments):
+        status, arrays = step(*arguments)
+        names.extend(["EXPANSION"] * bool(arrays))
+        return status, arrays
+
+    step = RbfEnsemble.step
     monkeypatch.setattr(routes, "_run", record)
+    monkeypatch.setattr(RbfEnsemble, "step", record_step)
     return names
 
 
