@@ -30,6 +30,7 @@ from psistats.rows import Rows, diagonal, mean_of
 _RELATIVE, _OF_PRIOR = 1e-2, 1e-12
 _MARGIN = 10  # Another route is tried unless the estimated error is this many times smaller still.
 _FINEST_MIXTURE = 1e-8
+_SPARE = 2  # A mixture's error in a prediction is only roughly proportional to its tolerance.
 
 
 class Route(NamedTuple):
@@ -123,7 +124,7 @@ def best_parts(
         candidates = _rbf_attempts(request, rows)
     else:
         rows = rows if for_gradients else as_independent(rows)
-        candidates = _general_attempts(request, rows)
+        candidates = _general_attempts(request, rows, lambda: _MARGIN * excess.max())
     first = next(candidates)
     found, attempts = expanded or _run(first.route, first.request, rows), [first]
     if found.mean_error is None:
@@ -160,8 +161,13 @@ def _rbf_attempts(request: Request, rows: Rows) -> Iterator[Attempt]:
     yield from _last_resort(request)
 
 
-def _general_attempts(request: Request, rows: Rows) -> Iterator[Attempt]:
-    """Yields the routes for kernels or inputs that the expansion does not take."""
+def _general_attempts(
+    request: Request, rows: Rows, shortfall: Callable[[], float]
+) -> Iterator[Attempt]:
+    """Yields the routes for kernels or inputs that the expansion does not take.
+
+    ``shortfall`` gives the factor by which the error so far is too large.
+    """
     if not by_statistics.serves(request, rows):
         yield Attempt(CHECKED_QUADRATURE, request)
         return
@@ -169,7 +175,14 @@ def _general_attempts(request: Request, rows: Rows) -> Iterator[Attempt]:
         yield Attempt(STATISTICS, request)
     else:
         asked = request.engine.options.rule.tolerance
-        yield from _mixture_attempts(request, rows, asked)
+        attempts = _mixture_attempts(request, rows, asked)
+        yield from attempts[:1]
+        # The cost grows as the square of the terms, so the next mixture is only as fine as it needs
+        # to be. A power of ten lets later calls find it prepared.
+        enough = asked / 10 ** np.ceil(np.log10(_SPARE * shortfall())) if attempts else 0.0
+        if enough > 2 * _FINEST_MIXTURE:
+            yield from _mixture_attempts(request, rows, enough)[:1]
+        yield from attempts[1:]
         for tolerance in finer_tolerances(_FINEST_MIXTURE, asked):
             if finest := _mixture_attempts(request, rows, tolerance):
                 yield from finest

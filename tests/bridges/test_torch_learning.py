@@ -9,6 +9,7 @@ import pytest
 import psistats as ps
 from psistats.prediction import by_expansion, by_quadrature, by_statistics
 from tests.bridges.cases import ALL
+from tests.test_package import ROOT, run_page
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 pt = pytest.importorskip("psistats.torch")
@@ -394,3 +395,17 @@ def test_a_psicomp_sets_the_tolerance_of_every_function():
             assert low <= (psi1 - exact).abs().max() < high
     compiled = torch.compile(lambda: pt.psi1(kern, Z, q, fine), fullgraph=True, backend="eager")
     assert (compiled() - exact).abs().max() < 2e-8
+
+
+def test_the_manuals_recipe_for_jacobians_and_hessians(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, gp = run_page(ROOT / "docs/learning.rst"), Gp("exact")
+    given = 1.0, [1.0, 1.0], 1.0, page["X"], page["targets"], 0.01, np.zeros((2, 2)), 0.0
+    gp.tensors = [torch.as_tensor(each, dtype=float).detach() for each in given]
+
+    def moments(x):
+        return torch.cat(on_a_grid([gp], x[None, :2], x[2:].reshape(1, 2, 2))[:2], 1)[0]
+
+    jacobian, x = torch.func.jacrev(moments), page["x"]
+    assert_close([page["jacobian"](x)], [jacobian(x)], 1e-10)
+    assert_close([page["hessians"](x)], [torch.func.jacrev(jacobian)(x)], 1e-8)

@@ -46,6 +46,11 @@ struct Problem : PsiCall, Request {
   bool wants_points() const {
     return gradients.sides[kLeft].inducing || gradients.sides[kRight].inducing;
   }
+  bool wants_only_weights() const {
+    const bool wants_scales = gradients.sides[kLeft].scales || gradients.sides[kRight].scales;
+    return gradients.weights && !(wants_scales || wants_lengths() || wants_points() ||
+                                  gradients.mean || gradients.variance || gradients.probability);
+  }
   bool wants_lengths() const {
     return gradients.sides[kLeft].log_lengths || gradients.sides[kRight].log_lengths;
   }

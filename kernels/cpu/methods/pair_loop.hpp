@@ -64,6 +64,8 @@ class PairLoop {
       for (strip_.rewind(); !geometry_.cancelled() && strip_.advance();) {
         if (!problem_.backward)
           form_.evaluate(strip_, values_);
+        else if (problem_.sums && problem_.wants_only_weights())
+          contract();
         else if (problem_.sums != 1 || problem_.gradients.weights)
           differentiate_by_table();
         else if (problem_.forward)
@@ -72,6 +74,13 @@ class PairLoop {
           differentiate_one_sum<false>();
         if (problem_.forward) results_.write_results(strip_, values_, values_partial);
       }
+    }
+
+    // The gradient for a row's weight is the inner product of its values with the upstream matrix.
+    void contract() {
+      form_.evaluate(strip_, values_);
+      upstream_.of_sums(strip_);
+      upstream_.add_to_weights(strip_, values_);
     }
 
     // One sum over the rows is the usual case, and needs no table of upstream gradients.

@@ -46,7 +46,7 @@ class StripUpstream {
     return weighted_;
   }
 
-  // Call `by_row` for the same strip first.
+  // Call `by_row` for the same strip first, or `of_sums` if there are sums.
   void add_to_weights(const Strip& strip, const Table& all_values) const {
     const Table values = all_values.part(0, strip.count);
     if (problem_.sums) {
