@@ -100,7 +100,7 @@ class _Sampled:
 
 
 def _train(side: Any, X: Any, y: Any, held: int = 500) -> Iterator[tuple[int, dict[str, float]]]:
-    """Yields the scores on the last rows after each of `_SECONDS`. The rate falls tenfold by the end."""
+    """Yields the scores on the last rows at each of `_SECONDS`. The rate falls tenfold in all."""
     import torch
 
     optimiser, spent, steps = torch.optim.Adam(side.parameters()), 0.0, 0

@@ -1,4 +1,4 @@
-"""All knowledge of GPyTorch and BoTorch. It imports neither: whoever holds a model has done that."""
+"""All knowledge of GPyTorch and BoTorch. It imports neither: whoever holds a model has."""
 
 from psistats import foreign
 from psistats.gpytorch import models

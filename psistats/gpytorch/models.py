@@ -61,8 +61,8 @@ def _is_of_botorch(model: Any) -> bool:
 
 
 def _state(model: Any) -> Hashable:
-    """All its tensors, with those that are plain attributes, as training data and fixed noise are."""
-    tensor_type, parts = sys.modules["torch"].Tensor, []
+    """Hashes its tensors. The training data and a fixed noise are plain attributes."""
+    tensor_type, parts = sys.modules["torch"].Tensor, list[Any]()
     for module in model.modules():
         parts += type(module), vars(module).get("_jitter_val"), vars(module).get("nu")
         held = [*module._parameters.values(), *module._buffers.values()]
@@ -116,14 +116,8 @@ class _Fit(NamedTuple):
     outputs: Affine
 
     def shares_factor_with(self, other: "_Fit") -> bool:
-        arrays = zip(
-            (self.points, *self.noise, *self.inputs),
-            (other.points, *other.noise, *other.inputs),
-            strict=True,
-        )
-        return repr(self.kernel) == repr(other.kernel) and all(
-            np.array_equal(*pair) for pair in arrays
-        )
+        own, theirs = ([fit.points, *fit.noise, *fit.inputs] for fit in (self, other))
+        return repr(self.kernel) == repr(other.kernel) and make_key(own) == make_key(theirs)
 
 
 def _read_one(model: Any, include_noise: bool) -> list[_Fit]:
@@ -185,7 +179,8 @@ def _gp_within(model: Any) -> Any:
     if _is_of_botorch(model):
         if type(model).posterior.__qualname__.partition(".")[0] not in _PLAIN_POSTERIORS:
             raise Unreadable(
-                f"a {name} has a posterior of its own; use SingleTaskGP, SingleTaskVariationalGP or a ModelListGP of them"
+                f"a {name} has a posterior of its own; use SingleTaskGP, "
+                "SingleTaskVariationalGP or a ModelListGP of them"
             )
         if getattr(model, "_is_ensemble", False) or model.batch_shape:
             raise Unreadable(f"this {name} is a batch of models; pass one of them")

@@ -26,7 +26,7 @@ class Unreadable(ValueError):
 
 
 def as_numpy(tensor: Any) -> Array:
-    return tensor.detach().cpu().double().numpy().copy()
+    return tensor.detach().cpu().double().numpy().copy("C")
 
 
 def class_name(module: Any, package: str = "gpytorch") -> str:
@@ -121,7 +121,7 @@ def read_noise(likelihood: Any, member: Member) -> Noise:
         noise = member.of(likelihood.noise, 1).item()
     elif name == "MultitaskGaussianLikelihood" and likelihood.rank == 0:
         noise = as_numpy(likelihood.noise).item() if likelihood.has_global_noise else 0.0
-        noise += member.of(likelihood.task_noises, 0) if likelihood.has_task_noise else 0.0
+        noise += member.of(likelihood.task_noises, 0).item() if likelihood.has_task_noise else 0.0
     elif name == "FixedNoiseGaussianLikelihood":
         learnt = likelihood.second_noise_covar
         noise = 0.0 if learnt is None else member.of(learnt.noise, 1).item()

@@ -145,7 +145,10 @@ class Ensemble:
         # Joining the arrays would be much of a small call, so the first process keeps the result.
         serials = [each.serial for each in processes]
         if (joined := processes[0].last_joined) is None or joined.serials != serials:
-            if not all(np.array_equal(each.origin, processes[0].origin) for each in processes):
+            if (
+                len({None if each.origin is None else each.origin.tobytes() for each in processes})
+                > 1
+            ):
                 raise ValueError(
                     "a BoTorch model with a linear kernel under Normalize can share a list only "
                     "with others of the same offset; predict it alone, or in a ModelListGP"

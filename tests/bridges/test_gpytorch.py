@@ -16,7 +16,7 @@ import torch  # noqa: E402
 from botorch import models  # noqa: E402
 from botorch.models.transforms import input as inward  # noqa: E402
 from botorch.models.transforms import outcome as outward  # noqa: E402
-from gpytorch import kernels as K  # noqa: E402, N812
+from gpytorch import kernels as K  # noqa: E402
 from gpytorch import likelihoods, means, variational  # noqa: E402
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal  # noqa: E402
 
