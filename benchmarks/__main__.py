@@ -21,7 +21,7 @@ from benchmarks import (
     small,
     structured,
 )
-from benchmarks.prediction import deep_gp, learning, moments, rollouts
+from benchmarks.prediction import deep_gp, learning, moments, rollouts, sensitivity
 from psistats import backends
 
 _LIBRARIES = "numpy", "GPy", "jax", "torch", "gpytorch", "scikit-learn", "umap-learn"
@@ -60,6 +60,7 @@ def main() -> None:
         "learning": learning.learning,
         "deep_gp": deep_gp.at_equal_time,
         "matern": moments.matern,
+        "sensitivity": sensitivity.sensitivity,
         "kernels": kernels.costs,
         "gpy_kernels": kernels.in_gpy,
         "sums": peers.sums,

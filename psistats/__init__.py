@@ -26,7 +26,8 @@ from psistats.gpy.constructors import (
     PSICOMP_SSRBF_GPU,
     PSICOMP_Linear,
 )
-from psistats.inputs import FullGaussian, Gaussian, SpikeAndSlab
+from psistats.inputs import FullGaussian, Gaussian, SpikeAndSlab, Uniform
+from psistats.integrals import integrate, sobol_indices
 from psistats.prediction import Posterior, predict
 from psistats.psicomp import (
     PSICOMP,
@@ -66,11 +67,13 @@ __all__ = [
     "SpikeAndSlab",
     "StdPeriodic",
     "TuningChoices",
+    "Uniform",
     "White",
     "accelerate",
     "available_backends",
     "checkgrad",
     "cross_psi2",
+    "integrate",
     "make_suite",
     "predict",
     "profile",
@@ -78,5 +81,6 @@ __all__ = [
     "psiDerivativecomputations",
     "psi_covariance",
     "psicomputations",
+    "sobol_indices",
     "tune",
 ]

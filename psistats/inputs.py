@@ -20,7 +20,7 @@ from psistats.arrays import (
 )
 from psistats.arrays.device import DeviceArray, devices_of
 from psistats.errors import type_name
-from psistats.rows import Rows, blocks
+from psistats.rows import Boxes, Rows, blocks
 from psistats.system.memory import OVERHEAD, floats
 
 # The condition on each array of independent inputs.
@@ -37,6 +37,7 @@ _RESIDUE = {_ROUNDING: 1e-13, _SINGLE_ROUNDING: 1e-6}
 # In inputs made from tensors, two correlations that should be equal may differ by this much,
 # because a gradient checker moves one entry at a time.
 _ASYMMETRY = 0.05
+_WIDEST = 1e150
 
 
 class Inputs(tensors.Holder):
@@ -46,7 +47,6 @@ class Inputs(tensors.Holder):
     """
 
     array_names: ClassVar[tuple[str, ...]]
-    mean: Array
     _names: labels.Names = None
 
     def count_as_tensors(self) -> None:
@@ -64,7 +64,7 @@ class Inputs(tensors.Holder):
         return Rows(*given) if devices_of(rows) else rows
 
     def __repr__(self) -> str:
-        count, columns = np.shape(self.mean)
+        count, columns = np.shape(first_array_of(self))
         return f"{type(self).__name__}(N={count}, Q={columns})"
 
 
@@ -76,6 +76,7 @@ class Gaussian(Inputs):
     """
 
     array_names = "mean", "variance"
+    mean: Array
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike) -> None:
         rows = self._to_keep(mean, variance)
@@ -94,6 +95,7 @@ class SpikeAndSlab(Inputs):
     """
 
     array_names = "mean", "variance", "binary_prob"
+    mean: Array
     binary_prob: Any
 
     def __init__(self, mean: ArrayLike, variance: ArrayLike, binary_prob: ArrayLike) -> None:
@@ -115,6 +117,7 @@ class FullGaussian(Inputs):
     """
 
     array_names = "mean", "covariance"
+    mean: Array
     covariance: Any
     _checked: Any = None
     _rounding = _ROUNDING
@@ -148,6 +151,7 @@ class FullGaussian(Inputs):
         else:
             root = as_array("factor", factor)
             require("factor", root, "finite")
+            _names(mean, factor=getattr(factor, "T", root))  # Its rows are the dimensions.
         shape = tuple(root.shape)
         rows = tuple(getattr(mean, "shape", ()))  # The constructor checks a mean that is a list.
         if len(shape) not in (2, 3) or (len(rows) == 2 and shape[:-1] != rows[3 - len(shape) :]):
@@ -195,10 +199,37 @@ class FullGaussian(Inputs):
         return None
 
 
+class Uniform(Inputs):
+    """Inputs that are uniform on boxes, from ``low`` to ``high`` in each dimension.
+
+    ``low`` is (N, Q). ``high`` is a scalar, (Q,) or (N, Q), and is kept as (N, Q). Where the two
+    are equal the input is certain. The arrays must be on the host, unless they are tensors.
+    """
+
+    array_names = "low", "high"
+    low: Any
+    high: Any
+
+    def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
+        self.low, self.high = (
+            (low, high) if tensors.must_hold(self, low, high) else _ends(low, high)
+        )
+        self._names = _names(low, "low", high=high)
+
+    def _rows(self) -> Rows:
+        low, high = _ends(self.low, self.high)
+        return Boxes(low / 2 + high / 2, (high - low) ** 2 / 12)
+
+
 class SingleFullGaussian(FullGaussian):
     """Inputs whose covariance was once float32, and so is allowed that type's rounding error."""
 
     _rounding = _SINGLE_ROUNDING
+
+
+def first_array_of(q: Any) -> Any:
+    """The array of ``q`` that sets its shape and device, or None if it is not ours."""
+    return getattr(q, q.array_names[0]) if isinstance(q, Inputs) else None
 
 
 def has_single_covariance(q: Any) -> bool:
@@ -218,8 +249,8 @@ def read_inputs(q: Any, device_ok: bool = False) -> Rows:
         return rows
     if (found := foreign.read("inputs", q)) is None:
         raise TypeError(
-            f"q is of type {type_name(q)}; expected psistats.Gaussian, SpikeAndSlab or "
-            "FullGaussian, or GPy's NormalPosterior or SpikeAndSlabPosterior"
+            f"q is of type {type_name(q)}; expected psistats.Gaussian, SpikeAndSlab, "
+            "FullGaussian or Uniform, or GPy's NormalPosterior or SpikeAndSlabPosterior"
         )
     return found
 
@@ -236,11 +267,11 @@ def names_of_inputs(q: Any) -> labels.Names:
     return q._names if isinstance(q, Inputs) else None
 
 
-def _names(mean: ArrayLike, **others: ArrayLike) -> labels.Names:
+def _names(mean: ArrayLike, title: str = "mean", /, **others: ArrayLike) -> labels.Names:
     """The mean's column names, if it is a frame. Other frames must have them in the same order."""
     names = None if type(mean) is np.ndarray else labels.names_of(mean)
     for name, value in others.items() if names else ():
-        labels.require_columns_in_step(name, labels.names_of(value), "mean", names)
+        labels.require_columns_in_step(name, labels.names_of(value), title, names)
     return names
 
 
@@ -248,6 +279,29 @@ def _mean(value: ArrayLike) -> Array:
     mean = as_points("mean", value, "N", None, True)
     require("mean", mean, "finite")
     return mean
+
+
+def _ends(low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
+    lows = as_array("low", low)
+    if lows.ndim != 2 or lows.shape[1] == 0:
+        raise ValueError(
+            f"low has shape {lows.shape}; expected (N, Q), Q >= 1. For one box pass [low]"
+        )
+    highs = as_shaped("high", high, scalar=(), Q=lows.shape[1:], NQ=lows.shape)
+    require("low", lows, "finite")
+    require("high", highs, "finite")
+    highs = highs if highs.ndim == 2 else _repeated(highs, lows.shape, lows)
+    with np.errstate(over="ignore"):
+        require_widths(highs - lows)
+    return lows, highs
+
+
+def require_widths(widths: Array) -> None:
+    """Refuses boxes that are inside out, or so wide that their variance would overflow."""
+    for n, q in np.argwhere(~((widths >= 0) & (widths <= _WIDEST)))[:1]:
+        raise ValueError(
+            f"high - low is {widths[n, q]:.3g} at [{n}, {q}]; it must be from 0 to {_WIDEST:g}"
+        )
 
 
 def _independent(mean: ArrayLike, variance: ArrayLike, *binary_prob: ArrayLike) -> Rows:

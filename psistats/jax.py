@@ -18,11 +18,12 @@ from psistats.arrays import Array, as_array
 from psistats.arrays.tensors import tensors_in
 from psistats.bridge import batches
 from psistats.bridge.framework import ONLY_REVERSE_MODE, Framework
-from psistats.bridge.operations import HOST, Moments, Operands, Operation, Shape
+from psistats.bridge.operations import HOST, Operands, Operation, Shape
+from psistats.bridge.predictions import Integrals, Moments
 from psistats.bridge.pytrees import register_pytrees
 from psistats.bridge.reader import Reader
 
-__all__ = ["cross_psi2", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
+__all__ = ["cross_psi2", "integrate", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
 
 # Takes the results' shapes, with any batch axes, the `Operands`, and then any upstream list.
 _OnHost = Callable[..., list[Any]]
@@ -155,7 +156,7 @@ class _Reader(Reader):
     def apply(self, operation: Operation, operands: Operands) -> list[jax.Array]:
         dtype = jnp.result_type(float, *self.dtypes)
         # A GP's factors keep their digits, whatever the type of the inputs.
-        has_gp = isinstance(operation, Moments) and operands.theta is not None
+        has_gp = isinstance(operation, Moments | Integrals) and operands.theta is not None
         working = operands.theta.dtype if has_gp else dtype
         results = _differentiable(operation)(jax.tree.map(lambda x: x.astype(working), operands))
         return [result.astype(dtype) for result in results]
@@ -165,4 +166,4 @@ register_pytrees(jax.tree_util)
 _framework = foreign.frameworks["jax"] = Framework(_Reader)
 psicomputations, psi1 = _framework.psicomputations, _framework.psi1
 cross_psi2, predict, rbf = _framework.cross_psi2, _framework.predict, _framework.rbf
-psi_covariance = _framework.psi_covariance
+psi_covariance, integrate = _framework.psi_covariance, _framework.integrate

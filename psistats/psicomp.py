@@ -40,7 +40,8 @@ from psistats.program.arguments import (
 from psistats.program.dispatch import Options
 from psistats.program.formulas import Structure
 from psistats.program.program import Program, compile_program
-from psistats.results import PsiStatistics
+from psistats.results import BOX, GAUSSIAN, SLAB, PsiStatistics
+from psistats.rows import Boxes
 from psistats.system import tracing
 
 _PICKLE_FORMAT = 3
@@ -178,18 +179,20 @@ class PSICOMP:
         symmetric or not. The result is a named tuple. It starts with ``dvariance, dlengthscale``
         for RBF, ``dvariances`` for Linear, and otherwise ``dtheta``, all parameters in order. Then
         come ``dZ`` (M, Q), ``dmu`` (N, Q) and ``dS``, which is (N, Q), or (N, Q, Q) for a full
-        covariance. Spike-and-slab inputs add ``dgamma`` (N, Q). ``wanted`` names the fields to
-        compute, and the others are then None.
+        covariance. Spike-and-slab inputs add ``dgamma`` (N, Q). Uniform ones have ``dlow`` and
+        ``dhigh`` (N, Q) in the place of ``dmu`` and ``dS``. ``wanted`` names the fields to compute,
+        and the others are then None.
         """
         if tracing.listeners and not tracing.current.get():
             given = kern, dL_dpsi0, dL_dpsi1, dL_dpsi2, Z, q, weights
             return tracing.traced(PSICOMP.psiDerivativecomputations, self, *given, wanted=wanted)
         arguments, layout = read_arguments(kern, Z, q, weights)
         upstream, outputs = read_upstream(arguments, dL_dpsi0, dL_dpsi1, dL_dpsi2)
-        is_slab, sources = arguments.probability is not None, usual_gradients.get()
+        kind = BOX if arguments.is_uniform else GAUSSIAN if arguments.probability is None else SLAB
+        sources = usual_gradients.get()
         if wanted is not None:
             wanted = [wanted] if isinstance(wanted, str) else list(wanted)
-            sources = layout.sources(wanted, is_slab)
+            sources = layout.sources(wanted, kind)
         forward_key = self._key(arguments, outputs, upstream)
         key = forward_key and (forward_key, sources, make_key(upstream))
         found = key and self._look_up("backward", key)
@@ -199,7 +202,10 @@ class PSICOMP:
             found = program.backward(arguments, upstream, sources, saved)
             if key and self._cache:
                 self._cache.put("backward", key, found)
-        gradients = layout.gradients(found, kern, q, upstream.psi0, is_slab)
+        if kind == BOX and found.mean is not None:
+            dlow, dhigh = Boxes(*arguments.rows).to_ends(found.mean, found.variance)
+            found = found._replace(mean=dlow, variance=dhigh)
+        gradients = layout.gradients(found, kern, q, upstream.psi0, kind)
         if wanted is None:
             return gradients
         return gradients._replace(**dict.fromkeys(set(gradients._fields).difference(wanted)))

@@ -24,13 +24,18 @@ KernelGradients = namedtuple("KernelGradients", "dtheta dZ dmu dS")
 RbfSlabGradients = namedtuple("RbfSlabGradients", "dvariance dlengthscale dZ dmu dS dgamma")
 LinearSlabGradients = namedtuple("LinearSlabGradients", "dvariances dZ dmu dS dgamma")
 KernelSlabGradients = namedtuple("KernelSlabGradients", "dtheta dZ dmu dS dgamma")
+RbfBoxGradients = namedtuple("RbfBoxGradients", "dvariance dlengthscale dZ dlow dhigh")
+LinearBoxGradients = namedtuple("LinearBoxGradients", "dvariances dZ dlow dhigh")
+KernelBoxGradients = namedtuple("KernelBoxGradients", "dtheta dZ dlow dhigh")
 
-# By the kernel's family, then by whether the inputs are spike-and-slab.
+# By the kernel's family, then by the kind of the inputs.
+GAUSSIAN, SLAB, BOX = range(3)
 _TUPLES: dict[Any, Any] = {
-    RBF: (RbfGradients, RbfSlabGradients),
-    Linear: (LinearGradients, LinearSlabGradients),
+    RBF: (RbfGradients, RbfSlabGradients, RbfBoxGradients),
+    Linear: (LinearGradients, LinearSlabGradients, LinearBoxGradients),
 }
 _SOURCES = {"dZ": "Z", "dmu": "mean", "dS": "variance", "dgamma": "probability"}
+_ENDS = frozenset({"dlow", "dhigh"})
 
 
 class Layout:
@@ -38,17 +43,20 @@ class Layout:
 
     def __init__(self, family: type[Kernel]) -> None:
         self.family = family
-        self.tuples = _TUPLES.get(family, (KernelGradients, KernelSlabGradients))
+        self.tuples = _TUPLES.get(
+            family, (KernelGradients, KernelSlabGradients, KernelBoxGradients)
+        )
 
-    def sources(self, wanted: Any, is_slab: bool) -> frozenset[str]:
+    def sources(self, wanted: Any, kind: int) -> frozenset[str]:
         """The arguments of a program whose gradients the ``wanted`` fields need."""
-        fields = self.tuples[is_slab]._fields
+        fields = self.tuples[kind]._fields
         if unknown := [name for name in wanted if name not in fields]:
             raise ValueError(
                 f"wanted holds {unknown[0]!r}; this kernel and these inputs have the gradients "
                 f"{', '.join(fields)}"
             )
-        return frozenset(_SOURCES.get(name, "theta") for name in wanted)
+        sources = frozenset(_SOURCES.get(name, "theta") for name in wanted if name not in _ENDS)
+        return sources | {"mean", "variance"} if _ENDS.intersection(wanted) else sources
 
     def without_twin(self) -> list[str]:
         """The names of the kernel's parts that none of our classes can replace."""
@@ -57,14 +65,14 @@ class Layout:
     def psi0(self, psi0: Array) -> Array:
         return psi0
 
-    def gradients(self, found: Any, kern: Any, q: Any, dpsi0: Array, is_slab: bool) -> Any:
+    def gradients(self, found: Any, kern: Any, q: Any, dpsi0: Array, kind: int) -> Any:
         """Arranges a program's `Gradients` as the named tuple that the user gets."""
         theta = found.theta
         parts = [theta, theta] if self.family is RBF else [theta]
         if theta is not None and self.family in _TUPLES:
             parts = self.split(theta, kern)
-        named = self.tuples[is_slab]
-        if is_slab:
+        named = self.tuples[kind]
+        if kind == SLAB:
             return named(*parts, found.Z, found.mean, found.variance, found.probability)
         return named(*parts, found.Z, found.mean, found.variance)
 

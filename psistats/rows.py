@@ -39,7 +39,7 @@ class Rows(NamedTuple):
     def cut(self, block: Any) -> "Rows":
         """Some of the rows: a view for a slice, and a copy for indices."""
         probability = None if self.probability is None else self.probability[block]
-        return Rows(self.mean[block], self.variance[block], probability)
+        return type(self)(self.mean[block], self.variance[block], probability)
 
     def put(self, block: Any, source: "Rows") -> None:
         """Overwrites some of the rows."""
@@ -54,6 +54,20 @@ class Rows(NamedTuple):
         """Arrays of the same shapes, to add gradients to."""
         probability = None if self.probability is None else np.zeros(self.mean.shape)
         return Rows(np.zeros(self.mean.shape), np.zeros(self.variance.shape), probability)
+
+
+class Boxes(Rows):
+    """Uniform inputs, as their means and variances. A variance is the squared width over 12.
+
+    Unlike a width, a variance has a gradient that says something about a box of no width.
+    """
+
+    __slots__ = ()
+
+    def to_ends(self, dmean: Array, dvariance: Array) -> tuple[Array, Array]:
+        """Turns the gradients for the means and variances into those for the two ends."""
+        dwidth = dvariance * np.sqrt(self.variance / 3)
+        return dmean / 2 - dwidth, dmean / 2 + dwidth
 
 
 def mean_of(rows: Rows) -> Array:

@@ -22,15 +22,15 @@ from psistats.bridge.operations import (
     HOST,
     Covariance,
     Expectations,
-    Moments,
     Operands,
     Operation,
     Place,
 )
+from psistats.bridge.predictions import Integrals, Moments
 from psistats.bridge.reader import Reader
 from psistats.psicomp import PSICOMP
 
-__all__ = ["cross_psi2", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
+__all__ = ["cross_psi2", "integrate", "predict", "psi1", "psi_covariance", "psicomputations", "rbf"]
 
 _GPU = "cuda"  # the type of device whose tensors our kernels can read
 _COUNT = len(Operands._fields)
@@ -54,7 +54,7 @@ _compiled_keys: list[_Key] = []  # a compiled graph holds only their text
 
 
 def _new_key(*gps: Any, **options: Any) -> _Key:
-    operation = Moments(gps, **options)
+    operation = (Moments if "between" in options else Integrals)(gps, **options)
     key = _Key(f"moments {id(operation)}")
     key.operation, _keys[str(key)] = operation, key
     return key
@@ -121,7 +121,7 @@ class _OnGpu(Place):
 def _placed(operation: Operation, tensors: Sequence[Any]) -> tuple[Place, list[Any]]:
     """Where the operation runs, and views of the tensors that it can read there."""
     device = tensors[_MEAN].device
-    if device.type == _GPU and isinstance(operation, Expectations):
+    if device.type == _GPU and isinstance(operation, Expectations) and not operation.is_uniform:
         views = [None if each is None else each.detach().resolve_neg() for each in tensors]
         return _OnGpu(device), views
     return HOST, [None if each is None else each.numpy(force=True) for each in tensors]
@@ -289,6 +289,16 @@ def _differentiable(key: str, *tensors: Any) -> tuple[Tensor, ...]:
 _remembered: weakref.WeakKeyDictionary[Any, tuple[list[Any], Any]] = weakref.WeakKeyDictionary()
 
 
+def _contents(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.numpy(force=True).tobytes()
+    return (
+        list(map(_contents, value))
+        if isinstance(value, (list, tuple))
+        else np.asarray(value).tobytes()
+    )
+
+
 class _Reader(Reader):
     xp, library = torch, "torch"
 
@@ -345,30 +355,29 @@ class _Reader(Reader):
     def rereads_gps(self) -> bool:
         return torch.compiler.is_compiling()
 
-    def remembered(self, owner: Any, sources: list[Any], make: Callable[[], Any]) -> Any:
+    def remembered(
+        self, owner: Any, editable: list[Any], fixed: list[Any], make: Callable[[], Any]
+    ) -> Any:
         """Each step of a rollout then adds to one gradient, which is taken apart only once."""
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if (
+            torch.compiler.is_compiling()
+            or not torch.is_grad_enabled()
+            or not _are_plain(tensors_in(editable))
+        ):
             return make()
-        tensors = [each for each in sources if isinstance(each, Tensor)]
-        if any(map(_is_transformed, tensors)):
-            return make()
-        # Keeping the sources keeps their ids their own. A version counts edits in place.
-        state = [*map(id, sources), *(each.is_inference() or each._version for each in tensors)]
+        # Keeping the objects keeps their ids their own.
+        state = [*map(id, editable + fixed), *map(_contents, editable)]
         if (kept := _remembered.get(owner)) is None or kept[0] != state:
-            kept = _remembered[owner] = state, (make(), sources)
+            kept = _remembered[owner] = state, (make(), editable, fixed)
         return kept[1][0]
 
     def apply(self, operation: Any, operands: Operands) -> list[Tensor]:
-        if isinstance(operation, Moments):
+        if isinstance(operation, (Moments, Integrals)):
             make_key = _compiled_key if torch.compiler.is_compiling() else _new_key
-            key = make_key(
-                *operation.gps,
-                psicomp=operation.psicomp,
-                between=operation.between,
-                with_input=operation.with_input,
-                include_noise=operation.include_noise,
-                single_covariance=operation.single_covariance,
-            )
+            options = {
+                name: getattr(operation, name) for name in type(operation)._fields if name != "gps"
+            }
+            key = make_key(*operation.gps, **options)
         else:
             key = repr(tuple(operation))
         dtype = functools.reduce(torch.promote_types, self.dtypes or [torch.float64])
@@ -380,4 +389,4 @@ _COMPILED_TYPES = (float, int, list, tuple, np.ndarray)
 _framework = foreign.frameworks["torch"] = Framework(_Reader)
 psicomputations, psi1 = _framework.psicomputations, _framework.psi1
 cross_psi2, predict, rbf = _framework.cross_psi2, _framework.predict, _framework.rbf
-psi_covariance = _framework.psi_covariance
+psi_covariance, integrate = _framework.psi_covariance, _framework.integrate

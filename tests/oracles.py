@@ -6,7 +6,7 @@ import pickle
 
 import numpy as np
 
-from psistats.rows import Rows
+from psistats.rows import Boxes, Rows
 
 
 def assert_close(value, reference, tolerance, label=""):
@@ -38,11 +38,13 @@ def remembered(oracle):
 
 
 _hermite = functools.cache(np.polynomial.hermite_e.hermegauss)
+_legendre = functools.cache(np.polynomial.legendre.leggauss)
 
 
 def grid(rows: Rows, n, degree):
-    """Points (P, Q) and weights (P,) of a tensor Gauss-Hermite grid over row n's distribution."""
-    line, line_weights = _hermite(degree)
+    """Points (P, Q) and weights (P,) of a tensor Gauss grid over row n's distribution."""
+    line, line_weights = (_legendre if isinstance(rows, Boxes) else _hermite)(degree)
+    line = line * (3**0.5 if isinstance(rows, Boxes) else 1)
     line_weights = line_weights / line_weights.sum()
     mean, variance = rows.mean[n], rows.variance[n]
     axes = []

@@ -26,6 +26,7 @@ LAYERS = [
     "__main__ __init__",
     "tools torch jax sklearn",
     "gpy gpytorch models bridge",
+    "integrals",
     "prediction",
     "psicomp",
     "engine",
@@ -170,6 +171,11 @@ def test_every_public_name_has_a_docstring_for_the_reference(name):
     ("command", "needs", "says"),
     [
         ("forecast.py", "matplotlib", r"fed back, the 95% band holds [89]\d%"),
+        (
+            "sensitivity.py",
+            "sklearn",
+            r"indices \[0.31 0.44 0\. +\] and total ones \[0.56 0.44 0.24",
+        ),
         ("pseudotime.py --iterations 30", "matplotlib", r"day 0\.8\d+, pseudotime 0\.99"),
         ("digits.py --rows 100", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy [1-9]"),
         ("gplvm_torch.py --steps 5", "torch", r"step +5 +bound \d+"),

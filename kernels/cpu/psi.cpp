@@ -155,7 +155,6 @@ PsiStatus for_each_expectation(const int64_t* layout, const int64_t* values, Bod
   }
 }
 
-// A task is a row or a part of one. Threads claim a few at a time, and write separate results.
 // Returns the structure that follows a call in memory.
 template <class Arrays>
 const Arrays& after(const PsiMomentsCall* call) {

@@ -42,7 +42,7 @@ def must_hold(holder: Holder, *values: Any) -> bool:
         return True
     if not (found := tensors_in(values)):
         return False
-    if any(_is_traced(each) or _is_parameter(each) or _is_on_a_gpu(each) for each in found):
+    if any(is_traced(each) or _is_parameter(each) or _is_on_a_gpu(each) for each in found):
         return True
     # JAX's weak types give way to the others, as they do when they are traced.
     names = [_type_name(each) for each in found if not getattr(each, "weak_type", False)]
@@ -57,7 +57,7 @@ def framework_for(*values: Any) -> str | None:
     torch = sys.modules.get("torch")
     is_compiling = torch and torch.compiler.is_compiling()
     for tensor in tensors_in(values):
-        if is_compiling or _is_traced(tensor) or _is_on_a_gpu(tensor):
+        if is_compiling or is_traced(tensor) or _is_on_a_gpu(tensor):
             return library_of(tensor)
     return None
 
@@ -77,7 +77,7 @@ def has_float32(value: Any) -> bool:
 
 def refuse_traced(name: str, value: Any) -> None:
     """Raises a TypeError if turning ``value`` into plain numbers would lose a gradient."""
-    for tensor in filter(_is_traced, tensors_in(value)):
+    for tensor in filter(is_traced, tensors_in(value)):
         library, remedy = ("torch", "detach it") if _is_torch(tensor) else ("jax", "pass its value")
         raise TypeError(
             f"{name} is being traced by {library}, and its gradient would be lost here. Use the "
@@ -87,7 +87,7 @@ def refuse_traced(name: str, value: Any) -> None:
 
 def as_lists(value: Any) -> Any:
     """Converts to nested lists, to be shown or saved. A tensor that is traced stays as it is."""
-    return value if any(map(_is_traced, tensors_in(value))) else np.asarray(value).tolist()
+    return value if any(map(is_traced, tensors_in(value))) else np.asarray(value).tolist()
 
 
 def _type_name(array: Any) -> str:
@@ -98,9 +98,10 @@ def _is_torch(tensor: Any) -> bool:
     return hasattr(tensor, "requires_grad")
 
 
-def _is_traced(tensor: Any) -> bool:
+def is_traced(tensor: Any) -> bool:
+    """Whether a NumPy copy of it would lose a gradient, or cannot be made."""
     if not _is_torch(tensor):
-        return isinstance(tensor, sys.modules["jax"].core.Tracer)
+        return "jax" in sys.modules and isinstance(tensor, sys.modules["jax"].core.Tracer)
     torch = sys.modules["torch"]
     return (
         (tensor.requires_grad and torch.is_grad_enabled())

@@ -8,11 +8,13 @@ from typing import Any
 
 from psistats.arrays.labels import names_of, require_columns_in_step
 from psistats.bridge.algebra import TracedAlgebra
-from psistats.bridge.members import Member, read_members
-from psistats.bridge.operations import Expectations, Moments, Operands, literal_of
+from psistats.bridge.members import read_operands
+from psistats.bridge.operations import Expectations, Operands, literal_of
+from psistats.bridge.predictions import Integrals, Moments
 from psistats.bridge.reader import Reader
-from psistats.inputs import has_single_covariance, names_of_inputs
-from psistats.prediction.moments import Prediction, read_each
+from psistats.inputs import Uniform, first_array_of, has_single_covariance, names_of_inputs
+from psistats.integrals import Integral
+from psistats.prediction.moments import Prediction
 from psistats.program.arguments import ROWS, SUMS
 from psistats.psicomp import PSICOMP
 from psistats.results import PsiStatistics
@@ -93,29 +95,31 @@ class Framework:
     ) -> Prediction:
         """The mean (N, D), variance (N, D) and any covariances, as from `psistats.predict`.
 
-        They are differentiable in the mean and covariance of a Gaussian ``q``, and in all the
+        They are differentiable in the arrays of a Gaussian or uniform ``q``, and in all the
         tensors from which a `Posterior` was built. Any other GP is a constant.
         """
-        reader = self._reader(getattr(q, "mean", None))
-        rows, include_noise = reader.inputs(q), bool(include_noise)
-        columns = operator.index(rows.mean.shape[1])
-
-        def read(label: str, each: Any, include_noise: bool) -> list[Member]:
-            return read_members(reader, label, each, columns, include_noise)
-
-        members = read_each(gp, columns, names_of_inputs(q), include_noise, read)
+        reader = self._reader(first_array_of(q))
+        gps, operands = read_operands(reader, gp, q, bool(include_noise))
         operation = Moments(
-            gps=tuple(member.gp for member in members),
+            gps=gps,
             psicomp=psicomp,
             between=bool(output_covariance),
             with_input=bool(input_output_covariance),
-            include_noise=include_noise,
+            include_noise=bool(include_noise),
             single_covariance=has_single_covariance(q),
+            is_uniform=isinstance(q, Uniform),
         )
-        if vectors := [member.vector for member in members if member.vector is not None]:
-            theta = vectors[0] if len(vectors) == 1 else reader.xp.concatenate(vectors)
-            rows = Operands(theta, None, None, rows.mean, rows.variance, rows.probability)
-        return operation.named(reader.apply(operation, rows))
+        return operation.named(reader.apply(operation, operands))
+
+    def integrate(self, gp: Any, q: Any, *, psicomp: PSICOMP | None = None) -> Integral:
+        """The mean (N, D) and variance (N, D) of the integrals, as from `psistats.integrate`.
+
+        They are differentiable in ``q`` and in the GP, as the results of `predict` are.
+        """
+        reader = self._reader(first_array_of(q))
+        gps, operands = read_operands(reader, gp, q, False)
+        operation = Integrals(gps, psicomp, has_single_covariance(q), isinstance(q, Uniform))
+        return Integral(*reader.apply(operation, operands))
 
     def covariance(self, kern: Any, X: Any, Z: Any = None, is_diagonal: bool = False) -> Any:
         """`Kernel.K` and `Kernel.Kdiag` come here with tensors."""
@@ -171,7 +175,7 @@ class Framework:
         weights: Any,
         is_covariance: bool = False,
     ) -> list[Any]:
-        reader = self._reader(getattr(q, "mean", None))
+        reader = self._reader(first_array_of(q))
         rows = reader.inputs(q)
         if names := names_of_inputs(q):
             for name, Z in Zs.items():
@@ -180,6 +184,11 @@ class Framework:
         outlines = [reader.kernel(kern, columns, are_cut) for kern in kernels]
         is_single = has_single_covariance(q)
         operation = Expectations(
-            tuple(outlines), outputs, literal_of(backend), is_single, is_covariance
+            tuple(outlines),
+            outputs,
+            literal_of(backend),
+            is_single,
+            is_covariance,
+            isinstance(q, Uniform),
         )
         return reader.expectations(operation, Zs, rows, weights)

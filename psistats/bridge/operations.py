@@ -1,4 +1,4 @@
-"""The statistics and the moments as functions of arrays alone, with their adjoints.
+"""The statistics and the kernel matrix as functions of arrays alone, with their adjoints.
 
 Here every array has one leading axis, for the members of a ``vmap`` batch. That axis has size 1 if
 all the members share the array.
@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from psistats import backends
-from psistats.arrays import Array, as_array
+from psistats.arrays import Array, as_array, require
 from psistats.backends.device import DOUBLE
-from psistats.bridge import packing
 from psistats.bridge.outlines import template
 from psistats.covariances.base import Kernel
 from psistats.inputs import (
@@ -21,17 +20,9 @@ from psistats.inputs import (
     SingleFullGaussian,
     SpikeAndSlab,
     read_inputs,
+    require_widths,
     symmetric_where_close,
 )
-from psistats.prediction.adjoint import moments_vjp
-from psistats.prediction.moments import (
-    Prediction,
-    make_request,
-    moments,
-    read_ensemble,
-    read_processes,
-)
-from psistats.prediction.process import Ensemble, Process
 from psistats.program.arguments import (
     ROWS,
     SUMS,
@@ -42,7 +33,7 @@ from psistats.program.arguments import (
     read_weights,
 )
 from psistats.psicomp import PSICOMP, engine_of
-from psistats.rows import Rows
+from psistats.rows import Boxes, Rows
 from psistats.system.memory import BLOCK_BYTES, floats
 
 Shape = tuple[int, ...]
@@ -121,6 +112,7 @@ class Expectations(NamedTuple):
     backend: str | tuple[Any, ...]  # from `literal_of`
     single_covariance: bool = False  # whether that of the inputs was given as float32
     is_covariance: bool = False  # whether the kernel's covariance takes the place of psi2
+    is_uniform: bool = False  # whether the means and variances are those of boxes
 
     @property
     def has_residual(self) -> bool:
@@ -165,11 +157,11 @@ class Expectations(NamedTuple):
         given, shape = iter(upstream), (members, operands.mean.shape[1])
         psi0, psi1, psi2 = (next(given) if each else None for each in self.outputs)
         if psi0 is not None:
-            psi0 = _by_row(place, psi0, shape)
+            psi0 = by_row(place, psi0, shape)
         if psi1 is not None:
-            psi1 = _by_row(place, psi1, shape)[:, None]
+            psi1 = by_row(place, psi1, shape)[:, None]
         if psi2 is not None and outputs.psi2 == ROWS:
-            psi2 = _by_row(place, psi2 if self.asked.psi2 == ROWS else psi2[:, None], shape)
+            psi2 = by_row(place, psi2 if self.asked.psi2 == ROWS else psi2[:, None], shape)
         used = (
             each if each is None else as_array("upstream", each, True)
             for each in (psi0, psi1, psi2)
@@ -195,7 +187,7 @@ class Expectations(NamedTuple):
         return asked._replace(psi2=ROWS) if members > 1 and asked.psi2 else asked
 
     def _arguments(self, place: Place, operands: Operands, members: int) -> Arguments:
-        q = _inputs(place, operands, members, self.single_covariance)
+        q = inputs_of(place, operands, members, self.single_covariance, self.is_uniform)
         _, count, columns = operands.mean.shape
         kernel = template(self.outlines, columns).with_theta(place.to_host(operands.theta)[0])
         Z, other_Z, weights = operands.Z[0], operands.other_Z, operands.psi2_weights
@@ -203,7 +195,7 @@ class Expectations(NamedTuple):
         if other_Z is not None:
             other_Z = read_side("Z_b", kernel, other_Z[0], q, columns)[2]
         if weights is not None:
-            weights = read_weights(_by_row(place, weights, (members, count)), members * count)
+            weights = read_weights(by_row(place, weights, (members, count)), members * count)
         return Arguments.of(kernel, Z, read_inputs(q, True), None, weights, other_Z=other_Z)
 
 
@@ -246,99 +238,6 @@ class Covariance(NamedTuple):
         return kernel, X, None if Z is None else as_array("Z", Z[0])
 
 
-class Moments(NamedTuple):
-    """Computes a `Prediction`'s wanted fields on the host. Its residual is ``saved`` of `moments`.
-
-    Each of the ``gps`` is a constant, or the layout of a GP that lies packed in the operand theta.
-    """
-
-    gps: tuple[Any, ...]
-    psicomp: PSICOMP | None
-    between: bool
-    with_input: bool
-    include_noise: bool
-    single_covariance: bool  # whether it was given as float32
-
-    @property
-    def has_residual(self) -> bool:
-        return True
-
-    def named(self, results: list[Any]) -> Prediction:
-        """Puts the results in a `Prediction`, with None for each field that is not wanted."""
-        mean, variance, *covariances, _ = results
-        between = covariances[0] if self.between else None
-        return Prediction(mean, variance, between, covariances[-1] if self.with_input else None)
-
-    def result_shapes(self, shapes: Operands) -> list[Shape]:
-        (count, columns), outputs = shapes.mean, 0
-        for gp in self.gps:
-            if type(gp) is str:
-                outputs += packing.shapes_of(gp).weights[1]
-            else:
-                outputs += sum(
-                    each.outputs for each in read_processes("gp", gp, self.include_noise)
-                )
-        between, with_input = (count, outputs, outputs), (count, columns, outputs)
-        covariances = [between] * self.between + [with_input] * self.with_input
-        saved = count, self._saved_columns(columns, outputs)
-        return [(count, outputs), (count, outputs), *covariances, saved]
-
-    def members_at_once(self, shapes: Operands) -> int:
-        return 2**62
-
-    def values(self, place: Place, operands: Operands, members: int) -> list[Any]:
-        def check() -> Rows:
-            return read_inputs(_inputs(place, operands, members, self.single_covariance))
-
-        rows = _unchecked_rows(operands, members) if operands.probability is None else check()
-        ensemble, (count, columns) = self._ensemble(operands), rows.mean.shape
-        saved = np.zeros((count, self._saved_columns(columns, ensemble.outputs)))
-        found = moments(
-            ensemble,
-            rows,
-            self.psicomp,
-            self.include_noise,
-            self.between,
-            self.with_input,
-            saved,
-            check,
-        )
-        return [*(each for each in found if each is not None), saved]
-
-    def gradients(
-        self, place: Place, operands: Operands, members: int, upstream: list[Any], wanted: Any
-    ) -> Operands:
-        if operands.probability is not None:
-            raise NotImplementedError(
-                "predict has gradients for Gaussian inputs, not spike-and-slab"
-            )
-        shape = members, operands.mean.shape[1]
-        rows = _unchecked_rows(operands, members)  # `values` has checked them.
-        request = make_request(
-            self._ensemble(operands), self.psicomp, self.include_noise, True, True
-        )
-        given = [None if each is None else _by_row(place, each, shape) for each in upstream]
-        dtheta, into = None, list[Any]()
-        if "theta" in wanted:
-            dtheta = np.zeros(operands.theta.shape[1])
-            for gp, own in zip(self.gps, packing.views(self.gps, dtheta), strict=True):
-                into += [own] if own else [None] * len(read_processes("gp", gp, self.include_noise))
-        found = moments_vjp(request, rows, self.named(given), given[-1], into, "variance" in wanted)
-        return Operands(theta=dtheta, mean=found.mean, variance=found.variance)
-
-    def _ensemble(self, operands: Operands) -> Ensemble:
-        gps = self.gps if operands.theta is None else packing.unpack(self.gps, operands.theta[0])
-        if set(map(type, gps)) == {Process}:
-            return Ensemble(list(gps))
-        return read_ensemble(gps, operands.mean.shape[2], None, self.include_noise)
-
-    def _saved_columns(self, columns: int, outputs: int) -> int:
-        for gp in self.gps:
-            if type(gp) is str and packing.shapes_of(gp).trend:
-                return 1 + columns * outputs
-        return 1
-
-
 def literal_of(backend: str | PSICOMP) -> str | tuple[Any, ...]:
     """A backend's name, or the arguments that make a `PSICOMP` like this one, as pairs."""
     if not isinstance(backend, PSICOMP):
@@ -356,26 +255,37 @@ def literal_of(backend: str | PSICOMP) -> str | tuple[Any, ...]:
     )
 
 
-def _inputs(place: Place, operands: Operands, members: int, single_covariance: bool) -> Inputs:
+class _CentredBoxes(Inputs):
+    """Boxes as a `Reader` gives them. The variance of one that is inside out is negative."""
+
+    def __init__(self, mean: Any, variance: Any) -> None:
+        self._boxes = Boxes(as_array("low + high", mean), as_array("high - low", variance))
+
+    def _rows(self) -> Rows:
+        mean, variance, _ = self._boxes
+        require("low + high", mean, "finite")
+        require_widths(np.sign(variance) * np.sqrt(12 * np.abs(variance)))
+        return self._boxes
+
+
+def inputs_of(
+    place: Place, operands: Operands, members: int, single_covariance: bool, is_uniform: bool
+) -> Inputs:
     """Joins the rows of all the members into one set of inputs."""
     shape, variance = (members, operands.mean.shape[1]), operands.variance
-    mean = _by_row(place, operands.mean, shape)
+    mean = by_row(place, operands.mean, shape)
+    if is_uniform:
+        return _CentredBoxes(mean, by_row(place, variance, shape))
     if variance.ndim == 4:
-        covariance = _by_row(place, symmetric_where_close(variance, place.xp), shape)
+        covariance = by_row(place, symmetric_where_close(variance, place.xp), shape)
         return (SingleFullGaussian if single_covariance else FullGaussian)(mean, covariance)
     if operands.probability is None:
-        return Gaussian(mean, _by_row(place, variance, shape))
-    probability = _by_row(place, operands.probability, shape)
-    return SpikeAndSlab(mean, _by_row(place, variance, shape), probability)
+        return Gaussian(mean, by_row(place, variance, shape))
+    probability = by_row(place, operands.probability, shape)
+    return SpikeAndSlab(mean, by_row(place, variance, shape), probability)
 
 
-def _unchecked_rows(operands: Operands, members: int) -> Rows:
-    shape = members, operands.mean.shape[1]
-    mean, variance = _by_row(HOST, operands.mean, shape), _by_row(HOST, operands.variance, shape)
-    return Rows(as_array("mean", mean), as_array("variance", variance))
-
-
-def _by_row(place: Place, array: Any, shape: tuple[int, int]) -> Any:
+def by_row(place: Place, array: Any, shape: tuple[int, int]) -> Any:
     """Broadcasts (members or 1, N or 1, ...), and reshapes it to (members × N, ...)."""
     rest = array.shape[2:]
     if array.shape[:2] != shape:

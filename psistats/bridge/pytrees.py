@@ -20,7 +20,7 @@ _GP_FIELDS = {"weights": "woodbury_vector", "noise": "noise_variance"}
 
 
 def register_pytrees(tree_util: Any) -> None:
-    """Registers the classes and their subclasses, and any kernel class that is defined later."""
+    """Registers our own classes. Users may want to register their subclasses in their own way."""
 
     def register(kind: type) -> None:
         is_gp = issubclass(kind, Posterior)
@@ -33,8 +33,8 @@ def register_pytrees(tree_util: Any) -> None:
         tree_util.register_pytree_with_keys(kind, with_keys, functools.partial(unflatten, kind))
 
     for kind in {each for root in (Kernel, Inputs, Posterior) for each in _family(root)}:
-        register(kind)
-    Kernel.subclass_hooks.append(register)
+        if kind.__module__.startswith("psistats."):
+            register(kind)
 
 
 def _family(root: Any) -> Iterator[type]:

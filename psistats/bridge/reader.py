@@ -10,7 +10,7 @@ from typing import Any
 from psistats.arrays import Array, require_points, tensors
 from psistats.bridge.operations import Covariance, Expectations, Operands, Operation, Shape
 from psistats.covariances.base import Combination, Kernel, Leaf, read_dims
-from psistats.inputs import FullGaussian, Inputs, SpikeAndSlab, as_inputs, read_inputs
+from psistats.inputs import FullGaussian, Inputs, SpikeAndSlab, Uniform, as_inputs, read_inputs
 from psistats.program.arguments import read_kernel
 
 
@@ -65,8 +65,13 @@ class Reader:
         """Whether each run of a compiled graph reads the constant GPs anew."""
         return False
 
-    def remembered(self, owner: Any, sources: list[Any], make: Callable[[], Any]) -> Any:
-        """Returns ``make()``, or an earlier result for ``owner`` if ``sources`` are unchanged."""
+    def remembered(
+        self, owner: Any, editable: list[Any], fixed: list[Any], make: Callable[[], Any]
+    ) -> Any:
+        """Returns ``make()``, or its earlier result for ``owner`` if both lists are unchanged.
+
+        Only the ``editable`` values may have been changed in place.
+        """
         return make()
 
     def fresh(self) -> "Reader":
@@ -106,7 +111,12 @@ class Reader:
     def inputs(self, q: Any) -> Operands:
         if not isinstance(q, Inputs):
             q = as_inputs(read_inputs(q))
-        self._note_holder(q, ["mean", "variance", "covariance", "binary_prob"])
+        self._note_holder(q, q.array_names)
+        if isinstance(q, Uniform):
+            low = self.widened(self.points("low", q.low))
+            high = self.widened(self.per_entry("high", q.high, low))
+            width = high - low  # Its sign is kept, so that the host can refuse a negative one.
+            return Operands(mean=low / 2 + high / 2, variance=width * abs(width) / 12)
         mean = self.points("mean", q.mean)
         if isinstance(q, FullGaussian):
             square = mean.shape[1], mean.shape[1]

@@ -66,7 +66,6 @@ class Kernel:
     # so a subclass inherits one only as long as it keeps the formula.
     family: ClassVar[type["Kernel"]]
     family_name: ClassVar[str]
-    subclass_hooks: ClassVar[list[Callable[[type], None]]] = []  # JAX must learn of each class
 
     def __init_subclass__(cls) -> None:
         if "K" in vars(cls) or "Kdiag" in vars(cls):
@@ -78,8 +77,6 @@ class Kernel:
             module = "" if cls.__module__.startswith("psistats.") else f"{cls.__module__}."
             cls.family, cls.family_name = cls, module + cls.__qualname__
             cls.families[cls.family_name] = cls
-        for hook in cls.subclass_hooks:
-            hook(cls)
 
     def K(self, X: ArrayLike, Z: ArrayLike | None = None) -> Array:
         """The (N, M) covariance of ``X`` (N, Q) with ``Z`` (M, Q), or (N, N) with itself.

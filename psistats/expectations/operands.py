@@ -69,6 +69,12 @@ class InputNodes(NamedTuple):
         return whole.T.take(down).T.take(across) * 0.5
 
 
+class BoxNodes(InputNodes):
+    """`psistats.rows.Boxes`, as nodes."""
+
+    __slots__ = ()
+
+
 def look_up(theta: Node, slots: Any, absent: float = 1.0) -> Node:
     """Entries of theta, in the shape of ``slots``, where -1 stands for the number ``absent``."""
     index, size = np.array(slots), theta.shape[0]

@@ -12,9 +12,18 @@ from typing import Any, NamedTuple
 
 from psistats.covariances.base import Product, Spec
 from psistats.covariances.kernels import Linear
+from psistats.expectations.boxes import tilted_means
 from psistats.expectations.graph import N, Node
 from psistats.expectations.harmonics import Column, Series, products
-from psistats.expectations.operands import PER_ROW, InputNodes, Reduction, lengths, look_up, scales
+from psistats.expectations.operands import (
+    PER_ROW,
+    BoxNodes,
+    InputNodes,
+    Reduction,
+    lengths,
+    look_up,
+    scales,
+)
 from psistats.expectations.primitive import Primitive
 from psistats.expectations.terms import (
     Constant,
@@ -205,6 +214,13 @@ def rbfs_linear(
     for term in left.term.terms:
         rbf, length = Side(Rbfs(terms=(term,)), left.Z), lengths(form.theta, [term], size)
         seen, read = sorted(term.columns), sorted(right.term.columns)
+        if isinstance(form.rows, BoxNodes):
+            if means := tilted_means(form.rows, read, seen, length.reshape(size), left.Z, centred):
+                moments = form.rbfs(None, rbf, PER_ROW).T * means
+                values.append(
+                    reduction.contract("niq,jq->ij", moments, form.coefficients(right, read))
+                )
+            continue
         for tilt in tilts(form.rows, read, seen, length.reshape(size), left.Z, centred):
             if reduction.per_row:
                 psi1 = form.rbfs(None, rbf, reduction, tilt.rows).T

@@ -7,7 +7,7 @@ import numpy as np
 
 from psistats.arrays import Array, Indices
 from psistats.backends.reference_algebra import covariance_root, leave_one_out
-from psistats.expectations.rules import Rule, RuleSize, normal_rule, sobol_points
+from psistats.expectations.rules import Rule, RuleSize, sobol_points, standard_rule
 from psistats.rows import Form, Rows, blocks
 
 MOST_POINTS = 1024  # at a time, as some GPy kernels take their diagonal from a square matrix
@@ -167,10 +167,12 @@ class Integrator:
     so keeps digits that psi2 has already lost.
     """
 
-    def __init__(self, columns: frozenset[int], form: Form, size: RuleSize | None) -> None:
+    def __init__(
+        self, columns: frozenset[int], form: Form, size: RuleSize | None, is_uniform: bool = False
+    ) -> None:
         self.dims, self._placement = np.array(sorted(columns), dtype=np.intp), PLACEMENTS[form]
         self.copies = self._placement.copies(len(columns))
-        self.rule = normal_rule(len(columns), size, self.copies)
+        self.rule = standard_rule(len(columns), size, self.copies, is_uniform)
         self.count = self.copies * len(self.rule.weights)  # P, the points for each row
 
     def place(self, rows: Rows, Zs: list[Array]) -> GaussianPlacement:

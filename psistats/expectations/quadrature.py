@@ -5,7 +5,8 @@ distribution, so ``psi2n - psi1 psi1ᵀ`` stays positive semi-definite, as varia
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from psistats.arrays import Array
 from psistats.covariances.base import Kernel, Pair, Spec
 from psistats.expectations.graph import Joint, N, Node, memory_of
-from psistats.expectations.operands import InputNodes
+from psistats.expectations.operands import BoxNodes, InputNodes
 from psistats.expectations.placement import MOST_POINTS, GaussianPlacement, Integrator
 from psistats.expectations.rules import RuleSize
 from psistats.rows import Form, Rows, covariance_of, mean_of
@@ -21,6 +22,7 @@ from psistats.system.memory import Memory, floats
 
 PSI0, PSI1, PSI2 = range(3)
 _CACHE_BYTES = 2**18  # A chunk of kernel values takes about this much, so it stays in the cache.
+_PAIR_CHUNK = 128  # nodes on each side
 
 
 class Centre(NamedTuple):
@@ -37,6 +39,7 @@ class Quadrature(Joint):
     """
 
     is_centred = False  # whether each row's psi1 is taken from the values before psi2 squares them
+    is_doubled = False  # whether psi0 is E k(x, x'), over all pairs of nodes
 
     def __init__(
         self,
@@ -50,7 +53,9 @@ class Quadrature(Joint):
     ) -> None:
         super().__init__([kernel, theta, *Zs, *filter(None, rows)])
         self._sides, self._columns = len(Zs), rows.mean.shape[1]
-        self._integrator = integrator = Integrator(spec.columns, form, size)
+        self._integrator = integrator = Integrator(
+            spec.columns, form, size, isinstance(rows, BoxNodes)
+        )
         self.rule, copies, count = integrator.rule, integrator.copies, integrator.count
         self.method = self.rule.name + (f", times {copies} on/off patterns" if copies > 1 else "")
 
@@ -82,17 +87,38 @@ class Quadrature(Joint):
             weights = placed.weights[:, chunk]
             values = _values(sides, X, len(placed.points), centres)
             weighted = weights[:, :, None] * values[0]
-            if PSI0 in totals:
+            if PSI0 in totals and not self.is_doubled:
                 totals[PSI0] += np.sum(weights * kernel.diagonal(X).reshape(weights.shape), axis=1)
             if PSI1 in totals:
                 totals[PSI1] += weighted.sum(axis=1, keepdims=True)
             if PSI2 in totals:
                 totals[PSI2] += weighted.swapaxes(1, 2) @ values[-1]
+        for row, _, _, X, Z, weights in (
+            self._pairs(placed, placed.points) if self.is_doubled else ()
+        ):
+            totals[PSI0][row] += np.vdot(weights, kernel.covariance(X, Z))
         if centres:
             totals[PSI2][_are_certain(placed.rows)] = 0  # What is there is only rounding.
             if PSI1 in totals:
                 totals[PSI1] += centres[0].at_mean + centres[0].rest
         return list(totals.values())
+
+    def _pairs(self, placed: GaussianPlacement, points: Array) -> Iterator[tuple[Any, ...]]:
+        """Yields a row, two chunks of its nodes, their points, and the weights of their pairs."""
+        for row, weights in enumerate(placed.weights):
+            chunks = list(
+                self._integrator.chunks(points[row : row + 1], _PAIR_CHUNK, self._columns)
+            )
+            for (down, X), (across, Z) in itertools.combinations_with_replacement(chunks, 2):
+                both_orders = 1 if down == across else 2
+                yield (
+                    row,
+                    down,
+                    across,
+                    X,
+                    Z.copy(),
+                    both_orders * np.outer(weights[down], weights[across]),
+                )
 
     def _centres(self, sides: list[Any], placed: GaussianPlacement) -> list[Centre]:
         """Each side's psi1, or none. psi2 is least about those, so they need no gradient."""
@@ -133,12 +159,19 @@ class Quadrature(Joint):
                     dvalues = (weights[:, :, None] * (linear + quadratic)).reshape(len(X), -1)
                     parts.append(part.covariance_vjp(dvalues, X, Z, dX, dZ))
                 dtheta += np.concatenate(parts)
-                if PSI0 in upstream:
+                if PSI0 in upstream and not self.is_doubled:
                     dpsi0 = upstream[PSI0][:, None]
                     if has_dweights:
                         dweights[:, chunk] += dpsi0 * kernel.diagonal(X).reshape(weights.shape)
                     dtheta += kernel.diagonal_vjp((weights * dpsi0).ravel(), X, dX)
                 dpoints[:, chunk] = dX[:, self._integrator.dims].reshape(*weights.shape, -1)
+            for row, down, across, X, Z, weights in (
+                self._pairs(placed, points) if self.is_doubled else ()
+            ):
+                dX, dZ = np.zeros(X.shape), np.zeros(Z.shape)
+                dtheta += kernel.covariance_vjp(upstream[PSI0][row] * weights, X, Z, dX, dZ)
+                dpoints[row, down] += dX[:, self._integrator.dims]
+                dpoints[row, across] += dZ[:, self._integrator.dims]
             return dpoints, dweights, [dtheta, *dZs]
 
         dpoints, dweights, shared = differentiate(placed.points)

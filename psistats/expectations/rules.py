@@ -1,4 +1,4 @@
-"""Quadrature rules for the standard normal: positive weights, and nodes in every dimension."""
+"""Quadrature rules for a normal or uniform distribution with mean 0 and unit covariance."""
 
 import functools
 from typing import Any, NamedTuple
@@ -46,8 +46,8 @@ def default_nodes(dims: int, copies: int) -> int:
     return (1024 if dims <= _MOST_GRID_DIMS else min(1024 * dims, 16384)) // min(copies, 8)
 
 
-def normal_rule(dims: int, size: RuleSize | None, copies: int) -> Rule:
-    """A tensor Gauss-Hermite grid in few dimensions, and scrambled Sobol points in many.
+def standard_rule(dims: int, size: RuleSize | None, copies: int, is_uniform: bool) -> Rule:
+    """A tensor grid of Gauss's nodes in few dimensions, and scrambled Sobol points in many.
 
     Each node will be used in that many ``copies``. With no ``size`` the only node is the mean.
     """
@@ -65,7 +65,7 @@ def normal_rule(dims: int, size: RuleSize | None, copies: int) -> Rule:
             f"quadrature would take {count:,} nodes, with {count * copies * dims:,} coordinates "
             f"a row. The limits are {MOST_NODES:,} and {MOST_COORDINATES:,}; lower `nodes`"
         )
-    return _grid(dims, degree) if degree else _sobol(dims, count, size.seed)
+    return _grid(dims, degree, is_uniform) if degree else _sobol(dims, count, size.seed, is_uniform)
 
 
 def sobol_points(dims: int, count: int, seed: int) -> Array:
@@ -76,23 +76,28 @@ def sobol_points(dims: int, count: int, seed: int) -> Array:
     return points[:count] + 2.0**-31
 
 
-@functools.lru_cache(maxsize=16)
-def _grid(dims: int, degree: int) -> Rule:
-    from scipy.special import roots_hermitenorm
+def standard_quantiles(chances: Array, is_uniform: bool) -> Array:
+    from scipy.special import ndtri
 
-    line, line_weights = roots_hermitenorm(degree)
+    return np.sqrt(12) * (chances - 0.5) if is_uniform else ndtri(chances)
+
+
+@functools.lru_cache(maxsize=16)
+def _grid(dims: int, degree: int, is_uniform: bool) -> Rule:
+    from scipy.special import roots_hermitenorm, roots_legendre
+
+    line, line_weights = (roots_legendre if is_uniform else roots_hermitenorm)(degree)
+    line, family = (np.sqrt(3) * line, "Legendre") if is_uniform else (line, "Hermite")
     index = np.indices((degree,) * dims).reshape(dims, -1).T
     weights = np.prod(line_weights[index] / line_weights.sum(), axis=1)
     matters = weights > 1e-30  # the far corners cannot move a sum
-    name = f"a Gauss-Hermite grid of {degree} nodes in each of {dims} dimensions"
+    name = f"a Gauss-{family} grid of {degree} nodes in each of {dims} dimensions"
     return Rule(name, degree**dims, line[index][matters], weights[matters], degree)
 
 
 @functools.lru_cache(maxsize=16)
-def _sobol(dims: int, count: int, seed: int) -> Rule:
-    from scipy.special import ndtri
-
-    nodes = ndtri(sobol_points(dims, count, seed))
+def _sobol(dims: int, count: int, seed: int, is_uniform: bool) -> Rule:
+    nodes = standard_quantiles(sobol_points(dims, count, seed), is_uniform)
     # Centred and whitened, the rule is exact for quadratics, and so right as the variance vanishes.
     nodes -= nodes.mean(axis=0)
     eigenvalues, vectors = np.linalg.eigh(nodes.T @ nodes / count)

@@ -133,6 +133,10 @@ def terms_of(spec: Spec, are_independent: bool) -> Sum:
     return terms
 
 
+def first_periodic(spec: Spec) -> Spec | None:
+    return next((leaf for leaf in _leaves(spec) if leaf.family is StdPeriodic), None)
+
+
 def columns_of(terms: Iterable[Term]) -> Columns:
     return frozenset().union(*(term.columns for term in terms))
 

@@ -127,7 +127,7 @@ class GpyLayout(Layout):
                 psi0 = psi0 + noise
         return psi0
 
-    def gradients(self, found: Any, kern: Any, q: Any, dpsi0: Array, is_slab: bool) -> Any:
+    def gradients(self, found: Any, kern: Any, q: Any, dpsi0: Array, kind: int) -> Any:
         theta, dgamma = found.theta, found.probability
         if self._row_noises:
             self.psi0(dpsi0)  # for its error
@@ -146,7 +146,7 @@ class GpyLayout(Layout):
             columns, width = kern._all_dims_active.tolist(), q.gamma.shape[1]
             if columns != list(range(width)):
                 found = found._replace(probability=scatter(columns, width, dgamma))
-        return super().gradients(found, kern, q, dpsi0, is_slab)
+        return super().gradients(found, kern, q, dpsi0, kind)
 
     def split(self, theta: Array, kern: Any) -> list[Any]:
         return [theta[:1], theta[1:]] if self.family is RBF else [theta]

@@ -26,13 +26,14 @@ from psistats.gpytorch.modules import (
     read_mean,
     read_noise,
 )
+from psistats.gpytorch.prior import Prior, read_prior, require_plain_forward
 from psistats.gpytorch.transforms import Affine, read_input_transform, read_outcome_transform
 from psistats.prediction.posterior import Posterior, arrays_of
 from psistats.prediction.process import Process
 
 # BoTorch's classes whose `posterior` is that of the GP itself, between the two transforms.
 _PLAIN_POSTERIORS = "GPyTorchModel", "BatchedMultiOutputGPyTorchModel", "ApproximateGPyTorchModel"
-_PROBES = 6  # points at which `forward` is checked
+_SETTINGS = bool, int, float, str
 
 _read: weakref.WeakKeyDictionary[Any, tuple[Hashable, list[Process]]] = weakref.WeakKeyDictionary()
 
@@ -61,17 +62,19 @@ def _is_of_botorch(model: Any) -> bool:
 
 
 def _state(model: Any) -> Hashable:
-    """Hashes its tensors. The training data and a fixed noise are plain attributes."""
+    """Hashes its tensors and settings. The training data and a fixed noise are plain attributes."""
     tensor_type, parts = sys.modules["torch"].Tensor, list[Any]()
     for module in model.modules():
-        parts += type(module), vars(module).get("_jitter_val"), vars(module).get("nu")
+        own = vars(module)
+        parts += type(module), getattr(module, "jitter_val", None) if "_jitter_val" in own else None
+        parts += [
+            value for name, value in own.items() if type(value) in _SETTINGS and name != "training"
+        ]
         held = [*module._parameters.values(), *module._buffers.values()]
-        held += [*(vars(module).get("_train_inputs") or vars(module).get("train_inputs") or ())]
-        held += [vars(module).get(name) for name in ("_train_targets", "noise")]
+        held += [*(own.get("_train_inputs") or own.get("train_inputs") or ())]
+        held += own.get("_train_targets"), own.get("noise")
         parts += [as_numpy(each) for each in held if isinstance(each, tensor_type)]
-    return make_key(
-        np.ascontiguousarray(each) if type(each) is np.ndarray else each for each in parts
-    )
+    return make_key(parts)
 
 
 def _processes(model: Any, include_noise: bool) -> list[Process]:
@@ -125,53 +128,62 @@ def _read_one(model: Any, include_noise: bool) -> list[_Fit]:
         gp = _gp_within(model)
         strategy = _strategy_of(gp)
         points = strategy.inducing_points if strategy else gp.train_inputs[0]
-        mean, kernel = _only_child(gp, "means", "Mean"), _only_child(gp, "kernels", "Kernel")
-        if kernel is None:
-            raise Unreadable("it has no kernel among its attributes")
+        prior, columns = read_prior(gp, points), points.shape[-1]
         values, roots = _variational_values(strategy) if strategy else (gp.train_targets, None)
-        prior = gp.forward(probes := _probes(points))
-        if hasattr(prior, "num_tasks") and not strategy:
-            values = values.mT
-        batches = values.shape[:-1], points.shape[:-2], kernel.batch_shape, prior.batch_shape
-        count = getattr(getattr(gp, "variational_strategy", None), "num_tasks", 1)
-        count = max(count, *(shape[-1] for shape in batches if shape), 1)
+        values = values.mT if prior.has_tasks and not strategy else values
+        count = _count_outputs(gp, prior, values)
         outputs = read_outcome_transform(getattr(model, "outcome_transform", None), count)
-        likelihood, columns, fits = getattr(model, "likelihood", None), points.shape[-1], []
-        for member in (Member(index, count) for index in range(count)):
+
+        def fit_of(member: Member) -> _Fit:
             inputs = read_input_transform(getattr(model, "input_transform", None), member, columns)
-            has_noise = likelihood is not None and (include_noise or not strategy)
-            noise = read_noise(likelihood, member) if has_noise else Noise(0.0, 0.0)
-            if class_name(model, "botorch") and np.ndim(noise.of_rows):
-                noise = noise._replace(of_new_inputs=noise.of_rows.mean())  # as BoTorch has it
-            span = slice(member.output, member.output + 1)
-            fit = _Fit(
-                kernel=read_kernel(kernel, member, list(range(columns)), inputs.unit),
+            return _Fit(
+                kernel=read_kernel(prior.kernel, member, list(range(columns)), inputs.unit),
                 points=member.of(points, 2),
-                noise=noise,
+                noise=_noise_of(model, member, is_exact=not strategy, is_wanted=include_noise),
                 inputs=inputs,
                 jitter=float(strategy.jitter_val) if strategy else 0.0,
                 is_whitened=class_name(strategy) == "VariationalStrategy",
                 values=member.of(values, 1)[:, None],
                 roots=None if roots is None else member.of(roots, 2)[None],
-                trend=read_mean(mean, member, columns)[:, None],
-                outputs=Affine(outputs.offset[span], outputs.unit[span]),
+                trend=read_mean(prior.mean, member, columns)[:, None],
+                outputs=Affine(outputs.offset[[member.output]], outputs.unit[[member.output]]),
             )
-            fits.append(fit)
-        _require_plain_forward(gp, prior, probes, mean, kernel)
+
+        fits = [fit_of(Member(index, count)) for index in range(count)]
+        require_plain_forward(gp, prior, points)
     return [_joined(fits)] if all(map(fits[0].shares_factor_with, fits)) else fits
+
+
+def _count_outputs(gp: Any, prior: Prior, values: Any) -> int:
+    """The prior or the values may have the batch axis, and the other is then shared."""
+    tasks = getattr(getattr(gp, "variational_strategy", None), "num_tasks", 1)
+    return max(prior.outputs, tasks, *values.shape[-2:-1])
+
+
+def _noise_of(model: Any, member: Member, is_exact: bool, is_wanted: bool) -> Noise:
+    if not is_exact and not (is_wanted and hasattr(model, "likelihood")):
+        return Noise(0.0, 0.0)
+    remedy = "use a GaussianLikelihood" if is_exact else "pass include_noise=False"
+    noise = read_noise(model.likelihood, member, remedy)
+    if _is_of_botorch(model) and np.ndim(noise.of_rows):
+        return noise._replace(of_new_inputs=noise.of_rows.mean())
+    return noise
 
 
 @contextlib.contextmanager
 def _in_evaluation(model: Any) -> Iterator[None]:
     """BoTorch transforms its training inputs only on leaving training mode."""
-    switches = _is_of_botorch(model) and model.training
-    if switches:
-        model.eval()
+    if not (_is_of_botorch(model) and model.training):
+        yield
+        return
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
     try:
         yield
     finally:
-        if switches:
-            model.train()
+        model.train()
+        for module, mode in modes:  # The user may have frozen a transform.
+            module.training = mode
 
 
 def _gp_within(model: Any) -> Any:
@@ -216,45 +228,6 @@ def _variational_values(strategy: Any) -> tuple[Any, Any]:
     if class_name(q_u) == "Delta":
         return q_u.mean, q_u.mean.diag_embed() * 0
     return q_u.mean, q_u.lazy_covariance_matrix.root_decomposition("cholesky").root.to_dense()
-
-
-def _only_child(gp: Any, package: str, base: str) -> Any:
-    kind = getattr(getattr(sys.modules["gpytorch"], package), base)
-    found = [child for child in gp.children() if isinstance(child, kind)]
-    if len(found) > 1:
-        names = ", ".join(type(each).__name__ for each in found)
-        raise Unreadable(
-            f"it has several {package} ({names}); give it one, as the only such attribute"
-        )
-    return found[0] if found else None
-
-
-def _probes(points: Any) -> Any:
-    """Some of the points, and some beyond them."""
-    some = points[..., :: -(-points.shape[-2] // _PROBES), :]
-    return sys.modules["torch"].cat([some, 1.7 * some - 0.6 * some.flip(-2) + 0.013], -2)
-
-
-def _require_plain_forward(gp: Any, prior: Any, probes: Any, mean: Any, kernel: Any) -> None:
-    """``forward`` is the user's own code, and only a trial can show what else it does."""
-    found_mean, found = as_numpy(prior.mean), as_numpy(prior.covariance_matrix)
-    if tasks := getattr(prior, "num_tasks", 0):
-        count, order = probes.shape[-2], "ndmd->dnm" if prior._interleaved else "dndm->dnm"
-        sides = (count, tasks) if prior._interleaved else (tasks, count)
-        found_mean, found = found_mean.T, np.einsum(order, whole := found.reshape(sides * 2))
-        found = found if np.count_nonzero(found) == np.count_nonzero(whole) else np.nan * found
-    expected = 0.0 if mean is None else as_numpy(mean(probes)), as_numpy(kernel(probes).to_dense())
-    pairs = zip((found_mean, found), expected, strict=True)
-    if not all(np.allclose(one, other, 1e-5, 1e-7 * np.abs(other).max()) for one, other in pairs):
-        others = [
-            type(each).__name__
-            for each in gp.children()
-            if not class_name(each) and each not in (mean, kernel)
-        ]
-        raise Unreadable(
-            "its forward does more than apply its mean and its kernel to the inputs"
-            + (f" (it also has a {others[0]})" if others else "")
-        )
 
 
 def _joined(fits: list[_Fit]) -> _Fit:

@@ -5,7 +5,6 @@ Each class must match exactly, because a subclass may change the formula.
 
 import functools
 import operator
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,7 +114,7 @@ class Noise(NamedTuple):
     of_new_inputs: float
 
 
-def read_noise(likelihood: Any, member: Member) -> Noise:
+def read_noise(likelihood: Any, member: Member, remedy: str) -> Noise:
     name = class_name(likelihood)
     if name == "GaussianLikelihood":
         noise = member.of(likelihood.noise, 1).item()
@@ -127,10 +126,6 @@ def read_noise(likelihood: Any, member: Member) -> Noise:
         noise = 0.0 if learnt is None else member.of(learnt.noise, 1).item()
         return Noise(member.of(likelihood.noise_covar.noise, 1) + noise, noise)
     else:
-        is_exact = hasattr(likelihood, "rank") or isinstance(
-            likelihood, sys.modules["gpytorch"].likelihoods._GaussianLikelihoodBase
-        )
-        remedy = "use a GaussianLikelihood" if is_exact else "pass include_noise=False"
         raise Unreadable(
             f"its {type(likelihood).__name__} is no independent Gaussian noise; {remedy}"
         )

@@ -121,8 +121,10 @@ class SparseGP(Trainable):
         """The mean (N, D) and variance (N, D) of the outputs at N new inputs.
 
         ``X`` is an array (N, Q) of certain inputs, or uncertain ones: a `psistats.Gaussian`,
-        `SpikeAndSlab` or `FullGaussian`, or a model's own ``X``. The columns of a frame are matched
-        by name. A model with ``covariates`` needs those of the rows, (N, C), unless ``X`` is its
+        `SpikeAndSlab`, `FullGaussian` or `Uniform`, or a model's own ``X``. The columns of a frame
+        are matched by name.
+
+        A model with ``covariates`` needs those of the rows, (N, C), unless ``X`` is its
         own. The noise is that of a row whose ``noise_scale`` is 1.
         """
         elbo, trained = self._elbo, self._elbo.data.side

@@ -8,7 +8,8 @@ import numpy as np
 from psistats.arrays import Array, Indices, as_count
 from psistats.covariances.base import Kernel
 from psistats.errors import warn
-from psistats.inputs import as_inputs, read_inputs
+from psistats.inputs import Gaussian, as_inputs, read_inputs
+from psistats.integrals import sobol_indices
 from psistats.models.data.arguments import (
     read_data,
     read_number,
@@ -23,10 +24,17 @@ from psistats.models.data.outputs import (
     row_blocks,
 )
 from psistats.models.fitting import batch_size_of
-from psistats.models.gplvm import BayesianGPLVM, draw_inputs, side_of_new_rows, start_name
+from psistats.models.gplvm import (
+    BayesianGPLVM,
+    draw_inputs,
+    side_of_new_rows,
+    start_name,
+    training_inputs,
+)
 from psistats.models.inference.latent import Prior
 from psistats.models.optimize import convergence, diagnosis, schedule
 from psistats.models.starts import manifolds, pilots
+from psistats.prediction import predict
 from psistats.psicomp import PSICOMP
 
 STARTS, TOL = list(manifolds.METHODS), convergence.PICTURE_TOL
@@ -141,3 +149,14 @@ def sample(
         points, drawn if covariates is None and drawn.size else covariates
     )
     return generator.normal(mean, np.sqrt(variance))
+
+
+def first_order_shares(model: BayesianGPLVM) -> Array:
+    """(Q, D): the variance of E[y | x_q], over the variance that the model gives y, noise included.
+
+    The inputs, covariates too, are independent Gaussians with the training rows' overall moments.
+    """
+    rows = training_inputs(model)
+    q = Gaussian(rows.mean.mean(axis=0)[None], rows.mean.var(axis=0) + rows.variance.mean(axis=0))
+    indices, columns = sobol_indices(model, q), model.X.shape[1]
+    return indices.first[:columns] * indices.variance / predict(model, q).variance

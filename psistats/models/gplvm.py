@@ -260,6 +260,11 @@ def draw_inputs(model: Gplvm, count: int, generator: np.random.Generator) -> Arr
     return mixture.Mixture(FittedGP(model._evaluation())).draw(count, generator)
 
 
+def training_inputs(model: Gplvm) -> Rows:
+    """The training rows' latent points (N, Q + C), with their covariates."""
+    return with_covariates(rows_of(model.X), model._elbo.data.side.covariates)
+
+
 def side_of_new_rows(model: Gplvm, count: int, covariates: Any) -> SideInformation:
     """The covariates of so many new rows as an array, with its columns in the model's order."""
     return arguments.read_new_side_information(count, model._elbo.data.side, covariates)

@@ -54,6 +54,17 @@ def plot_relevance(relevance: Array, names: Names, ax: Any) -> Any:
     return ax
 
 
+def plot_shares(shares: Array, names: list[str], ax: Any) -> Any:
+    """One bar for each of the D ``names``, first at the top, stacked from ``shares`` (Q, D)."""
+    ax, places = _axes(ax), -np.arange(len(names))
+    for index, (own, end) in enumerate(zip(shares, shares.cumsum(axis=0), strict=True)):
+        ax.barh(places, own, left=end - own, label=f"component {index}")
+    ax.set(xlabel="share of the feature's variance", xlim=(0, 1))
+    ax.set_yticks(places, names)
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return ax
+
+
 def _axes(ax: Any) -> Any:
     if ax is not None:
         return ax

@@ -93,8 +93,8 @@ class Algebra:
         return unwhiten(factor, reductions)
 
 
-def algebra_for(kern: Any, *values: Any) -> Algebra:
-    """NumPy's algebra, unless a framework is tracing these values or the kernel's parameters."""
+def algebra_for(kern: Any, *values: Any, library: str | None = None) -> Algebra:
+    """NumPy's algebra, unless a ``library`` is named, or is tracing a value or a parameter."""
     given = [*values, *(kern.held_values() if isinstance(kern, Kernel) else ())]
-    library = tensors.framework_for(*given)
+    library = library or tensors.framework_for(*given)
     return foreign.framework(library).algebra(given) if library else Algebra()

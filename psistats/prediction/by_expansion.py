@@ -30,7 +30,7 @@ from psistats.expectations.terms import (
 )
 from psistats.prediction.parts import GpGradients, Parts, Request, Upstream, can_contract
 from psistats.prediction.process import Ensemble, Process
-from psistats.rows import Rows
+from psistats.rows import Boxes, Rows
 from psistats.system import tracing
 
 _MOST_PRECISION = 1e100  # 1 / lengthscale²
@@ -40,7 +40,9 @@ _LEAST_SCALE = 1e-150  # stands in for a variance of 0, whose gradient comes fro
 def serves(request: Request, rows: Rows) -> bool:
     """Whether it can take these processes and rows, and the options allow it."""
     options = request.engine.options
-    if options.backend not in ("auto", "cpu") or options.gpu_only or rows.probability is not None:
+    if options.backend not in ("auto", "cpu") or options.gpu_only:
+        return False
+    if rows.probability is not None or type(rows) is Boxes:
         return False
     gps, limit = as_native(request.ensemble), options.settings.memory_limit
     return gps is not None and (not limit or 2 * gps.thread_bytes() <= limit)

@@ -16,6 +16,7 @@ from psistats.covariances.base import Kernel, Sum
 from psistats.expectations.placement import MOST_POINTS, GaussianPlacement, Integrator
 from psistats.expectations.rules import Rule, RuleSize
 from psistats.expectations.widths import narrowest_rule, unresolved_rows
+from psistats.prediction.functionals import Functionals
 from psistats.prediction.parts import (
     ROUNDING,
     USUAL_BYTES,
@@ -30,7 +31,7 @@ from psistats.prediction.parts import (
     times,
 )
 from psistats.prediction.process import GpArrays, Process, symmetric
-from psistats.rows import Rows, blocks, covariance_of, diagonal, mean_of
+from psistats.rows import Boxes, Rows, blocks, covariance_of, diagonal, mean_of
 from psistats.system import tracing
 from psistats.system.memory import floats
 
@@ -72,7 +73,9 @@ def certain_vjp(request: Request, rows: Rows, upstream: Upstream, into: GpGradie
         X, dvariances = rows.mean[block], diagonal(upstream.covariance)[block]
         for (process, span), own in zip(ensemble.members, into, strict=True):
             at_points = _Pointwise(process, X)
-            at_points.vjp(upstream.mean[block, span], dvariances[:, span], total.mean[block], own)
+            at_points.add_gradients(
+                upstream.mean[block, span], dvariances[:, span], total.mean[block], own
+            )
     return total
 
 
@@ -105,7 +108,7 @@ class Average:
     def __init__(self, request: Request, rows: Rows, size: RuleSize | None) -> None:
         self._request, self._rows, ensemble = request, rows, request.ensemble
         read = frozenset().union(*(each.spec.columns for each in ensemble.processes))
-        self.integrator = Integrator(read, rows.form, size)
+        self.integrator = Integrator(read, rows.form, size, type(rows) is Boxes)
         self._ensemble, self._dims, count = ensemble, self.integrator.dims, self.integrator.count
 
         # GPy's kernels may build one (points, M) array for each dimension, several times over.
@@ -128,7 +131,7 @@ class Average:
         return found
 
     def vjp(self, upstream: Upstream, into: GpGradients) -> Rows:
-        """The inputs must be Gaussian."""
+        """The inputs must have no spike."""
         found, total, dims = self.parts(), self._rows.zeros(), self._dims
         dcross = upstream.cross[:, dims]
         if total.variance.ndim == 3:  # the other columns covary with f through those that are read
@@ -207,7 +210,7 @@ class Average:
             dmeans = (weights * (dmeans + offsets @ upstream.cross)).reshape(len(X), -1)
             dvariances = (weights * diagonal(upstream.covariance)[:, None]).reshape(len(X), -1)
             for gp, (_, span), own in itertools.zip_longest(gps, ensemble.members, into):
-                gp.vjp(dmeans[:, span], dvariances[:, span], dX, own)
+                gp.add_gradients(dmeans[:, span], dvariances[:, span], dX, own)
             through_offsets = weights * means @ upstream.cross.swapaxes(1, 2)
             dpoints[:, chunk] = dX[:, self._dims].reshape(offsets.shape) + through_offsets
         return dpoints
@@ -237,33 +240,21 @@ def _add_variances(process: Process, X: Array, weights: Array, found: Parts, spa
     return (values @ process.weights).reshape(count, nodes, -1)
 
 
-class _Pointwise:
+class _Pointwise(Functionals):
     """One process at the certain inputs ``X`` (P, Q)."""
 
     def __init__(self, process: Process, X: Array) -> None:
-        self._process, self._X, self._values = process, X, process.kernel.covariance(X, process.Z)
+        super().__init__(process, process.kernel.covariance(X, process.Z))
+        self._X = X
 
-    def means(self) -> Array:
-        return self._values @ self._process.weights
-
-    def vjp(self, dmeans: Array, dvariances: Array, dX: Array, into: GpArrays | None) -> None:
+    def add_gradients(
+        self, dmeans: Array, dvariances: Array, dX: Array, into: GpArrays | None
+    ) -> None:
         """Adds to ``dX`` (P, Q), and ``into`` the GP's, from the gradients (P, D) for m and v."""
         process, X = self._process, self._X
-        whitened, reductions = process.whiten(self._values.T).T, process.reductions
-        by_matrix, dwhitened = process.sum_by_matrix(dvariances).T, np.zeros(whitened.shape)
-        for k, dvariance in enumerate(by_matrix):
-            weighted = dvariance[:, None] * whitened
-            dwhitened -= 2 * (weighted if reductions is None else weighted @ reductions[k])
-            if into and reductions is not None:
-                target = into.inverses if process.factor is None else into.reductions
-                target[k] -= weighted.T @ whitened
-        through_variance = process.whiten(dwhitened.T, transposed=True)
-        dvalues, dZ = dmeans @ process.weights.T + through_variance.T, np.zeros(process.Z.shape)
+        dvalues, dZ = self.vjp(dmeans, dvariances, into), np.zeros(process.Z.shape)
         dtheta = process.kernel.covariance_vjp(dvalues, X, process.Z, dX, dZ)
         dtheta = dtheta + process.kernel.diagonal_vjp(dvariances.sum(axis=1), X, dX)
         if into:
             into.theta[...] += process.theta_vjp(dtheta)
             into.Z[...] += dZ
-            into.weights[...] += self._values.T @ dmeans
-            if process.factor is not None:
-                into.factor[...] -= np.tril(through_variance @ whitened)

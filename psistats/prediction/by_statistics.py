@@ -193,7 +193,12 @@ def _add_process(request: Request, member: Member, rows: Rows, found: Parts) -> 
     arguments = Arguments.of(process.kernel, process.Z, rows)
     add = _add_contracted if can_contract(request, process, len(rows.mean)) else _add_stored
     add(request, member, arguments, found)
-    if request.needs_jacobian:
+    if request.needs_jacobian and arguments.is_uniform:
+        with_input = _cross(process, Linear(), np.eye(process.columns), rows)
+        program = request.engine.program(with_input, _CROSS._replace(covariance=True))
+        cross = program.forward(with_input)[0].psi2.swapaxes(1, 2) @ process.weights
+        found.jacobian[:, :, span] = regress(rows.variance, cross)
+    elif request.needs_jacobian:
         found.jacobian[:, :, span] = _jacobian(request, arguments, process.weights)
 
 

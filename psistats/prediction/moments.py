@@ -58,8 +58,10 @@ def predict(
 
     ``gp`` is a `Posterior`, a fitted model of psistats, GPy, scikit-learn, GPyTorch or BoTorch,
     or a list of them, whose outputs then lie side by side. ``q`` has all of their input columns. On
-    request come the covariances between outputs (N, D, D) and, for Gaussian ``q``, between input
-    and output (N, Q, D). ``psicomp`` chooses the backend, the tolerance and the quadrature. Memory
+    request come the covariances between outputs (N, D, D) and, unless ``q`` has a spike, between
+    input and output (N, Q, D).
+
+    ``psicomp`` chooses the backend, the tolerance and the quadrature. Memory
     does not grow as N M².
     """
     rows = read_inputs(q)
@@ -130,15 +132,11 @@ def moments(
     column takes each row's `shortcut_of`. If it is (N, 1 + Q D), the others take cov(x, f).
     If the rows' values are not yet checked, ``check`` does that, and is called only if need be.
     """
-    for process in ensemble.processes:
-        for column in process.index_columns:
-            if rows.variance[..., column].any():
-                raise ValueError(
-                    f"column {column} of this {process.title}'s inputs numbers its outputs; "
-                    "pass a q with no variance in that column"
-                )
+    ensemble.require_certain_indices(rows)
     if with_input and rows.probability is not None:
-        raise ValueError("input_output_covariance needs Gaussian inputs, not spike-and-slab")
+        raise ValueError(
+            "input_output_covariance needs Gaussian or uniform inputs, not spike-and-slab"
+        )
     needs_cross = with_input or (saved is not None and saved.shape[1] > 1)
     request = make_request(ensemble, psicomp, include_noise, between, needs_cross)
     rows, expanded = ensemble.local(rows), None
@@ -190,9 +188,13 @@ def make_request(
 ) -> Request:
     # The covariance of f with a linear trend needs cov(x, f) too.
     needs_jacobian = with_input or ensemble.has_slope
-    # The estimates of the error assume double precision.
-    engine = engine_of(psicomp).in_double() if psicomp else Engine(_DEFAULT_OPTIONS)
-    return Request(ensemble, engine, between, needs_jacobian, ensemble.noise if with_noise else 0.0)
+    noise = ensemble.noise if with_noise else 0.0
+    return Request(ensemble, engine_for(psicomp), between, needs_jacobian, noise)
+
+
+def engine_for(psicomp: PSICOMP | None) -> Engine:
+    """It works in double precision, as the estimates of the error assume."""
+    return engine_of(psicomp).in_double() if psicomp else Engine(_DEFAULT_OPTIONS)
 
 
 def _predict_block(

@@ -13,6 +13,9 @@ from psistats.system.memory import BLOCK_BYTES, floats
 
 # The rounding error of trace(inverse psi2) is about ROUNDING * sum(inverse[m, m] psi2[m, m]).
 ROUNDING = 4e-16
+# The error of a variance is promised to be within RELATIVE of it, or OF_PRIOR of the prior
+# variance. The error of a mean from quadrature is within RELATIVE of the standard deviation.
+RELATIVE, OF_PRIOR = 1e-2, 1e-12
 USUAL_BYTES = 4 * BLOCK_BYTES  # the working memory to aim for when there is no limit
 _MOST_CONTRACTIONS = 24  # With more, BLAS is faster on stored values.
 GpGradients = Sequence[GpArrays | None]  # for each process, arrays to add to, or None if unwanted

@@ -66,18 +66,25 @@ class Posterior:
 
     @property
     def woodbury_inv(self) -> Array:
-        """(M, M) or (M, M, D). If you edit it, predictions no longer use the Cholesky factor."""
+        """(M, M) or (M, M, D). If you edit it, predictions no longer use the Cholesky factor.
+
+        Where it is a tensor, you get a copy, so assign to it.
+        """
         # It is made on demand, for once it is handed out each call must look for edits.
         if "woodbury_inv" not in vars(self):
             _, _, inverses = self._factors
             if not isinstance(inverses, np.ndarray):
-                return _unstacked(inverses)
+                return _unstacked(inverses) * 1
             self.woodbury_inv = _unstacked(inverses).copy()
         return vars(self)["woodbury_inv"]
 
     @woodbury_inv.setter
     def woodbury_inv(self, value: Any) -> None:
         vars(self)["woodbury_inv"] = value
+
+    @woodbury_inv.deleter
+    def woodbury_inv(self) -> None:
+        del vars(self)["woodbury_inv"]
 
     @classmethod
     def from_data(
@@ -96,14 +103,14 @@ class Posterior:
         factor = algebra.cholesky(covariance, lambda: _singular_data(algebra, noise))
         whitened = algebra.solve(factor, _less_trend(outputs, points, trend))
         arrays = GpArrays(
-            Z=algebra.copy(points),
+            Z=points,
             weights=algebra.solve(factor, whitened, transposed=True),
-            noise=algebra.array("noise_variance", 0.0) if noise.ndim else algebra.copy(noise),
+            noise=0.0 if noise.ndim else noise,
             trend=trend,
             factor=factor,
             inverses=algebra.unwhiten(factor, None),
         )
-        return _fitted(cls, algebra, kern, arrays, names_of(X))
+        return _fitted(cls, kern, arrays, names_of(X))
 
     @classmethod
     def from_variational(
@@ -136,15 +143,15 @@ class Posterior:
             values, roots = algebra.solve(factor, values), algebra.solve_each(factor, roots)
         reductions = algebra.identity(count) - algebra.outer(roots)  # I - S
         arrays = GpArrays(
-            Z=algebra.copy(points),
+            Z=points,
             weights=algebra.solve(factor, values, transposed=True),
-            noise=algebra.copy(_read_noise(algebra, noise_variance, D=(outputs,))),
+            noise=noise_variance,
             trend=trend,
             factor=factor,
             reductions=reductions,
             inverses=algebra.unwhiten(factor, reductions),
         )
-        return _fitted(cls, algebra, kern, arrays, names_of(Z))
+        return _fitted(cls, kern, arrays, names_of(Z))
 
     def with_data(
         self, X: ArrayLike, Y: ArrayLike, noise_variance: ArrayLike | None = None
@@ -155,7 +162,12 @@ class Posterior:
         a cost of M² for each new row. ``noise_variance`` is that of the new rows, a scalar or (P,).
         It may be left out if this GP was given one noise for all its rows.
         """
-        algebra = algebra_for(self.kern, X, Y, noise_variance, *arrays_of(self))
+        given = X, Y, noise_variance, *arrays_of(self)
+        algebra = algebra_for(self.kern, *given, library=self._library)
+        if len(shape := tuple(getattr(X, "shape", ()))) == 1:
+            raise ValueError(
+                f"X has shape {shape}; expected (P, Q). For one row pass X[None] and Y[None]"
+            )
         old = self._exact_arrays(algebra)
         if noise_variance is None:
             noise_variance = _shared_noise(algebra, self.kern, old)
@@ -178,14 +190,13 @@ class Posterior:
         arrays = old._replace(
             Z=xp.concatenate([old.Z, points]),
             weights=algebra.padded(old.weights, len(points), 0) + change,
-            noise=algebra.copy(old.noise),
             factor=xp.concatenate([algebra.padded(old.factor, 0, len(points)), new_rows]),
             inverses=(
                 algebra.padded(old.inverses[0], len(points), len(points))
                 + algebra.outer(whitener.T)
             )[None],
         )
-        return _fitted(type(self), algebra, self.kern, arrays, self._names)
+        return _fitted(type(self), self.kern, arrays, self._names)
 
     def _exact_arrays(self, algebra: Algebra) -> GpArrays:
         arrays = read_arrays(algebra, arrays_of(self))
@@ -201,6 +212,11 @@ class Posterior:
 
     def _process(self) -> Process:
         """`predict` reads the GP through this method, which notices edits of the attributes."""
+        if self._library and tensors.is_traced(self.woodbury_vector):
+            raise TypeError(
+                f"this Posterior is being traced by {self._library}, and its gradient would be lost "
+                f"here. Use the functions of psistats.{self._library}, or call this without gradients"
+            )
         Z, weights = as_array("Z", self.Z), as_array("woodbury_vector", self.woodbury_vector)
         noise, exposed = as_array("noise_variance", self.noise_variance), None
         if "woodbury_inv" in vars(self):
@@ -283,14 +299,12 @@ def process_of(
     return Process(kernel, arrays.Z, arrays.weights, factor, reductions, arrays.noise, **extras)
 
 
-def _fitted(
-    kind: type[Posterior], algebra: Algebra, kern: Any, arrays: GpArrays, names: Names
-) -> Posterior:
-    # A solve gives Fortran's order, and the native code reads C's.
-    weights = algebra.array("woodbury_vector", arrays.weights)
-    arrays = arrays._replace(weights=algebra.require("woodbury_vector", weights, "finite"))
-    algebra.require("woodbury_inv", _unstacked(arrays.inverses), "finite")
-    return assembled(kind, algebra.copy_kernel(kern, arrays.Z.shape[1]), arrays, names)
+def _fitted(kind: type[Posterior], kern: Any, arrays: GpArrays, names: Names) -> Posterior:
+    gp = kind(kern, arrays.Z, arrays.weights, _unstacked(arrays.inverses), arrays.noise)
+    gp._trend, gp._names = arrays.trend, names
+    gp._factors = arrays.factor, arrays.reductions, arrays.inverses
+    del gp.woodbury_inv
+    return gp
 
 
 def _unstacked(inverses: Any) -> Any:
@@ -309,8 +323,6 @@ def _checked(algebra: Algebra, Z: Any, vector: Any, inverse: Any, noise: Any) ->
 
 def _read_noise(algebra: Algebra, value: Any, **vector: tuple[int]) -> Any:
     noise = algebra.array("noise_variance", value)
-    if tuple(noise.shape) == (1,) and (1,) not in vector.values() and tensors.tensors_in(value):
-        noise = noise[0]  # as GPyTorch keeps a noise
     require_shape("noise_variance", noise, scalar=(), **vector)
     return algebra.require("noise_variance", noise, "finite and non-negative")
 

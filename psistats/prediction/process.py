@@ -145,10 +145,8 @@ class Ensemble:
         # Joining the arrays would be much of a small call, so the first process keeps the result.
         serials = [each.serial for each in processes]
         if (joined := processes[0].last_joined) is None or joined.serials != serials:
-            if (
-                len({None if each.origin is None else each.origin.tobytes() for each in processes})
-                > 1
-            ):
+            origins = (each.origin for each in processes)
+            if len({None if each is None else each.tobytes() for each in origins}) > 1:
                 raise ValueError(
                     "a BoTorch model with a linear kernel under Normalize can share a list only "
                     "with others of the same offset; predict it alone, or in a ModelListGP"
@@ -161,6 +159,15 @@ class Ensemble:
             joined = processes[0].last_joined = _Joined(serials, noise, scale, trend, has_slope, {})
         _, self.noise, self.scale, self.trend, self.has_slope, self.cache = joined
         self.outputs = len(self.noise)
+
+    def require_certain_indices(self, rows: Rows) -> None:
+        for process in self.processes:
+            for column in process.index_columns:
+                if rows.variance[..., column].any():
+                    raise ValueError(
+                        f"column {column} of this {process.title}'s inputs numbers its outputs; "
+                        "pass a q with no variance in that column"
+                    )
 
     def local(self, rows: Rows) -> Rows:
         """Returns the inputs as its processes measure them."""

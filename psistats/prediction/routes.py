@@ -13,6 +13,8 @@ from psistats.arrays import Array, Indices
 from psistats.covariances.mixtures import finer_tolerances
 from psistats.prediction import by_expansion, by_quadrature, by_statistics
 from psistats.prediction.parts import (
+    OF_PRIOR,
+    RELATIVE,
     GpGradients,
     Parts,
     Request,
@@ -25,9 +27,6 @@ from psistats.prediction.parts import (
 from psistats.prediction.with_mixtures import with_mixtures
 from psistats.rows import Rows, diagonal, mean_of
 
-# The error of a variance is promised to be within _RELATIVE of it, or _OF_PRIOR of the prior
-# variance. The error of a mean from quadrature is within _RELATIVE of the standard deviation.
-_RELATIVE, _OF_PRIOR = 1e-2, 1e-12
 _MARGIN = 10  # Another route is tried unless the estimated error is this many times smaller still.
 _FINEST_MIXTURE = 1e-8
 _SPARE = 2  # A mixture's error in a prediction is only roughly proportional to its tolerance.
@@ -107,7 +106,7 @@ def sure_margin(outputs: int) -> float:
 
     The errors of all D outputs may add up in one direction of their covariance.
     """
-    return _MARGIN / _RELATIVE + outputs
+    return _MARGIN / RELATIVE + outputs
 
 
 def best_parts(
@@ -258,10 +257,10 @@ def _excess(request: Request, rows: Rows, found: Parts) -> Array:
         lowest = np.minimum(found.expected_variance, diagonal(found.nonlinear))
         error = np.maximum(found.error, -lowest)
         variance = found.variance(rows) + request.noise
-        allowed = np.maximum(_RELATIVE * (variance - error), _OF_PRIOR * found.prior_variance)
+        allowed = np.maximum(RELATIVE * (variance - error), OF_PRIOR * found.prior_variance)
         found.error[...] = error
         # A mean that is large beside its deviation still rounds, and that is no error of a rule.
-        for_mean = np.sqrt(_RELATIVE * allowed) + _OF_PRIOR * np.abs(found.mean)
+        for_mean = np.sqrt(RELATIVE * allowed) + OF_PRIOR * np.abs(found.mean)
         excess = np.maximum(
             error / np.maximum(allowed, 5e-324), found.mean_error / np.maximum(for_mean, 5e-324)
         )

@@ -10,9 +10,8 @@ from psistats.prediction import by_expansion
 from psistats.prediction.parts import Request
 from psistats.rows import Rows
 
-_MOST_ENTRIES = (
-    2**14
-)  # of all rows' covariances between outputs and inputs, so one block holds them
+# This bounds the joint covariances of inputs and outputs in all rows, so one block holds them.
+_MOST_ENTRIES = 2**14
 
 
 def native_step(request: Request, rows: Rows) -> RbfEnsemble | None:

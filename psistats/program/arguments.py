@@ -12,7 +12,7 @@ from psistats.covariances.base import Kernel, Spec
 from psistats.errors import type_name
 from psistats.inputs import Inputs, names_of_inputs, read_inputs
 from psistats.results import Layout, layout_of
-from psistats.rows import Rows
+from psistats.rows import Boxes, Rows
 
 ROWS, SUMS = "rows", "sums"
 _BY_ROW = (*Rows._fields, "psi1_weights", "psi2_weights")  # the arguments that have N rows
@@ -26,6 +26,7 @@ class Outputs(NamedTuple):
     psi2: str | None = SUMS
     certain: bool = False  # the variances count as 0, so quadrature needs only the means
     covariance: bool = False  # in the place of psi2 stands each row's psi2 - psi1ᵀ psi1
+    doubled: bool = False  # in the place of psi0 stands E k(x, x'), for an independent x'
 
 
 SUMMED, PER_ROW = Outputs(), Outputs(psi2=ROWS)
@@ -98,6 +99,7 @@ class Arguments(NamedTuple):
     # first, and as the second a column for each pattern of missing values.
     psi1_weights: Array | None = None
     psi2_weights: Array | None = None
+    is_uniform: bool = False  # whether the rows are `Boxes`
 
     @classmethod
     def of(
@@ -110,11 +112,12 @@ class Arguments(NamedTuple):
         other_Z: Any = None,
     ) -> "Arguments":
         spec, theta = kernel.flatten(Z.shape[1])
-        return cls._make((kernel, spec, theta, Z, other_Z, *rows, psi1_weights, psi2_weights))
+        weights, is_uniform = (psi1_weights, psi2_weights), type(rows) is Boxes
+        return cls._make((kernel, spec, theta, Z, other_Z, *rows, *weights, is_uniform))
 
     @property
     def rows(self) -> Rows:
-        return Rows(self.mean, self.variance, self.probability)
+        return (Boxes if self.is_uniform else Rows)(self.mean, self.variance, self.probability)
 
     def cut(self, block: Any) -> "Arguments":
         """The same call for some of the rows."""
@@ -165,7 +168,8 @@ def read_arguments(kern: Any, Z: Any, q: Any, weights: Any = None) -> tuple[Argu
     kernel, layout, points = read_side("Z", kern, Z, q, columns)
     psi2_weights = None if weights is None else read_weights(weights, count)
     spec, theta = kernel.flatten(columns)  # This is `Arguments.of`, inlined for small calls.
-    return Arguments._make((kernel, spec, theta, points, None, *rows, None, psi2_weights)), layout
+    fields = kernel, spec, theta, points, None, *rows, None, psi2_weights, type(rows) is Boxes
+    return Arguments._make(fields), layout
 
 
 def read_upstream(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from psistats import backends
 from psistats.backends import Backend, Batch, Settings
+from psistats.backends.boxes import BoxBackend
 from psistats.backends.device import MIXED, MOST_MIXED_COLUMNS, Check, Device, GpuBackend
 from psistats.errors import BackendError, FallbackWarning, warn
 from psistats.expectations.rules import RuleSize
@@ -68,6 +69,12 @@ def choose(
     if devices:
         settings = settings._replace(device=_common_device(devices, settings.device))
     needs_gpu, reason = bool(devices) or options.direct or options.gpu_only, "it was named"
+    if structure.is_uniform:
+        if needs_gpu:
+            raise BackendError(
+                "uniform inputs are computed on the host; use no GPU array or option"
+            )
+        return Dispatch(BoxBackend(), settings, "uniform inputs are always computed in NumPy")
     choice = choices and choices.get(structure.signature(count))
     if choice and _applies(choice["backend"], name, needs_gpu, settings.device):
         name, reason = choice["backend"], "the tuner chose it" if name == "auto" else reason

@@ -11,13 +11,14 @@ from psistats.backends.base import Order
 from psistats.covariances.base import Spec
 from psistats.covariances.mixtures import Mixture, has_mixtures
 from psistats.expectations.covariances import Covariances
+from psistats.expectations.doubles import double_integral
 from psistats.expectations.graph import Graph, N, Node, differentiate, in_order, memory_of
-from psistats.expectations.operands import InputNodes, Reduction
+from psistats.expectations.operands import BoxNodes, InputNodes, Reduction
 from psistats.expectations.pairs import ONE, ClosedForm
 from psistats.expectations.primitive import Primitive
 from psistats.expectations.quadrature import PSI0, PSI1, PSI2, Quadrature
 from psistats.expectations.rules import RuleSize
-from psistats.expectations.terms import NoClosedFormError, Term, terms_of
+from psistats.expectations.terms import NoClosedFormError, Term, first_periodic, terms_of
 from psistats.program.arguments import (
     ROWS,
     STATISTICS,
@@ -46,6 +47,7 @@ class Structure(NamedTuple):
     other_points: int | None
     psi1_sums: int | None  # the columns of the weights, if there are any
     psi2_sums: int | None
+    is_uniform: bool = False  # If so, the form is that of a Gaussian, whose arrays are alike.
 
     @classmethod
     def of(cls, arguments: Arguments, outputs: Outputs) -> "Structure":
@@ -56,7 +58,10 @@ class Structure(NamedTuple):
         form = form_of(arguments.variance, arguments.probability)
         spec, count, Z = arguments.spec, len(arguments.theta), arguments.Z.shape
         # A small call notices even the cost of a named tuple's own constructor.
-        return tuple.__new__(cls, (spec, outputs, form, count, Z, others, psi1_sums, psi2_sums))
+        sums = psi1_sums, psi2_sums
+        return tuple.__new__(
+            cls, (spec, outputs, form, count, Z, others, *sums, arguments.is_uniform)
+        )
 
     def signature(self, count: int) -> str:
         """Describes all that decides a call's speed. Tuning files are keyed on this text."""
@@ -65,7 +70,8 @@ class Structure(NamedTuple):
         sums = f" sums={self.psi2_sums}" if (self.psi2_sums or 1) > 1 else ""
         ending = {ROWS: " per-row", None: " psi1"}.get(self.outputs.psi2, "")
         ending += " covariance" * self.outputs.covariance
-        return f"{self.spec.label}, {self.form.name.lower()}, {sizes}{sums}{ending}"
+        form = "uniform" if self.is_uniform else self.form.name.lower()
+        return f"{self.spec.label}, {form}, {sizes}{sums}{ending}"
 
 
 class Formulas:
@@ -98,9 +104,11 @@ class Formulas:
             probability=given(N, columns) if structure.form == Form.SPIKE_AND_SLAB else None,
             psi1_weights=given(N, structure.psi1_sums),
             psi2_weights=given(N, structure.psi2_sums),
+            is_uniform=given(),
         )
         self._nodes, self._dispatch = cast(Any, nodes), given()
-        self._rows = InputNodes(graph.rows, self._nodes.variance, self._nodes.probability)
+        kind = BoxNodes if structure.is_uniform else InputNodes
+        self._rows = kind(graph.rows, self._nodes.variance, self._nodes.probability)
         self._given = [*self._nodes, self._dispatch]
         if structure.outputs.certain:
             self._rows = self._rows._replace(variance=graph.constant([0]).broadcast(N, columns))
@@ -237,6 +245,8 @@ class Formulas:
     def _terms(self, spec: Spec) -> list[tuple[Term, ...]]:
         """The terms of the kernel, or of each side of a cross term."""
         sides = spec.parts if self._nodes.other_Z else [spec]
+        if self._structure.is_uniform and (periodic := first_periodic(spec)):
+            raise NoClosedFormError(f"{periodic.label} under uniform inputs")
         return [terms_of(side, self._structure.form != Form.FULL_GAUSSIAN) for side in sides]
 
     def _in_closed_form(self, spec: Spec, theta: Node) -> Statistics:
@@ -244,8 +254,15 @@ class Formulas:
         closed = ClosedForm(self._dispatch, theta, self._rows)
         pairs = Covariances(self._dispatch, closed) if outputs.covariance else closed
         Zs, (of_psi1, of_psi2) = (nodes.Z, nodes.other_Z or nodes.Z), self._reductions()
+        psi0 = None
+        if outputs.psi0:
+            psi0 = (
+                double_integral(self._dispatch, closed, terms[0])
+                if outputs.doubled
+                else closed.diagonal(spec)
+            )
         return Statistics(
-            closed.diagonal(spec) if outputs.psi0 else None,
+            psi0,
             outputs.psi1 and closed.expect(ONE, terms[0], Zs, of_psi1),
             outputs.psi2 and pairs.expect(terms[0], terms[-1], Zs, of_psi2),
         )
@@ -257,6 +274,7 @@ class Formulas:
             nodes.kernel, nodes.theta, Zs, self._rows, spec, self._structure.form, size
         )
         (of_psi1, of_psi2), psi2 = self._reductions(), None
+        rows.is_doubled = outputs.doubled
         if outputs.psi2 and outputs.certain:
             values = rows.statistic(PSI1).reshape(N, nodes.Z.shape[0])
             psi2 = of_psi2.contract("ni,nj->ij", values, values)

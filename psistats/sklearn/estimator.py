@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from psistats.arrays import Array, Indices, as_count, as_shaped, frames, labels, require
 from psistats.covariances.base import Kernel
-from psistats.models import embedding, load
+from psistats.models import embedding, load, plots
 from psistats.psicomp import PSICOMP
 
 _PICKLE_VERSION = 2
@@ -77,6 +77,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """
 
     _features: Indices | None = None  # The model has these features, or with None all of them.
+    _importances: Array | None = None
     _scales: Any = 1.0  # The components are the latent dimensions times these.
     # With scikit-learn's metadata routing, a pipeline or a search passes any covariates on.
     __metadata_request__fit: ClassVar = {"covariates": True}
@@ -139,7 +140,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         names = np.asarray(getattr(self, "feature_names_in_", range(self.n_features_in_)))
         names = names if features is None else names[features]
         self.model_, self.init_ = recipe.fit(table, covariates, names.tolist())
-        self._features = features
+        self._features, self._importances = features, None
         self.n_iter_ = self.model_.optimization_runs[-1].iterations
         relevance = self.model_.relevance()
         self.order_ = np.argsort(-relevance, kind="stable")
@@ -211,6 +212,27 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
         return self._all_features(embedding.sample(self.model_, count, covariates, generator))
 
+    @property
+    def feature_importances_(self) -> Array:
+        """(n_components, D): the share of each feature's variance that each component accounts for.
+
+        It is a first-order Sobol index, with the noise counted in the variance. The rest is
+        noise, covariates, and what components do only together. It is computed when first read.
+        """
+        check_is_fitted(self)
+        if self._importances is None:
+            shares = embedding.first_order_shares(self.model_)
+            self._importances = self._all_features(shares[self.order_])
+        return self._importances
+
+    def plot_feature_importances(self, top: int = 20, ax: Any = None) -> Any:
+        """Draw `feature_importances_` for the ``top`` features, and return matplotlib's axes."""
+        shares = self.feature_importances_
+        chosen = np.argsort(-shares.sum(axis=0), kind="stable")[: as_count("top", top)]
+        chosen = chosen[~np.isnan(shares[0, chosen])]
+        names = np.asarray(getattr(self, "feature_names_in_", range(self.n_features_in_)))
+        return plots.plot_shares(shares[:, chosen], list(map(str, names[chosen])), ax)
+
     def _read(self, X: Any, covariates: Any, reset: bool) -> Any:
         """Reads the data as the models do. scikit-learn checks only its shape and its names."""
         labels.require_rows_in_step(X=X, covariates=covariates)
@@ -269,6 +291,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         """The model goes as its saved file, which every later release can open."""
         state = {**super().__getstate__(), "_format": _PICKLE_VERSION}
+        state.pop("_importances", None)
         if "model_" in state:
             with tempfile.TemporaryDirectory() as folder:
                 self.model_.save(path := Path(folder, "model"))

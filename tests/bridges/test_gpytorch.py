@@ -218,6 +218,25 @@ def test_changes_are_noticed_and_single_precision_is_read():
     check(model)
 
 
+def test_settings_count_as_changes_and_a_frozen_transform_stays_so():
+    transform = inward.Normalize(2)
+    model = shaken(models.SingleTaskVariationalGP(X, inducing_points=5, input_transform=transform))
+    transform.eval()
+    before = ps.predict(model, Q).variance
+    assert not transform.training
+    with gpytorch.settings.variational_cholesky_jitter(double_value=0.1):
+        assert np.all(ps.predict(model, Q).variance > before + 0.05)
+    ps.predict(model, Q)
+    transform.transform_on_eval = False
+    check(model, degree=70, tolerance=1e-6)
+
+
+def test_a_part_may_be_an_attribute_too():
+    model = Exact(KERNELS["rbf"]())
+    model.base = model.any_kernel.base_kernel
+    check(shaken(model))
+
+
 def test_the_frameworks_differentiate_in_the_inputs():
     kernel = KERNELS["nested"]()
     model = models.SingleTaskGP(
@@ -240,9 +259,9 @@ class Warped(Exact):
         return super().forward(self.features(x))
 
 
-def warped():
-    model = Warped(K.RBFKernel())
-    model.features = torch.nn.Tanh()
+def warped(features, lengthscale=1.0):
+    model = Warped(K.RBFKernel().initialize(lengthscale=lengthscale), inputs=X + 8)
+    model.features = features
     return model
 
 
@@ -278,7 +297,10 @@ class Own(K.RBFKernel):
         (lambda: Exact(K.RBFKernel(batch_shape=torch.Size([2, 3]))), r"batch shape \(2, 3\)"),
         (lambda: Sparse(K.RBFKernel()), "not set yet"),
         (lambda: shaken(Sparse(K.RBFKernel(), "Ciq")), "CiqVariationalStrategy"),
-        (warped, r"its forward does more .* \(it also has a Tanh\)"),
+        (lambda: warped(torch.nn.Tanh()), r"its forward does more .* \(it also has a Tanh\)"),
+        (lambda: warped(lambda x: 2 * x, 0.01), "its forward does more"),
+        (lambda: warped(lambda x: x.clamp(max=20), 10.0), "its forward does more"),
+        (lambda: warped(torch.abs), "its forward does more"),
         (classifier, "BernoulliLikelihood .* pass include_noise=False"),
         (
             lambda: models.SingleTaskGP(X, Y.exp(), outcome_transform=outward.Log()),

@@ -98,10 +98,11 @@ def test_a_gp_comes_out_of_jit_for_numpy_and_a_gradient_has_its_shape():
 
 
 def test_kernels_are_pytrees_that_an_optimiser_can_step():
-    class Later(ps.RBF):
+    class Own(ps.RBF):
         pass
 
-    kern = Later(1.5, [1.0, 2.0]) * ps.Bias(2.0) + ps.Linear(0.5, slice(1)) + ps.RBF(1.0, 1.0, [1])
+    jax.tree_util.register_static(Own)  # which would raise if we had registered it
+    kern = ps.RBF(1.5, [1.0, 2.0]) * ps.Bias(2.0) + ps.Linear(0.5, slice(1)) + ps.RBF(1.0, 1.0, [1])
     gradient = jax.jit(jax.grad(lambda kern: kern.K(X).sum()))(kern)
     assert gradient.parts[1].variances == pytest.approx(X[:, 0].sum() ** 2)
     stepped = jax.tree.map(lambda value, slope: value + 1e-7 * slope, kern, gradient)
@@ -126,3 +127,11 @@ def test_a_singular_covariance_is_refused_when_the_prediction_runs():
 
     with pytest.raises(Exception, match="Its covariance is singular, so raise the noise"):
         jax.block_until_ready(jax.jit(variance)(0.0))
+
+
+def test_a_gp_of_single_precision_grows_outside_jit():
+    with jax.enable_x64(False):
+        gp = jax.jit(lambda noise: ps.Posterior.from_data(ps.RBF(), X[:5], X[:5], noise))(0.1)
+        found = pj.predict(gp.with_data(X[5:], X[5:]), ps.Gaussian(X, 0.1)).variance
+    expected = ps.predict(ps.Posterior.from_data(ps.RBF(), X, X, 0.1), ps.Gaussian(X, 0.1)).variance
+    np.testing.assert_allclose(found, expected, rtol=1e-4)

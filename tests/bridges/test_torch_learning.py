@@ -301,7 +301,8 @@ def test_the_factorisation_is_differentiated_once_and_the_gp_keeps_its_copies(mo
             tensor *= 2
         q = ps.FullGaussian.from_cholesky(mean, factor)
         np.testing.assert_allclose(ps.predict(posterior, q).mean, first, rtol=1e-13)
-        posterior.woodbury_vector *= 0
+    pt.predict(posterior, q)
+    posterior.woodbury_vector.data *= 0
     A, offset = (each / 2 for each in gp.tensors[6:])
     assert_close([pt.predict(posterior, q).mean], [mean @ A + offset], 1e-14)
 

@@ -50,7 +50,7 @@ class Collapsed:
 def integrated(models, q, degree=40):
     """The four moments of each row, from the models' own predictions on a grid."""
     by_row = []
-    for n in range(len(q.mean)):
+    for n in range(len(q._rows().mean)):
         points, weights = grid(q._rows(), n, degree)
         found = [model.predict(points) for model in models]
         mean = np.hstack([each[0] for each in found])

@@ -8,7 +8,8 @@ import psistats as ps
 from psistats.backends import native
 from psistats.backends.moments import DECLINED, DOUBTFUL, RbfEnsemble
 from psistats.bridge import batches
-from psistats.bridge.operations import HOST, Moments, Operands
+from psistats.bridge.operations import HOST, Operands
+from psistats.bridge.predictions import Moments
 from psistats.prediction import adjoint, by_expansion, moments
 from tests.oracles import assert_all_close
 from tests.prediction.test_moments import RBFS, several

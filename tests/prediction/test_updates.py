@@ -49,6 +49,7 @@ def test_what_cannot_grow_says_why():
     gp = ps.Posterior.from_data(ps.RBF(), frame, Y[:3], 0.0)
     for arguments, message in [
         ((X[:3], Y[:3]), "singular at noise_variance=0.0"),
+        ((X[3], Y[3]), r"For one row pass X\[None\]"),
         ((X[3:5, :1], Y[3:5]), r"X has shape \(2, 1\)"),
         ((X[3:5], Y[3:5, :1]), r"Y has shape \(2, 1\)"),
         ((X[3:5], Y[3:5] * np.nan), r"Y\[0, 0\] is nan"),
@@ -91,3 +92,12 @@ def test_an_optimiser_reaches_a_singular_covariance_through_its_factor():
 
     found = minimize(variance, [0.3, 0.1, -0.2, 0.2], method="trust-constr", tol=1e-6)
     assert found.fun == pytest.approx(variance(np.zeros(4)), rel=1e-6)
+
+
+def test_a_subclass_is_made_by_its_own_constructor():
+    class Named(ps.Posterior):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.rows = len(self.Z)
+
+    assert Named.from_data(ps.RBF(), X[:3], Y[:3], 0.1).with_data(X[3:5], Y[3:5]).rows == 5

@@ -145,7 +145,7 @@ def with_covariates(rows: Rows, covariates: Array | None) -> Rows:
         return rows
     more: Any = (0, covariates.shape[1])
     on = rows.probability
-    return Rows(
+    return type(rows)(
         np.hstack([rows.mean, covariates]),
         np.pad(rows.variance, [(0, 0), *[more] * (rows.variance.ndim - 1)]),
         None if on is None else np.pad(on, [(0, 0), more], constant_values=1.0),
