@@ -14,7 +14,7 @@ def simulator(X):
 
 
 X = np.pi * (2 * qmc.Halton(3, seed=0).random(200) - 1)
-kernel = kernels.ConstantKernel() * kernels.RBF([2.0, 2.0, 2.0])
+kernel = kernels.ConstantKernel() * kernels.RBF([2.0, 2.0, 2.0], length_scale_bounds=(1, 20))
 gp = GaussianProcessRegressor(kernel, alpha=1e-8, normalize_y=True).fit(X, simulator(X))
 
 box = ps.Uniform([[-np.pi] * 3], np.pi)

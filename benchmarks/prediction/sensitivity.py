@@ -44,8 +44,21 @@ def _by_salib(gp: ps.Posterior, count: int, seed: int) -> np.ndarray:
     return np.array([found["S1"], found["ST"]])
 
 
+def _on_a_grid(gp: ps.Posterior) -> np.ndarray:
+    """The reference for three inputs, whose weights are too large even for long double."""
+    nodes, chances = np.polynomial.legendre.leggauss(48)
+    points = np.pi * np.stack(np.meshgrid(nodes, nodes, nodes, indexing="ij"), -1).reshape(-1, 3)
+    values = (gp.kern.K(points, gp.Z) @ gp.woodbury_vector).reshape(48, 48, 48)
+    chances, pairs = chances / 2, np.outer(chances, chances) / 4
+    values -= np.vdot(values @ chances, pairs)
+    by_input = [np.moveaxis(values, axis, 2) for axis in range(3)]
+    first = [np.tensordot(pairs, each) ** 2 @ chances for each in by_input]
+    total = [np.vdot((each - each @ chances[:, None]) ** 2 @ chances, pairs) for each in by_input]
+    return np.array([first, total]) / np.vdot(values**2 @ chances, pairs)
+
+
 def _in_long_double(gp: ps.Posterior) -> np.ndarray:
-    """The reference: the textbook's differences of moments, with 64-bit mantissas."""
+    """The reference for many inputs: the textbook's differences of moments, in long double."""
     nodes, chances = (each.astype(np.longdouble) for each in np.polynomial.legendre.leggauss(64))
     weights, chances = gp.woodbury_vector[:, 0].astype(np.longdouble), chances / chances.sum()
     tables = np.exp(-0.5 * ((np.pi * nodes[:, None, None] - gp.Z) / gp.kern.lengthscale) ** 2).T
@@ -76,7 +89,7 @@ def sensitivity() -> dict[str, Any]:
 
     results = {}
     for gp in _gp(_ishigami, 100.0, [2.5, 1.7, 5.0]), _gp(_fading, 4.0, np.linspace(4, 30, 20)):
-        expected = _in_long_double(gp)
+        expected = (_on_a_grid if gp.Z.shape[1] == 3 else _in_long_double)(gp)
         best, error = min(_timed(ours, expected, gp) for _ in range(20))
         entries = {"psistats": {"best": best, "error": error}}
         for count in 2**10, 2**13, 2**16:

@@ -18,7 +18,8 @@ from psistats.expectations.terms import MOST_TERMS
 from psistats.prediction.process import Process
 from psistats.rows import Boxes, Rows
 
-_NODES, _WEIGHTS = legendre.leggauss(16)
+# A mixture is only approximate, and its narrow terms make the panels short, so it takes fewer nodes.
+_EXACT_RULE, _MIXTURE_RULE = legendre.leggauss(16), legendre.leggauss(6)
 _PANEL = 2.0  # lengthscales, at the most
 _REACH = 9  # lengthscales or deviations, beyond which a bump counts as 0
 _MOST_ENTRIES = 2**25  # of all the tables
@@ -57,12 +58,13 @@ class _Term(NamedTuple):
 
 def tabulate(process: Process, row: Rows) -> tuple[list[Table], Array]:
     """Returns a table for each input, and the weights (R, D) of the products."""
+    panel_rule = _MIXTURE_RULE if process.mixture_error else _EXACT_RULE
     terms, tables = _terms_of_mean(process), []
     edges = [0, *itertools.accumulate(len(term.scale) for term in terms)]
     room = int(min(_MOST_ENTRIES, _MOST_WORK / max(edges[-1], 1)) / max(edges[-1], 1))
     for column, z in enumerate(process.Z.T):
         own = [[each for each in term.factors if each.column == column] for term in terms]
-        x, weights = _rule(row, column, z, set(itertools.chain(*own)), room)
+        x, weights = _rule(row, column, z, set(itertools.chain(*own)), panel_rule, room)
         room -= len(x)
         values = np.ones((len(x), edges[-1]))
         for factors, span in zip(
@@ -122,7 +124,7 @@ def _joined(kernel: Combination, parts: list[list[_Term]]) -> list[_Term]:
 
 
 def _rule(
-    row: Rows, column: int, z: Array, factors: set[_Factor], room: int
+    row: Rows, column: int, z: Array, factors: set[_Factor], panel_rule: Any, room: int
 ) -> tuple[Array, Array]:
     """Returns nodes and their weights, which add up to 1."""
     mean, deviation = row.mean[0, column], math.sqrt(row.variance[0, column])
@@ -131,16 +133,18 @@ def _rule(
         # Panels are placed about the mean, so that a narrow input keeps its width.
         is_box = isinstance(row, Boxes)
         edges = deviation * (
-            math.sqrt(3) * np.array([-1, 1]) if is_box else np.linspace(-_REACH, _REACH, 7)
+            math.sqrt(3) * np.array([-1, 1])
+            if is_box
+            else np.linspace(-_REACH, _REACH, 1 + 96 // len(panel_rule[0]))
         )
         breaks = np.concatenate([_breaks(each, z - mean, edges[-1], room) for each in factors])
         edges = np.union1d(edges, breaks[np.abs(breaks) < edges[-1]])
-        if len(edges) * len(_NODES) > room:
+        if len(edges) * len(panel_rule[0]) > room:
             raise NotSeparableError(f"the inputs span too many lengthscales for {len(z)} points")
         halves = np.diff(edges)[:, None] / 2
         offsets, weights = (
-            (edges[:-1, None] + halves * (1 + _NODES)).ravel(),
-            (halves * _WEIGHTS).ravel(),
+            (edges[:-1, None] + halves * (1 + panel_rule[0])).ravel(),
+            (halves * panel_rule[1]).ravel(),
         )
         weights *= 1.0 if is_box else np.exp(-0.5 * (offsets / deviation) ** 2)
         x, weights = mean + offsets, weights / weights.sum()

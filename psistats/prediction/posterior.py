@@ -214,8 +214,8 @@ class Posterior:
         """`predict` reads the GP through this method, which notices edits of the attributes."""
         if self._library and tensors.is_traced(self.woodbury_vector):
             raise TypeError(
-                f"this Posterior is being traced by {self._library}, and its gradient would be lost "
-                f"here. Use the functions of psistats.{self._library}, or call this without gradients"
+                f"this Posterior is being traced by {self._library}, and its gradient would be "
+                f"lost here. Use psistats.{self._library}, or call this without gradients"
             )
         Z, weights = as_array("Z", self.Z), as_array("woodbury_vector", self.woodbury_vector)
         noise, exposed = as_array("noise_variance", self.noise_variance), None

@@ -70,9 +70,12 @@ def test_against_the_definition(kernel, form, way, monkeypatch):
 
 @pytest.mark.parametrize("kern", [ps.Matern52(1.0, 2.0), ps.RatQuad(1.0, 2.0)])
 @pytest.mark.parametrize("noise", [0.05, 1e-10])
-def test_mixtures(kern, noise):
+@pytest.mark.parametrize("form", ["uniform", "gaussian"])
+def test_mixtures(kern, noise, form):
     model = Exact(kern, X, Y, noise)
-    assert_all_close(ps.sobol_indices(model.gp, BOX), by_definition(model, BOX), 2e-4)
+    assert_all_close(
+        ps.sobol_indices(model.gp, FORMS[form]), by_definition(model, FORMS[form]), 2e-4
+    )
 
 
 def test_ishigami_at_a_noise_of_1e_10():

@@ -46,7 +46,7 @@ def boxes():
 @pytest.mark.parametrize("name", EVERY)
 def test_the_statistics_match_a_grid(name):
     (kern, tolerance), q, weights = EVERY[name], boxes(), np.array([1, -2, 0.5, 3])
-    psi0, psi1, psi2 = expected = integrate(kern, Z, q._rows())
+    _, psi1, psi2 = expected = integrate(kern, Z, q._rows())
     assert_all_close(ps.psicomputations(kern, Z, q, return_psi2_n=True), expected, tolerance)
     summed = np.tensordot(weights, psi2, 1)
     assert_close(ps.psicomputations(kern, Z, q, weights=weights).psi2, summed, tolerance)
