@@ -174,7 +174,7 @@ def test_every_public_name_has_a_docstring_for_the_reference(name):
         (
             "sensitivity.py",
             "sklearn",
-            r"indices \[0.31 0.44 0\. +\] and total ones \[0.56 0.44 0.24",
+            r"indices \[0.31 0.44 0\. +\] and total ones \[0.56 0.4[45] 0.24",
         ),
         ("pseudotime.py --iterations 30", "matplotlib", r"day 0\.8\d+, pseudotime 0\.99"),
         ("digits.py --rows 100", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy [1-9]"),

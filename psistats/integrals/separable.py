@@ -18,7 +18,7 @@ from psistats.expectations.terms import MOST_TERMS
 from psistats.prediction.process import Process
 from psistats.rows import Boxes, Rows
 
-# A mixture is only approximate, and its narrow terms make the panels short, so it takes fewer nodes.
+# A mixture is approximate, and its narrow terms make the panels short, so it takes fewer nodes.
 _EXACT_RULE, _MIXTURE_RULE = legendre.leggauss(16), legendre.leggauss(6)
 _PANEL = 2.0  # lengthscales, at the most
 _REACH = 9  # lengthscales or deviations, beyond which a bump counts as 0

@@ -72,10 +72,11 @@ def _decompose(process: Process, row: Rows, psicomp: PSICOMP | None) -> Decompos
         )
         return found
     if _index_error(found) > _PROMISED:
+        cause = "rounding or a mixture's error" if process.has_mixtures else "rounding"
         warn(
             f"the indices may be off by up to about {_index_error(found):.1g}, and the variance by "
-            "that share of itself, because the GP's weights are huge beside the variation of its "
-            "mean. A fit with more noise has smaller ones",
+            f"that share of itself. The GP's weights magnify {cause}, and its mean varies little "
+            "beside that. A fit with more noise has smaller weights",
             ApproximationWarning,
         )
     return found
