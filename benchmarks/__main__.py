@@ -20,6 +20,7 @@ from benchmarks import (
     scaling,
     small,
     structured,
+    time_series,
 )
 from benchmarks.prediction import deep_gp, learning, moments, rollouts, sensitivity
 from psistats import backends
@@ -73,6 +74,8 @@ def main() -> None:
         "noisy_inputs": analyses.noisy_inputs,
         "guo": lambda: analyses.guo(arguments.data),
         "imputation": lambda: analyses.imputation(arguments.data),
+        "walks": lambda: time_series.walks(arguments.data),
+        "long_series": time_series.long_series,
         "embeddings": lambda: embeddings.embeddings(arguments.data),
         "fitted_states": lambda: embeddings.fitted_states(arguments.data),
         "batches": lambda: embeddings.batches(arguments.data),
@@ -85,7 +88,9 @@ def main() -> None:
     arguments = parser.parse_args()
     oil = arguments.oil or (arguments.data and arguments.data / "oil_flow_train.csv")
     lacking = dict.fromkeys([] if oil else ["fit", "models"], "--data or --oil")
-    lacking |= dict.fromkeys([] if arguments.data else ["guo", "imputation", "batches"], "--data")
+    lacking |= dict.fromkeys(
+        [] if arguments.data else ["guo", "imputation", "walks", "batches"], "--data"
+    )
     if not large_fits.IMAGES.exists():
         of_images = "large_fits", "embeddings", "fitted_states"
         lacking |= dict.fromkeys(of_images, "Debian's dataset-fashion-mnist")

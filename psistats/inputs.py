@@ -214,7 +214,7 @@ class Uniform(Inputs):
         self.low, self.high = (
             (low, high) if tensors.must_hold(self, low, high) else _ends(low, high)
         )
-        self._names = _names(low, "low", high=high)
+        self._names = _names(low, "low", high=high) or _names(high)
 
     def _rows(self) -> Rows:
         low, high = _ends(self.low, self.high)
@@ -284,9 +284,7 @@ def _mean(value: ArrayLike) -> Array:
 def _ends(low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
     lows = as_array("low", low)
     if lows.ndim != 2 or lows.shape[1] == 0:
-        raise ValueError(
-            f"low has shape {lows.shape}; expected (N, Q), Q >= 1. For one box pass [low]"
-        )
+        raise ValueError(f"low has shape {lows.shape}; expected (N, Q), Q >= 1. One box is one row")
     highs = as_shaped("high", high, scalar=(), Q=lows.shape[1:], NQ=lows.shape)
     require("low", lows, "finite")
     require("high", highs, "finite")

@@ -47,6 +47,7 @@ MODEL_LAYERS = [
     "adapter",
     "starts new_rows plots",
     "optimize",
+    "dynamics",
     "inference",
     "data",
     "mpi",

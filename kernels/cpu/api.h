@@ -165,6 +165,20 @@ struct PsiStepGradients {
   double *mean, *variance;  // in the shapes of the inputs
 };
 
+// The arguments and results of psistats/backends/smoothing.py. The arrays by row are (N, Q).
+struct PsiSmoothing {
+  int64_t size, rows, columns;       // S, which is 2 or 3, N and Q
+  const double *drift, *stationary;  // (S, S)
+  const int64_t* order;              // (N)
+  const double* gaps;                // (N)
+  const double *rates, *white;       // (Q)
+  const double *precisions, *shifts;
+  const double *precision_changes, *shift_changes;  // a direction, or null
+  double *mean, *variance;                          // or their derivatives in that direction
+  double *weights, *spreads;                        // only without a direction
+  double* slopes;                                   // (2, Q), only with one
+};
+
 #define PSI_EXPORT __attribute__((visibility("default")))
 
 // Bit 0: AVX2 and FMA. Bit 1: AVX-512.
@@ -183,6 +197,8 @@ PSI_EXPORT int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_
 // In memory a PsiMoments follows the first call, and a PsiMomentsGradients the second.
 PSI_EXPORT int64_t psi_moments(const PsiPosterior* posteriors, const PsiMomentsCall* call);
 PSI_EXPORT int64_t psi_moments_vjp(const PsiPosterior* posteriors, const PsiMomentsCall* call);
+
+PSI_EXPORT int64_t psi_smooth(const PsiSmoothing* call);
 
 // These take a PsiMomentsCall that is followed by a PsiStep or a PsiStepGradients.
 PSI_EXPORT int64_t psi_step(const PsiPosterior* posteriors, const PsiMomentsCall* call);

@@ -17,6 +17,7 @@
 #include "methods/shared_variance.hpp"
 #include "methods/sweep.hpp"
 #include "moments/run.hpp"
+#include "smoothing/smoother.hpp"
 
 namespace psi {
 namespace {
@@ -222,4 +223,11 @@ int64_t psi_step(const PsiPosterior* posteriors, const PsiMomentsCall* call) {
 
 int64_t psi_step_vjp(const PsiPosterior* posteriors, const PsiMomentsCall* call) {
   return run_step_vjp(posteriors, *call, after<PsiStepGradients>(call));
+}
+
+int64_t psi_smooth(const PsiSmoothing* call) try {
+  (call->size == 2 ? run_smoother<2> : run_smoother<3>)(*call);
+  return PSI_OK;
+} catch (const std::bad_alloc&) {
+  return PSI_NO_MEMORY;
 }

@@ -45,6 +45,7 @@ def load(variant: str) -> ctypes.CDLL:
         "psi_backward": [pointer, pointer],
         "psi_moments": [pointer, pointer],
         "psi_moments_vjp": [pointer, pointer],
+        "psi_smooth": [pointer],
         "psi_step": [pointer, pointer],
         "psi_step_vjp": [pointer, pointer],
     }

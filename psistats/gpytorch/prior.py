@@ -58,7 +58,7 @@ def require_plain_forward(gp: Any, prior: Prior, points: Any) -> None:
 
 def _only_child(gp: Any, kind: type) -> Any:
     """The one attribute of this kind that is not a part of another."""
-    found = [child for child in gp.children() if isinstance(child, kind)]
+    found: list[Any] = [child for child in gp.children() if isinstance(child, kind)]
     parts = {id(part) for child in found for part in child.modules() if part is not child}
     found = [child for child in found if id(child) not in parts]
     if len(found) > 1:

@@ -18,11 +18,12 @@ import numpy as np
 
 from psistats.arrays import Array
 from psistats.backends.reference_algebra import leave_one_out
-from psistats.integrals.separable import Table
+from psistats.integrals.separable import NotSeparableError, Table
 from psistats.prediction.parts import ROUNDING
 from psistats.rows import blocks
 
 _ENOUGH = 1e-6  # of the variance: an error of the quadratic forms that needs no better method
+_AS_SAMPLING = 1e-2  # of the variance: beyond this error, sampling does better
 _BLOCK_ENTRIES = 2**14  # of each matrix, so that a block stays in the cache
 _MOST_WORK, _MOST_ENTRIES = 2e11, 2**25  # of the factorisations
 
@@ -34,7 +35,7 @@ class Decomposition(NamedTuple):
     error: Array  # (D,): the estimated error of any of them
 
 
-def decompose(tables: list[Table], weights: Array) -> Decomposition:
+def decompose(tables: list[Table], weights: Array, squared_weights: Array) -> Decomposition:
     means = np.array([table.means for table in tables])
     variances = np.array([np.sum(table.deviations**2, axis=0) for table in tables])
     others = leave_one_out(means.T).T[:, :, None]
@@ -53,8 +54,13 @@ def decompose(tables: list[Table], weights: Array) -> Decomposition:
     )
     if np.any(error > _ENOUGH * variance) and (found := _by_norms(tables, weights, later_means)):
         (total, variance), error = found, 0 * error
+    if np.any(error > _AS_SAMPLING * variance):
+        raise NotSeparableError(
+            "the GP has too little noise for the quick closed form, and too many points and "
+            "inputs for the careful one"
+        )
     # The values of f are rounded too, unless every input is certain.
-    of_f = ROUNDING * np.sqrt((squares.prod(axis=1) * variances.any(axis=0)) @ weights**2)
+    of_f = 2 * ROUNDING * np.sqrt((squares.prod(axis=1) * variances.any(axis=0)) @ squared_weights)
     return Decomposition(
         first, total, variance, error + of_f * (2 * np.sqrt(np.abs(variance)) + of_f)
     )

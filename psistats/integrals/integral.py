@@ -129,25 +129,26 @@ def _with_errors(engine: Engine, process: Process, rows: Rows) -> _Estimate:
         functionals = Functionals(process, psi1[:, 0])
         mean, variance = functionals.means(), prior[:, None] - functionals.explained()
         priors = np.broadcast_to(prior[:, None], mean.shape)
-        return _Estimate(mean, variance, priors, 0 * mean, functionals.rounding(prior))
+        errors = functionals.rounding_of_means(), functionals.rounding(prior)
+        return _Estimate(mean, variance, priors, *errors)
 
     program = _finest_program(engine, arguments)
     found, formulas, rule = estimate(program), program.formulas, program.options.rule
     if formulas.mixture:
         coarser = _program(engine, arguments, RuleSize(tolerance=_COARSER * formulas.mixture.error))
-        share = (
-            _SAFETY * formulas.mixture.error / (coarser.formulas.mixture or formulas.mixture).error
-        )
+        coarse_error = (coarser.formulas.mixture or formulas.mixture).error
+        per_difference = _SAFETY * formulas.mixture.error / coarse_error
     elif formulas.nodes:
         warn(formulas.warning, ApproximationWarning)
-        smaller = RuleSize(formulas.nodes // 2 or 1, rule.degree and 3 * rule.degree // 4, seed=1)
-        coarser, share = _program(engine, arguments, smaller), _SAFETY
+        degree = rule.degree and 3 * rule.degree // 4
+        smaller = RuleSize(nodes=formulas.nodes // 2 or 1, degree=degree, seed=1)
+        coarser, per_difference = _program(engine, arguments, smaller), _SAFETY
     else:
         return found
     other = estimate(coarser)
     return found._replace(
-        mean_error=share * np.abs(found.mean - other.mean),
-        error=found.error + share * np.abs(found.variance - other.variance),
+        mean_error=found.mean_error + per_difference * np.abs(found.mean - other.mean),
+        error=found.error + per_difference * np.abs(found.variance - other.variance),
     )
 
 

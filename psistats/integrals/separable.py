@@ -54,10 +54,11 @@ class _Factor(NamedTuple):
 class _Term(NamedTuple):
     scale: Any  # a number, or once it is part of the mean its weights (M or 1, D)
     factors: tuple[_Factor, ...]
+    squares: Any = None  # in the mean: its weights squared, before any of them are added together
 
 
-def tabulate(process: Process, row: Rows) -> tuple[list[Table], Array]:
-    """Returns a table for each input, and the weights (R, D) of the products."""
+def tabulate(process: Process, row: Rows) -> tuple[list[Table], Array, Array]:
+    """Returns a table for each input, and the products' weights (R, D) and `_Term.squares`."""
     panel_rule = _MIXTURE_RULE if process.mixture_error else _EXACT_RULE
     terms, tables = _terms_of_mean(process), []
     edges = [0, *itertools.accumulate(len(term.scale) for term in terms)]
@@ -76,22 +77,26 @@ def tabulate(process: Process, row: Rows) -> tuple[list[Table], Array]:
         values -= first
         means = weights @ values
         tables.append(Table(first + means, (values - means) * np.sqrt(weights)[:, None]))
-    return tables, np.vstack([np.zeros((0, process.outputs)), *(term.scale for term in terms)])
+    none = np.zeros((0, process.outputs))
+    scales, squares = [term.scale for term in terms], [term.squares for term in terms]
+    return tables, np.vstack([none, *scales]), np.vstack([none, *squares])
 
 
 def _terms_of_mean(process: Process) -> list[_Term]:
     """Constants are left out. A polynomial's M products are all the same, so they are one."""
     weights, terms = process.weights * (1.0 if process.scale is None else process.scale), []
-    for scale, factors in process.kernel.walk(
+    for scale, factors, _ in process.kernel.walk(
         lambda leaf: _of_leaf(leaf, process.columns), _joined
     ):
         linear = [each.column for each in factors if each.length == math.inf]
         own = scale * process.Z[:, linear].prod(axis=1, keepdims=True) * weights
-        if factors:
-            terms.append(_Term(own if len(linear) < len(factors) else own.sum(0)[None], factors))
+        if len(linear) < len(factors):
+            terms.append(_Term(own, factors, own**2))
+        elif factors:
+            terms.append(_Term(own.sum(0)[None], factors, np.sum(own**2, 0)[None]))
     for column, slopes in enumerate(() if process.trend is None else process.trend[:-1]):
         if slopes.any():
-            terms.append(_Term(slopes[None], (_Factor(column),)))
+            terms.append(_Term(slopes[None], (_Factor(column),), slopes[None] ** 2))
     return terms
 
 

@@ -52,7 +52,7 @@ def sobol_indices(gp: Any, q: Any, *, psicomp: PSICOMP | None = None) -> SobolIn
         np.maximum(np.hstack(each), 0) for each in zip(*parts, strict=True)
     )
     divisor = np.where(variance > 0, variance, np.inf)
-    return SobolIndices(first / divisor, total / divisor, variance)
+    return SobolIndices(np.minimum(first / divisor, 1), np.minimum(total / divisor, 1), variance)
 
 
 def _decompose(process: Process, row: Rows, psicomp: PSICOMP | None) -> Decomposition:

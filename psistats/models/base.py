@@ -44,7 +44,8 @@ _REBUILT = parts.PARAMZ_ATTRIBUTES - _SHOWN | {
 class SparseGP(Trainable):
     """A sparse Gaussian process whose objective is the collapsed variational bound.
 
-    ``rows`` is the first q(X), or None if the inputs are data.
+    ``rows`` is the first q(X), or None if the inputs are data. With the first parameters of
+    ``dynamics`` it holds the sites of a prior over time.
     """
 
     _saved_as: ClassVar[str]
@@ -65,6 +66,7 @@ class SparseGP(Trainable):
         noise: Array,
         jitter: float | None,
         backend: str | PSICOMP,
+        dynamics: Array | None = None,
     ) -> None:
         psicomp = as_psicomp(backend)
         rule = (
@@ -85,11 +87,13 @@ class SparseGP(Trainable):
         likelihood = Group("likelihood", Parameter("variance", noise))
         shared = [Parameter("Z", Z), KernelParameters(kernel), likelihood]
         elbo = Objective(first.data, latent, KernelTemplate(kernel), psicomp, rule)
-        super().__init__(
-            type(self).__name__, elbo, [LatentSpace.of(rows), *shared] if rows else shared
-        )
+        shared += [] if dynamics is None else [parts.dynamics_group(dynamics)]
+        own = [LatentSpace.of(rows, "X" if dynamics is None else "sites")] if rows else []
+        super().__init__(type(self).__name__, elbo, [*own, *shared])
         self.preferred_optimizer, self._seed = AUTO, int(first.generator.integers(2**53))
         is_known = latent.prior is not None and latent.prior.is_known
+        if dynamics is not None:  # The best site for a row with no values is none at all.
+            is_known = first.data.empty_rows()[:, None]
         set_constraints(self, default_constraints(self._present_parameters(), is_known))
 
     @property
@@ -176,7 +180,8 @@ class SparseGP(Trainable):
             "updates": self.update_model(),
             "parts": list(self.parameters),  # Each holds its own constraints.
         }
-        return {key: value for key, value in vars(self).items() if key not in _REBUILT} | {
+        rebuilt = _REBUILT | ({"sites", "dynamics"} if "dynamics" in self._shapes else set())
+        return {key: value for key, value in vars(self).items() if key not in rebuilt} | {
             pickles.KEY: own
         }
 

@@ -165,7 +165,7 @@ class Trainable(ParamzModel):
                 options,
                 rows=data.total_rows,
                 latent_size=int(data.total(self._evaluation().parameters.local_size)),
-                batch_size=batch_size_of(self),
+                batch_size=batch_size_of(self) if self._elbo.latent.has_independent_rows else None,
                 generator=np.random.default_rng([*stream, self._ranks.rank]),
                 other=ParamzOptimizer,
             )

@@ -18,17 +18,25 @@ from psistats.models.adapter.parts import rows_of
 from psistats.models.base import SparseGP, require_same_options
 from psistats.models.data import arguments
 from psistats.models.data.observations import SideInformation
+from psistats.models.dynamics.prior import NO_SITE, TimeLatent, TimePrior, with_time
+from psistats.models.dynamics.timeline import Timeline, read_timeline
 from psistats.models.inference.latent import Latent, Prior, require_uncertain, with_covariates
 from psistats.models.mpi.ranks import Ranks
 from psistats.models.new_rows import imputation, mixture, placing
+from psistats.models.new_rows import sequences as new_sequences
 from psistats.models.new_rows.fitted import FittedGP, NewRows
 from psistats.models.plots import plot_latent
 from psistats.models.starts import pilots
 from psistats.models.starts.first_values import VARIANCE_SHARE, FirstValues
 from psistats.models.storage.pickles import register_parts
-from psistats.psicomp import PSICOMP
+from psistats.psicomp import PSICOMP, as_psicomp
 from psistats.rows import Rows, mean_of
 from psistats.system.machine import one_blas_thread
+
+_MAX_ITERS = 1000  # for placing new rows
+# The rows of a series repeat each other's errors, so they say less than the bound takes them to.
+# A free variance then grows until the map is a polynomial, which fills gaps badly.
+_SIGNAL_SHARE_WITH_TIMES = 0.3
 
 
 class Gplvm(SparseGP):
@@ -58,16 +66,23 @@ class Gplvm(SparseGP):
         per_column_noise: bool = False,
         noise_scale: ArrayLike | None = None,
         init: str | None = None,
+        times: Any = None,
+        sequences: Any = None,
+        dynamics: Kernel | None = None,
     ) -> None:
         ranks = Ranks(comm)
         with one_blas_thread(), ranks.together():
             columns = as_count("input_dim", input_dim)
             ranks.require_same("input_dim", columns)
-            ranks.require_all_or_none(X=X, X_prior=X_prior)
+            ranks.require_all_or_none(X=X, X_prior=X_prior, times=times, sequences=sequences)
+            _refuse_beside_times(self, times, X_prior, sequences=sequences, dynamics=dynamics)
             require_same_options(ranks, kernel, Z, num_inducing, noise_variance, per_column_noise)
-            center = kernel is None if center is None else center
+            has_default_kernel = kernel is None
+            center = has_default_kernel if center is None else center
             data = arguments.read_data(Y, center, covariates, noise_scale, ranks)
-            first = FirstValues.seeded(data, seed)
+            first, time = FirstValues.seeded(data, seed), times  # `load` has read the times.
+            if times is not None and not isinstance(times, TimePrior):
+                time = TimePrior.read(times, sequences, dynamics, data, columns)
             ranks.require_same("init", init := None if init is None else pilots.read_init(init))
             noise = None
             if init:
@@ -77,12 +92,21 @@ class Gplvm(SparseGP):
                 X, Z, kernel, noise = start.rows.mean, start.Z, start.kernel, start.noise
                 X_variance = start.rows.variance if X_variance is None else X_variance
                 self._start_name = start.name
-            prior, rows, names, lengths = _first_latent(first, columns, X, X_variance, X_prior)
+            prior, rows, names, lengths = _first_latent(
+                first, columns, X, X_variance, X_prior, time
+            )
             pi, binary_prob = self._switches
             if isinstance(self, SSGPLVM):
                 prior, rows = _with_spike(prior, rows, names, pi, binary_prob)
                 ranks.require_same("pi", np.asarray(prior.pi).tolist())
-            inputs = with_covariates(rows, data.side.covariates).mean
+            latent, marginals = Latent.of(data, prior, None, names, columns), rows
+            if time:
+                if time is not times:
+                    rows.variance[data.empty_rows()] = NO_SITE
+                name = as_psicomp(backend).backend
+                latent = with_time(latent, time.timeline, time.dynamics, name)
+                marginals = time.marginals(rows, name)
+            inputs = with_covariates(marginals, data.side.covariates).mean
             require_rows_in_step(
                 Y=Y,
                 X=X,
@@ -90,17 +114,41 @@ class Gplvm(SparseGP):
                 binary_prob=unless_series(binary_prob),
                 covariates=covariates,
                 noise_scale=noise_scale,
+                times=None if time is times else times,
+                sequences=sequences,
             )
             super().__init__(
                 first,
-                Latent.of(data, prior, None, names, columns),
+                latent,
                 rows,
                 Z=first.inducing_points(inputs, num_inducing, Z, data.side.column_names(names)),
                 kernel=first.kernel(lengths) if kernel is None else kernel,
                 noise=first.noise(per_column_noise, noise_variance, noise),
                 jitter=jitter,
                 backend=backend,
+                dynamics=time and time.parameters,
             )
+            if time and has_default_kernel:
+                rbf = self.kern if covariates is None else self.kern.rbf
+                rbf.variance.fix(_SIGNAL_SHARE_WITH_TIMES * first.signal_variance())
+
+    def predict_at(
+        self,
+        times: Any,
+        sequences: Any = None,
+        covariates: ArrayLike | None = None,
+        *,
+        include_noise: bool = True,
+    ) -> tuple[Array, Array]:
+        """The mean (N, D) and variance (N, D) of the outputs at any ``times`` (N,).
+
+        They may lie between the times that the model was built with, or beyond them. ``sequences``
+        gives the label of each, or one for all, and may be left out if there is only one sequence.
+        The other arguments are those of `predict`.
+        """
+        fitted = self._evaluation()
+        rows = self._time_latent("predict_at").at_times(fitted.parameters, times, sequences)
+        return self.predict(as_inputs(rows), covariates, include_noise=include_noise)
 
     def infer_newX(
         self,
@@ -109,17 +157,25 @@ class Gplvm(SparseGP):
         X_prior: Gaussian | None = None,
         *,
         noise_scale: ArrayLike | None = None,
-        max_iters: int = 1000,
+        max_iters: int = _MAX_ITERS,
+        times: Any = None,
+        sequences: Any = None,
     ) -> Gaussian | SpikeAndSlab:
         """The latent posterior (N, Q) of new rows ``Y_new`` (N, D), in which NaN means missing.
 
         ``covariates`` (N, C), ``X_prior`` (N, Q) and ``noise_scale`` (N,) are those of these rows.
         The default prior has the mean and the variance of the training rows' priors together.
         The columns of a frame are matched by name. The model is not changed.
+
+        In a model with times, ``times`` (N,) and ``sequences`` (N,) make the rows into new
+        sequences, which are independent of the model's own. Without them each row stands alone.
         """
         with one_blas_thread():
             gp, new = self._with_new_rows(Y_new, covariates, X_prior, noise_scale)
-            return as_inputs(placing.place(gp, new, as_count("max_iters", max_iters)))
+            iterations = as_count("max_iters", max_iters)
+            if timeline := self._new_timeline(Y_new, len(new.Y), X_prior, times, sequences):
+                return as_inputs(new_sequences.place(gp, new, timeline, iterations))
+            return as_inputs(placing.place(gp, new, iterations))
 
     def impute(
         self,
@@ -128,6 +184,8 @@ class Gplvm(SparseGP):
         X_prior: Gaussian | None = None,
         *,
         noise_scale: ArrayLike | None = None,
+        times: Any = None,
+        sequences: Any = None,
     ) -> tuple[Array, Array]:
         """``Y_new`` (N, D) with means in the place of its gaps, and their variances (N, D).
 
@@ -136,6 +194,8 @@ class Gplvm(SparseGP):
         """
         with one_blas_thread():
             gp, new = self._with_new_rows(Y_new, covariates, X_prior, noise_scale)
+            if timeline := self._new_timeline(Y_new, len(new.Y), X_prior, times, sequences):
+                return new_sequences.impute(gp, new, timeline, _MAX_ITERS)
             return imputation.impute(gp, new, has_prior=X_prior is not None)
 
     def plot_latent(
@@ -143,11 +203,29 @@ class Gplvm(SparseGP):
     ) -> Any:
         """Draw this rank's latent means, coloured by ``labels`` (N,), and return the axes.
 
-        ``dims`` names one or two dimensions; the default is the two of greatest `relevance`.
+        ``dims`` names one or two dimensions; the default is the two of greatest `relevance`. In a
+        model with times, a line joins the rows of each sequence.
         """
         strongest = np.argsort(-self.relevance(standardized=True), kind="stable")[:2].tolist()
-        points = mean_of(rows_of(self.X))
-        return plot_latent(points, strongest if dims is None else dims, labels, ax)
+        points, latent = mean_of(rows_of(self.X)), self._elbo.latent
+        timeline = latent.timeline if isinstance(latent, TimeLatent) else None
+        return plot_latent(points, strongest if dims is None else dims, labels, ax, timeline)
+
+    def _time_latent(self, asked: str) -> TimeLatent:
+        if not isinstance(latent := self._elbo.latent, TimeLatent):
+            raise ValueError(f"{asked} needs a model that was built with times")
+        return latent
+
+    def _new_timeline(
+        self, Y_new: Any, count: int, X_prior: Any, times: Any, sequences: Any
+    ) -> Timeline | None:
+        _refuse_beside_times(self, times, X_prior, sequences=sequences)
+        if times is None:
+            return None
+        clock = self._time_latent("times=").timeline.clock
+        if count > 1:
+            require_rows_in_step(Y_new=Y_new, times=times, sequences=sequences)
+        return read_timeline(times, sequences, count, Ranks(), clock)
 
     def _with_new_rows(
         self, Y_new: Any, covariates: Any, X_prior: Any, noise_scale: Any
@@ -218,6 +296,17 @@ class BayesianGPLVM(Gplvm):
         "auto" races short fits from PCA, Isomap and t-SNE, as the estimator does, and starts from
         the winner. "pca", "isomap" or "tsne" names one. It takes the place of ``X`` and ``Z``.
         A given kernel starts as the winner fitted it, if Y is centred and there are no covariates.
+    times
+        (N,) numbers, dates or durations, in any order. Each latent dimension then has a
+        Gaussian-process prior over time, whose time scale is learnt. ``X`` and ``X_variance`` are
+        then noisy measurements of the first latent points, which that prior smooths. The default
+        kernel's variance is then fixed, at 0.3 of the data's.
+    sequences
+        (N,) labels of any kind. Sequences are independent. The default is one for all rows.
+    dynamics
+        The kernel over time: `psistats.Matern32`, which is the default, or `psistats.Matern52`,
+        alone or plus `psistats.White`. Its lengthscale is the first time scale, in the unit of
+        ``times`` or in seconds. If it is left at 1, that is chosen from the times.
     """
 
     _saved_as = "BayesianGPLVM"
@@ -275,13 +364,26 @@ def _refuse_beside_init(**arguments: Any) -> None:
         raise ValueError(f"init lays out the latent space itself, so it cannot go with {name}")
 
 
+def _refuse_beside_times(model: Gplvm, times: Any, X_prior: Any, **needing_times: Any) -> None:
+    if times is None:
+        for name in (name for name, value in needing_times.items() if value is not None):
+            raise ValueError(
+                f"{name} needs times; for rows in even steps pass times=numpy.arange(N)"
+            )
+    elif X_prior is not None:
+        raise ValueError("times gives the latent points their prior, so it cannot go with X_prior")
+    elif isinstance(model, SSGPLVM):
+        raise ValueError("SSGPLVM takes no times, since its switches have no prior over time")
+
+
 def _first_latent(
-    first: FirstValues, columns: int, X: Any, X_variance: Any, X_prior: Any
+    first: FirstValues, columns: int, X: Any, X_variance: Any, X_prior: Any, time: TimePrior | None
 ) -> tuple[Prior, Rows, Names, Array]:
     """The prior, the first Gaussian q(X), its columns' names, and suitable lengthscales (Q,)."""
     data, shape = first.data, (len(first.data.Y), columns)
     mean, names = (None, None) if X is None else arguments.read_means(X, columns, data)
     prior = Prior() if X_prior is None else Prior(*arguments.read_prior(X_prior, shape, names))
+    prior = time.of_one_row() if time else prior
     if mean is None:
         rows, lengths = first.latent_points(prior, columns)
     else:

@@ -8,21 +8,30 @@ from numpy.typing import ArrayLike
 
 from psistats.arrays import Array
 from psistats.arrays.labels import Names
+from psistats.models.dynamics.timeline import Timeline
 
 _MOST_CLASSES = 20  # Numeric labels with more values than this get a colour bar.
 _MARKERS = "o^sDv"
 
 
-def plot_latent(points: Array, dims: Sequence[int], labels: ArrayLike | None, ax: Any) -> Any:
-    """Scatter two columns of ``points`` (N, Q), or one against the row number."""
+def plot_latent(
+    points: Array, dims: Sequence[int], labels: ArrayLike | None, ax: Any, timeline: Timeline | None
+) -> Any:
+    """Scatter two columns of ``points`` (N, Q), or one against the row number or the time."""
     count, columns = points.shape
     if len(dims) not in (1, 2) or not all(dim in range(columns) for dim in dims):
         raise ValueError(f"dims is {dims!r}; expected one or two numbers from 0 to {columns - 1}")
     if labels is not None and np.shape(labels) != (count,):
         raise ValueError(f"labels has shape {np.shape(labels)}; expected (N,) = ({count},)")
     ax = _axes(ax)
-    x, y = points[:, list(dims)].T if len(dims) == 2 else (np.arange(count), points[:, dims[0]])
-    names = ["row", *(f"latent dimension {dim}" for dim in dims)]
+    along = timeline.times + timeline.clock.first_number if timeline else np.arange(count)
+    x, y = points[:, list(dims)].T if len(dims) == 2 else (along, points[:, dims[0]])
+    for path in timeline.paths() if timeline else ():
+        ax.plot(x[path], y[path], color="0.6", linewidth=0.8, zorder=0)
+    names = [
+        timeline.clock.title if timeline else "row",
+        *(f"latent dimension {dim}" for dim in dims),
+    ]
     ax.set(xlabel=names[-2], ylabel=names[-1])
     style = {"s": np.clip(2e4 / max(count, 1), 1, 30), "linewidths": 0, "alpha": 0.8}
     if labels is None:

@@ -27,6 +27,10 @@ class Functionals:
         """(P, D)."""
         return self._covariances @ self._process.weights
 
+    def rounding_of_means(self) -> Array:
+        """(P, D): an estimate, for the sum and for the weights that it cancels."""
+        return 4 * ROUNDING * np.sqrt(self._covariances**2 @ self._process.weights**2)
+
     def explained(self) -> Array:
         """(P, D): what the data takes off each prior variance."""
         whitened, matrices = self._whitened, range(self._process.matrices)

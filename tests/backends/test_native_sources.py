@@ -5,7 +5,14 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parents[2] / "kernels" / "cpu"
 # A file may include from its own folder and from the lines below it.
-LAYERS = ["psi.cpp", "methods moments covariance", "inputs", "layout", "parallel", "api.h"]
+LAYERS = [
+    "psi.cpp",
+    "methods moments covariance smoothing",
+    "inputs",
+    "layout",
+    "parallel",
+    "api.h",
+]
 
 
 def test_includes_are_written_from_the_top_folder_and_point_one_way():

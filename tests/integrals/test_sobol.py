@@ -1,6 +1,7 @@
 """Sobol's indices, against their definition on a grid, and against those of Ishigami's function."""
 
 import pickle
+import re
 
 import GPy
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 from scipy.stats import qmc
 from sklearn.exceptions import NotFittedError
+from sklearn.gaussian_process import GaussianProcessRegressor
 
 import psistats as ps
 from psistats.integrals import decomposition
@@ -102,8 +104,27 @@ def test_huge_weights_take_the_norms_or_give_a_warning(monkeypatch):
     assert np.abs(model.weights).max() > 1e8
     assert_all_close(ps.sobol_indices(model.gp, q), by_definition(model, q), 1e-5)
     monkeypatch.setattr(decomposition, "_MOST_WORK", 0)
-    with pytest.warns(ps.ApproximationWarning, match=r"indices may be off by up to about \d"):
-        ps.sobol_indices(model.gp, q)
+    with pytest.warns(ps.ApproximationWarning, match="by sampling, because the GP has too little"):
+        sampled = ps.sobol_indices(model.gp, q)
+    assert_all_close(sampled, by_definition(model, q), 1e-2)
+
+
+def test_weights_that_cancel_in_a_linear_kernel_warn():
+    unit = np.random.default_rng(1).uniform(0, 1, (40, 2))
+    curved, box = np.sin(6 * unit[:, :1]) + unit[:, 1:] ** 2, ps.Uniform([[0, 0]], 100)
+    gp = ps.Posterior.from_data(ps.Linear() + ps.Bias(), 100 * unit, curved, 1e-10)
+    line = np.linalg.lstsq(np.c_[unit, np.ones(40)], curved[:, 0], rcond=None)[0]
+    with pytest.warns(ps.ApproximationWarning) as caught:
+        first, mean = ps.sobol_indices(gp, box).first, ps.integrate(gp, box).mean
+    stated = [float(re.findall(r"about ([\d.e-]+\d)", str(each.message))[-1]) for each in caught]
+    assert abs(first[0, 0] - line[0] ** 2 / np.sum(line[:2] ** 2)) < stated[0] < 0.5
+    assert abs(mean.item() - line @ [0.5, 0.5, 1]) < stated[1] < 0.5
+
+
+def test_a_box_takes_its_names_from_either_end():
+    gp = GaussianProcessRegressor().fit(pd.DataFrame(X, columns=list("abc")), Y)
+    with pytest.raises(ValueError, match="'b', 'a'"):
+        ps.integrate(gp, ps.Uniform([[0, 0, 0]], pd.DataFrame([[1, 2, 3]], columns=list("bac"))))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -177,7 +177,7 @@ def test_our_models_take_boxes_beside_covariates():
 @pytest.mark.parametrize(
     ("low", "high", "message"),
     [
-        ([0, 0], [1, 1], r"For one box pass \[low\]"),
+        ([0, 0], [1, 1], "One box is one row"),
         ([[0, 2]], [1, 1], r"high - low is -1 at \[0, 1\]"),
         ([[0, 0]], [1, np.inf], r"high\[1\] is inf"),
         ([[-1e308]], 1e308, "high - low is inf"),

@@ -42,7 +42,7 @@ class Positive(Logexp):
 
 
 _DEFAULTS = {
-    **dict.fromkeys(("variance", "theta", "noise"), Positive()),
+    **dict.fromkeys(("variance", "theta", "noise", "dynamics"), Positive()),
     "probability": Logistic(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY),
 }
 # These names are part of the formats of saved files and pickles.

@@ -14,7 +14,8 @@ from psistats.arrays.labels import Names
 from psistats.errors import JitterWarning, warn
 from psistats.models.adapter.changes import Branch, Part, one_change
 from psistats.models.adapter.constraints import for_optimizers, set_constraints
-from psistats.models.adapter.parts import LatentSpace, rows_of, values_in
+from psistats.models.adapter.parts import LatentSpace, Marginals, rows_of, values_in
+from psistats.models.dynamics.prior import TimeLatent
 from psistats.models.inference.objective import Evaluation, Objective
 from psistats.models.inference.parameters import Parameters
 from psistats.models.optimize.gradient_check import GradientCheck
@@ -33,12 +34,18 @@ class ParamzModel(Branch, paramz.Model):
         self._elbo, self._ranks = elbo, elbo.data.ranks
         rows = rows_of(parts[0]) if isinstance(parts[0], LatentSpace) else None
         # Users may rename the parts, and link further ones after them.
+        has_times = isinstance(elbo.latent, TimeLatent)
         roles = ["X"] * bool(rows) + ["Z", "kern", "likelihood"]
+        if rows and has_times:
+            roles = ["sites", *roles[1:], "dynamics"]
+            self.__dict__["X"] = Marginals(rows.mean.shape)
         self.__dict__.update(zip(roles, parts, strict=False))
         self.link_parameters(*parts)
         of_rows = {name: array.shape for name, array in rows.arrays().items()} if rows else {}
         sizes = {"theta": (self.kern.size,), "noise": (self.likelihood.size,)}
         self._shapes = {**of_rows, "Z": self.Z.shape, **sizes}
+        if has_times:
+            self._shapes["dynamics"] = len(self.dynamics.parameters), self.X.shape[1]
 
     def log_likelihood(self) -> float:
         """The lower bound on the log marginal likelihood of the rows on all ranks."""
@@ -65,6 +72,8 @@ class ParamzModel(Branch, paramz.Model):
             self.param_array[:] = evaluation.parameters.flat  # It may lack a write to `values`.
             self.gradient[:] = evaluation.gradients.flat
             self._accepted, self._kept_constraints = evaluation.without_gradients(), None
+            if isinstance(X := getattr(self, "X", None), Marginals):
+                X.refill(self._elbo.latent.marginals(evaluation.parameters))
         except BaseException:
             self._undo_changes()
             raise

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import paramz
@@ -19,6 +19,7 @@ from psistats.rows import Rows
 PARAMZ_ATTRIBUTES = frozenset(vars(paramz.Model("model"))) | {
     *["_parent_", "_parent_index_", "_fixes_", "_fail_count", "_gradient_array_", "_cache_version"]
 }
+_FOLLOWS = "the X of a model with times follows from its sites; change or fix model.sites instead"
 
 
 class Parameter(Part, paramz.Param):
@@ -79,14 +80,49 @@ class LatentSpace(Group):
     """The posterior over latent points: ``mean``, ``variance`` and perhaps ``binary_prob``."""
 
     @classmethod
-    def of(cls, rows: Rows) -> "LatentSpace":
+    def of(cls, rows: Rows, title: str = "X") -> "LatentSpace":
         arrays = zip(("mean", "variance", "binary_prob"), rows.arrays().values(), strict=False)
-        return cls("X", *(Parameter(name, array) for name, array in arrays))
+        return cls(title, *(Parameter(name, array) for name, array in arrays))
 
     @property
     def shape(self) -> tuple[int, int]:
         """(N, Q)."""
         return self.mean.shape
+
+
+class _Derived:
+    """It follows from the model's parameters, and is none itself."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(_FOLLOWS)
+
+    __setitem__ = constrain = unconstrain = constrain_fixed = fix = randomize = _refuse
+
+
+class _Marginal(_Derived, Parameter):
+    def notify_observers(self, which: Any = None, min_priority: Any = None) -> None:
+        pass
+
+
+class Marginals(_Derived, LatentSpace):
+    """The ``X`` of a model with times. It is linked to no model, which refills it instead."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__("X", *(_Marginal(name, np.zeros(shape)) for name in ("mean", "variance")))
+
+    def refill(self, rows: Rows) -> None:
+        for parameter, array in zip(self.parameters, rows.arrays().values(), strict=True):
+            parameter.flags.writeable = True
+            parameter.view(np.ndarray)[...] = array
+            parameter.flags.writeable = False
+
+
+OF_MARGINALS = _Marginal, Marginals  # Their copies and pickles are plain parts.
+
+
+def dynamics_group(parameters: Array) -> Group:
+    names = "lengthscale", "white_variance"
+    return Group("dynamics", *map(Parameter, names, parameters))
 
 
 class KernelParameters(Group):

@@ -151,6 +151,15 @@ class Observations:
         counts, log_scales, weights = by_pattern[:, self.pattern]
         return ColumnTotals(counts, squares, log_scales, weights), square
 
+    def empty_rows(self) -> Any:
+        """(N,): whether each of this process's rows has no value at all."""
+        parts = (np.isnan(self.Y[block]).all(axis=1) for block in row_blocks(self.Y))
+        return (
+            np.zeros(len(self.Y), bool)
+            if self.is_complete
+            else np.concatenate([np.zeros(0, bool), *parts])
+        )
+
     def total(self, part: Any) -> Array:
         """A sum over the whole data, from its ``part`` for this process's rows."""
         return self.ranks.sum(part)[0]

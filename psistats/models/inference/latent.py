@@ -1,7 +1,7 @@
 """The inputs X of a model: their distribution q(X), and its KL divergence from their prior."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -89,6 +89,7 @@ class Latent:
     is_certain: bool = False  # whether the inputs are data with no variance
     # For inputs that are data, the sum over columns of their mean variance over their spread².
     uncertainty: float = 1.0
+    has_independent_rows: ClassVar[bool] = True  # If not, there is no `batch`.
 
     @classmethod
     def of(
@@ -102,6 +103,20 @@ class Latent:
         assert prior is not None
         return cls(prior, None, names, np.sqrt(prior.pooled(data).variance) * np.ones(Q))
 
+    def require_valid(self, parameters: Parameters) -> None:
+        """Raise a ValueError unless the divergence is finite and has a gradient."""
+        if self.prior and parameters.rows:
+            self.prior.require_finite_kl(parameters.rows)
+
+    def gradients_needed(self, wanted: frozenset[str]) -> frozenset[str]:
+        """Those that `kl_and_grad` must be given, if the ``wanted`` ones are to be complete."""
+        return wanted
+
+    def row_variances(self, parameters: Parameters) -> Rows:
+        """Roughly the posterior variances of the rows' means, and of their log variances."""
+        variance = self.marginals(parameters).variance
+        return Rows(variance, np.broadcast_to(1.0, variance.shape))
+
     def marginals(self, parameters: Parameters) -> Rows:
         """Each row's q(x_n), which is all that the psi-statistics need."""
         rows = parameters.rows or self.measured
@@ -111,7 +126,10 @@ class Latent:
     def kl_and_grad(
         self, parameters: Parameters, gradients: Parameters, blocks: list[slice]
     ) -> float:
-        """KL(q(X) ‖ p(X)), added up in ``blocks``. It subtracts its part from the ``gradients``."""
+        """KL(q(X) ‖ p(X)), added up in ``blocks``. It subtracts its part from the ``gradients``.
+
+        Their rows come as the gradients for the marginals, and leave as those for the parameters.
+        """
         prior, rows, drows = self.prior, parameters.rows, gradients.rows
         if not (prior and rows and drows):
             return 0.0

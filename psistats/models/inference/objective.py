@@ -107,13 +107,17 @@ class Objective:
             data.require_unchanged()
             task = self.task(parameters, bound.working_bytes(len(parameters.Z), data, True))
             stream, found = self._collapse(task, parameters.noise)
-            shared = stream.backward(found.dsums, gradients.rows, wanted)
+            shared = stream.backward(
+                found.dsums, gradients.rows, self.latent.gradients_needed(wanted)
+            )
             value = -self.latent.kl_and_grad(parameters, gradients, stream.blocks)
             dnoise = 0 * found.dnoise
             if data.ranks.rank == 0:  # Every rank has these terms, and they must be counted once.
                 stream.add_Kuu_gradients(found.dKuu, shared)
                 value, dnoise = value + found.value, found.dnoise
             total, dtheta, dZ, dnoise = self._finite_sums(value, shared.theta, shared.Z, dnoise)
+            if gradients.dynamics is not None:
+                (gradients.dynamics[...],) = self._finite_sums(gradients.dynamics)
         self._fill_shared(gradients, dtheta, dZ, dnoise)
         return Evaluation(
             self,
@@ -202,13 +206,12 @@ class Objective:
 
     def task(self, parameters: Parameters, reserved: int) -> Task:
         """The sums to take at these parameters. It raises a `ParameterError` for bad ones."""
-        kernel, Z, prior = self.template.at(parameters.theta), parameters.Z, self.latent.prior
+        kernel, Z = self.template.at(parameters.theta), parameters.Z
         try:
             require("Z", Z, "finite")
             require("likelihood.variance", parameters.noise, "finite and positive")
             kernel.flatten(Z.shape[1])
-            if prior and parameters.rows:
-                prior.require_finite_kl(parameters.rows)
+            self.latent.require_valid(parameters)
         except ValueError as error:
             raise ParameterError(str(error)) from None
         engine = self.precision.applied(engine_of(self.psicomp))

@@ -9,7 +9,7 @@ import numpy as np
 from psistats.arrays import Array, Indices
 from psistats.rows import Rows
 
-ALL = frozenset({*Rows._fields, "Z", "theta", "noise"})
+ALL = frozenset({*Rows._fields, "Z", "theta", "noise", "dynamics"})
 
 
 class Parameters:
@@ -17,7 +17,9 @@ class Parameters:
 
     ``rows`` is q(X) for this process's rows, or None if the inputs are data. The rest is
     ``shared`` by all rows: the inducing points ``Z`` (M, Q), the kernel's parameters ``theta``,
-    and the ``noise`` variance, (1,) or (D,). Saved files rely on this order.
+    the ``noise`` variance, (1,) or (D,), and those of any ``dynamics``.
+
+    Saved files rely on this order.
     """
 
     def __init__(self, flat: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -26,15 +28,19 @@ class Parameters:
         for name, shape in shapes.items():
             self.by_name[name] = flat[start : (start := start + math.prod(shape))].reshape(shape)
         self.Z, self.theta, self.noise = (self.by_name[name] for name in ("Z", "theta", "noise"))
+        self.dynamics = self.by_name.get("dynamics")
         of_rows = {name: self.by_name[name] for name in Rows._fields if name in shapes}
         self.rows = Rows(**of_rows) if of_rows else None
         self.local_size = sum(array.size for array in of_rows.values())
         self.shared = flat[self.local_size :]
 
     @classmethod
-    def of(cls, rows: Rows | None, Z: Array, theta: Array, noise: Array) -> "Parameters":
+    def of(
+        cls, rows: Rows | None, Z: Array, theta: Array, noise: Array, dynamics: Array | None = None
+    ) -> "Parameters":
         """A copy of these arrays."""
         arrays = {**(rows.arrays() if rows else {}), "Z": Z, "theta": theta, "noise": noise}
+        arrays |= {} if dynamics is None else {"dynamics": dynamics}
         flat = np.concatenate([array.ravel() for array in arrays.values()])
         return cls(flat, {name: array.shape for name, array in arrays.items()})
 

@@ -51,6 +51,11 @@ class RowBound:
 
     def __call__(self, which: Indices, rows: Rows) -> tuple[Array, Rows]:
         """The values (n,), up to constants, and gradients of the rows with these numbers."""
+        values, drows = self.expected_log_likelihood(which, rows)
+        return values - self._new.prior.cut(which).kl_and_grad(rows, drows).sum(axis=1), drows
+
+    def expected_log_likelihood(self, which: Indices, rows: Rows) -> tuple[Array, Rows]:
+        """The same without the KL divergence."""
         arguments, drows, values = self._arguments(which, rows), rows.zeros(), np.zeros(len(which))
         program = self._engine.program(arguments, self._outputs)
         unweighted = arguments._replace(psi2_weights=None)
@@ -71,7 +76,7 @@ class RowBound:
         by_block = LazyRows(dpsi1, (len(which), self._gp.process.points))
         upstream = Statistics(self._dpsi0[which], by_block, self.dsums.psi2)
         program.backward(arguments, upstream, _WANTED, consumer=Consumer(take, self._memory))
-        return values - self._new.prior.cut(which).kl_and_grad(rows, drows).sum(axis=1), drows
+        return values, drows
 
     def _arguments(self, which: Indices, rows: Rows) -> Arguments:
         inputs = with_covariates(rows, self._new.side.cut(which).covariates)

@@ -107,7 +107,9 @@ class FreeCoordinates:
         np.copyto(guess.Z, self._Z_variance(parameters), where=np.logical_not(is_transformed.Z))
         if guess.rows and parameters.rows and is_transformed.rows:
             is_plain = np.logical_not(is_transformed.rows.mean)
-            np.copyto(guess.rows.mean, parameters.rows.variance, where=is_plain)
+            of_rows = self._objective.latent.row_variances(parameters)
+            np.copyto(guess.rows.mean, of_rows.mean, where=is_plain)
+            guess.rows.variance[...] = of_rows.variance
         return np.delete(guess.flat, self._constraints.fixed)
 
     def _Z_variance(self, parameters: Parameters) -> Array:
@@ -115,7 +117,7 @@ class FreeCoordinates:
         of_known = self._known_spread**2 / data.total_rows
         if latent.measured or not parameters.rows:
             return of_known
-        typical = data.total(parameters.rows.variance.sum(axis=0)) / data.total_rows
+        typical = data.total(latent.marginals(parameters).variance.sum(axis=0)) / data.total_rows
         # A latent column whose entries are all known has no uncertainty to go by.
         by_spread = np.maximum(latent.deviations**2, 1e-300) / data.total_rows
         return np.append(np.where(typical > 0, typical, by_spread), of_known)

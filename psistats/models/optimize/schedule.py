@@ -48,27 +48,34 @@ def choose_optimizers(
     *,
     rows: int,
     latent_size: int,
-    batch_size: int,
+    batch_size: int | None,
     generator: np.random.Generator,
     other: Callable[[Any, int, dict[str, Any]], Optimizer],
 ) -> list[Optimizer]:
-    """The optimisers that ``optimize`` runs in turn. ``other`` builds one of paramz's."""
+    """The optimisers that ``optimize`` runs in turn. ``other`` builds one of paramz's.
+
+    ``batch_size`` is None for a model whose rows cannot be taken in batches.
+    """
     name = choice.lower() if isinstance(choice, str) else None
     iterations = max_iters or _FOR_A_MODEL.iterations
-    if name == AUTO and (options or rows < _ROWS_FOR_BATCHES):
+    if name == AUTO and (options or rows < _ROWS_FOR_BATCHES or batch_size is None):
         name = choice = _MINIBATCH if "batch_size" in options else _LBFGS_NAMES[0]
+    if name in _LBFGS_NAMES:
+        _refuse_others(choice, options, "gtol", "bfgs_factor")
+        return [FullBatch(iterations, **options)]
+    if name not in (AUTO, _MINIBATCH):
+        return [other(choice, iterations, options)]
+    if batch_size is None:
+        raise ValueError(
+            "minibatches would cut apart the sequences of a model with times; use 'lbfgsb'"
+        )
     if name == AUTO and latent_size <= _MOST_POLISHED:
         passes = min(_FOR_A_MODEL.passes(rows, batch_size), math.ceil(iterations / 2))
         polish = [FullBatch(iterations - passes)] if iterations > passes else []
         return [Svi(passes, batch_size, generator), *polish]
-    if name in (AUTO, _MINIBATCH):
-        _refuse_others(choice, options, "batch_size")
-        size = as_count("batch_size", options.get("batch_size", batch_size))
-        return [Svi(max_iters or _FOR_A_MODEL.passes(rows, size), size, generator)]
-    if name in _LBFGS_NAMES:
-        _refuse_others(choice, options, "gtol", "bfgs_factor")
-        return [FullBatch(iterations, **options)]
-    return [other(choice, iterations, options)]
+    _refuse_others(choice, options, "batch_size")
+    size = as_count("batch_size", options.get("batch_size", batch_size))
+    return [Svi(max_iters or _FOR_A_MODEL.passes(rows, size), size, generator)]
 
 
 def name_of(title: str) -> str:

@@ -78,7 +78,7 @@ class FirstValues:
         data, names = self.data, self.data.side.covariate_names
         arguments.require_moderate_scale(data)
         if data.side.covariates is None:
-            return RBF(variance or data.mean_square, lengths)
+            return RBF(variance or self.signal_variance(), lengths)
         centre, spread = data.moments(data.side.covariates)
         spread = np.where(spread > 0, spread, np.where(centre, np.abs(centre), 1.0))
         for column in np.flatnonzero(np.abs(centre) > _MOST_OFF_CENTRE * spread)[:1]:
@@ -89,10 +89,15 @@ class FirstValues:
             )
         latent, known = np.split(np.arange(len(lengths) + len(centre)), [len(lengths)])
         return (
-            RBF(variance or self._unexplained.mean(), lengths, active_dims=latent)
+            RBF(variance or self.signal_variance(), lengths, active_dims=latent)
             + Linear(data.mean_square / spread**2, active_dims=known)
             + Bias(data.mean_square * (1 + np.sum((centre / spread) ** 2)))
         )
+
+    def signal_variance(self) -> float:
+        """The variance that is left for the RBF of `kernel` to explain."""
+        has_covariates = self.data.side.covariates is not None
+        return float(self._unexplained.mean()) if has_covariates else self.data.mean_square
 
     def noise(self, per_column: bool, given: Any = None, found: float | None = None) -> Array:
         """(D,) or (1,): the ``given`` variance, or else one that a search has ``found``."""

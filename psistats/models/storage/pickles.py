@@ -7,6 +7,9 @@ from typing import Any
 from psistats.models.adapter import parts
 from psistats.models.data.observations import Observations, SideInformation
 from psistats.models.data.outputs import OutputTable, SparseRows, can_borrow
+from psistats.models.dynamics.kernel import Dynamics
+from psistats.models.dynamics.prior import TimeLatent, with_time
+from psistats.models.dynamics.timeline import Clock, Timeline
 from psistats.models.inference.jitter import JitterRule
 from psistats.models.inference.kernel import KernelTemplate
 from psistats.models.inference.latent import Latent, Prior
@@ -27,7 +30,13 @@ def require_readable(version: int) -> None:
 
 def register_parts(restore: Callable[[int, dict[str, Any]], Any]) -> None:
     """Makes a part's pickle call ``restore``, so that it need not name the part's own class."""
-    for kind in parts.Parameter, parts.Group, parts.LatentSpace, parts.KernelParameters:
+    for kind in (
+        parts.Parameter,
+        parts.Group,
+        parts.LatentSpace,
+        parts.KernelParameters,
+        *parts.OF_MARGINALS,
+    ):
         copyreg.pickle(kind, lambda part: (restore, (VERSION, parts.to_state(part))))
 
 
@@ -46,6 +55,18 @@ def to_state(objective: Objective) -> dict[str, Any]:
         "columns": len(latent.deviations),
         "psicomp": objective.psicomp,
         "jitter": objective.jitter._asdict(),
+        "time": _time_state(latent) if isinstance(latent, TimeLatent) else None,
+    }
+
+
+def _time_state(latent: TimeLatent) -> dict[str, Any]:
+    timeline = latent.timeline
+    return {
+        "times": timeline.times,
+        "sequences": timeline.sequences,
+        "labels": timeline.labels,
+        "clock": tuple(timeline.clock),
+        "dynamics": tuple(latent.dynamics),
     }
 
 
@@ -58,4 +79,7 @@ def from_state(state: dict[str, Any], template: KernelTemplate) -> Objective:
     latent = Latent.of(
         data, prior and Prior(**prior), measured and Rows(**measured), state["input_names"], columns
     )
+    if time := state.get("time"):
+        timeline = Timeline(time["times"], time["sequences"], time["labels"], Clock(*time["clock"]))
+        latent = with_time(latent, timeline, Dynamics(*time["dynamics"]), state["psicomp"].backend)
     return Objective(data, latent, template, state["psicomp"], JitterRule(**state["jitter"]))

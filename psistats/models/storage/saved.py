@@ -10,6 +10,9 @@ import numpy as np
 from psistats.arrays.labels import Names
 from psistats.expectations.rules import RuleSize
 from psistats.inputs import Gaussian
+from psistats.models.dynamics.kernel import Dynamics
+from psistats.models.dynamics.prior import TimeLatent, TimePrior
+from psistats.models.dynamics.timeline import Clock, Timeline
 from psistats.models.inference.jitter import JitterRule
 from psistats.models.inference.objective import Evaluation, Objective
 from psistats.models.mpi.ranks import Ranks
@@ -41,12 +44,22 @@ def write(path: str | os.PathLike[str], kind: str, at: Evaluation, masks: Masks,
     """Saves a model of this ``kind`` as it is ``at`` an evaluation. All ranks call it."""
     objective, parameters = at.objective, at.parameters
     data, prior = objective.data, objective.latent.prior
-    rows, kernel = objective.latent.marginals(parameters), objective.template.at(parameters.theta)
+    rows = parameters.rows or objective.latent.marginals(parameters)
+    kernel = objective.template.at(parameters.theta)
     by_row = {"Y": data.Y, "X": rows.mean}
     by_row.update(X_variance=rows.variance, binary_prob=rows.probability)
     if prior and prior.is_by_row:
         by_row.update(prior_mean=prior.mean, prior_variance=prior.variance)
     by_row.update(covariates=data.side.covariates, noise_scale=data.side.noise_scale)
+    time = None
+    if isinstance(latent := objective.latent, TimeLatent) and parameters.dynamics is not None:
+        by_row.update(times=latent.timeline.times, sequences=latent.timeline.sequences)
+        time = {
+            "labels": latent.timeline.labels,
+            "clock": latent.timeline.clock,
+            "dynamics": latent.dynamics,
+            "parameters": parameters.dynamics.tolist(),
+        }
     own = {name: array for name, array in by_row.items() if array is not None}
     shared = {"Z": parameters.Z}
     constraints = list(dict.fromkeys(itertools.chain(*data.ranks.collect(list(masks)))))
@@ -76,6 +89,7 @@ def write(path: str | os.PathLike[str], kind: str, at: Evaluation, masks: Masks,
         "constraints": constraints,
         "seed": seed,
         "jitter_rule": objective.jitter.version,
+        "time": time,
     }
     archive.write(path, header, shared, own, data.ranks)
 
@@ -83,6 +97,8 @@ def write(path: str | os.PathLike[str], kind: str, at: Evaluation, masks: Masks,
 def read(path: str | os.PathLike[str], backend: str | PSICOMP, ranks: Ranks) -> SavedModel:
     """The model in a file of any version, with this rank's share of its rows."""
     header, arrays = archive.read(path, ranks)
+    if header.get("time") and ranks.size not in (1, len(header["shards"])):
+        arrays = _whole_sequences(path, ranks)
     names = "input_names", "output_names", "covariate_names"
     psicomp = as_psicomp(backend)
     with archive.blame(path):
@@ -97,6 +113,12 @@ def read(path: str | os.PathLike[str], backend: str | PSICOMP, ranks: Ranks) -> 
         prior = None
         if "prior_mean" in arrays:
             prior = Gaussian(arrays.pop("prior_mean"), arrays.pop("prior_variance"))
+        if time := header.get("time"):
+            of_rows = arrays.pop("times"), arrays.pop("sequences").astype(np.intp)
+            timeline = Timeline(*of_rows, time["labels"], Clock(*time["clock"]))
+            arrays["times"] = TimePrior(
+                timeline, Dynamics(*time["dynamics"]), np.array(time["parameters"], float)
+            )
         keys = enumerate(header["constraints"])
         masks = {tuple(key): arrays.pop(f"constraint{number}") for number, key in keys}
         kernel = encoding.decode_kernel(header["kernel"])
@@ -109,3 +131,13 @@ def read(path: str | os.PathLike[str], backend: str | PSICOMP, ranks: Ranks) -> 
         }
         columns = {key: header[key] for key in names}
         return SavedModel(header["model"], arguments, prior, masks, int(header["seed"]), **columns)
+
+
+def _whole_sequences(path: str | os.PathLike[str], ranks: Ranks) -> dict[str, Any]:
+    """The arrays, with the sequences shared out so that each rank has about as many rows."""
+    header, arrays = archive.read(path, Ranks())
+    sequences = arrays["sequences"].astype(np.intp)
+    counts = np.bincount(sequences)
+    owners = (2 * np.cumsum(counts) - counts) * ranks.size // (2 * len(sequences))
+    own = np.flatnonzero(owners[sequences] == ranks.rank)
+    return arrays | {name: arrays[name][own] for name in header["row_arrays"]}

@@ -118,6 +118,23 @@ def minibatches(folder):
     return found
 
 
+def with_times(folder):
+    """Each rank holds whole sequences, and its first time is not that of the others."""
+    Y, times, sequences = arrays(rows=36, gaps=0.1)[0], np.arange(36) ** 1.1, np.arange(36) // 6
+    own = sequences * COMM.size // 6 == COMM.rank
+    told = {"times": times[own], "sequences": sequences[own], "comm": COMM, "seed": 0}
+    model = BayesianGPLVM(Y[own], 2, 5, **told)
+    model.optimize(max_iters=5, checkpoint=folder / f"times{COMM.size}.npz")
+    found = {"bound": model.log_likelihood(), "scales": model.dynamics.lengthscale.values.copy()}
+    found["predicted"] = model.predict_at(50.0, 5) if IS_LAST else None
+    found["spread"] = load(folder / "times1.npz", comm=COMM).log_likelihood()
+    try:
+        BayesianGPLVM(Y[own], 2, 5, **{**told, "sequences": "all"})
+    except ValueError as error:
+        found["refusal"] = str(error)
+    return found
+
+
 def errors(folder):
     """Each goes wrong on the last rank alone. What every rank then raises is returned."""
     model, forward = build("gplvm", rows=mine(30), comm=COMM), RowSums.forward

@@ -139,6 +139,17 @@ def test_minibatches_across_ranks(tmp_path):
         assert rank["interrupted"] > 0
 
 
+@pytest.mark.slow
+def test_ranks_hold_whole_sequences(tmp_path):
+    (alone,), ranks = (results_of("with_times", size, tmp_path) for size in (1, 3))
+    for rank in ranks:
+        for name in "bound", "scales", "spread":
+            assert_close(rank[name], alone[name], 1e-8)
+        assert "sequence 'all' has rows on more than one rank" in rank["refusal"]
+    assert_close(ranks[-1]["predicted"], alone["predicted"], 1e-8)
+    assert_close(load(tmp_path / "times3.npz").log_likelihood(), alone["bound"], 1e-8)
+
+
 def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
     (raised, gain), other = results_of("errors", 2, tmp_path)
     assert (raised, gain) == other
