@@ -69,6 +69,13 @@ def walks(data: Path) -> dict[str, Any]:
     }
 
 
+def _without_times(model: BayesianGPLVM, Y: np.ndarray) -> BayesianGPLVM:
+    """The cost of the statistics depends on the state, so this has the same one."""
+    state = {"X": model.X.mean.values, "X_variance": model.X.variance.values, "Z": model.Z.values}
+    state |= {"kernel": model.kern.to_kernel(), "noise_variance": model.likelihood.variance[0]}
+    return BayesianGPLVM(Y, model.X.shape[1], center=True, **state)
+
+
 def long_series() -> dict[str, Any]:
     """An iteration of L-BFGS with the prior, beside one evaluation and gradient without it."""
     results, rng = {}, np.random.default_rng(0)
@@ -76,16 +83,17 @@ def long_series() -> dict[str, Any]:
         times = np.cumsum(rng.uniform(0.5, 1.5, count))
         X = np.sin(times[:, None] / rng.uniform(5, 30, columns))
         Y = np.tanh(X @ rng.normal(size=(columns, 43)) / 2) + 0.1 * rng.normal(size=(count, 43))
-        plain, model = (BayesianGPLVM(Y, columns, points, times=t, seed=0) for t in (None, times))
+        model = BayesianGPLVM(Y, columns, points, times=times, seed=0)
         evaluations, iterations = [], []
         for _ in range(3):
+            began = time.perf_counter()
+            steps = model.optimize(max_iters=20).iterations
+            iterations.append((time.perf_counter() - began) / steps)
+            plain = _without_times(model, Y)
             for _ in range(3):
                 began = time.perf_counter()
                 plain.Z[0, 0] += 1e-3
                 evaluations.append(time.perf_counter() - began)
-            began = time.perf_counter()
-            steps = model.optimize(max_iters=20).iterations
-            iterations.append((time.perf_counter() - began) / steps)
         evaluation, iteration = np.median(evaluations), np.median(iterations)
         results[f"N={count}, Q={columns}, M={points}"] = {
             "plain evaluation": evaluation,

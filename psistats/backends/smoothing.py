@@ -84,16 +84,8 @@ def _is_native(backend: str) -> bool:
 def _natively(chain: Chain, arrays: list[Any]) -> None:
     """``arrays`` are those of ``PsiSmoothing`` that follow the chain's."""
     size, count, columns = len(chain.drift), len(chain.order), len(chain.rates)
-    entries = [
-        size**2,
-        size**2,
-        count,
-        count,
-        columns,
-        columns,
-        *[count * columns] * 8,
-        2 * columns,
-    ]
+    of_chain = size**2, size**2, count, count, columns, columns
+    entries = *of_chain, *[count * columns] * 8, 2 * columns
     where = native.addresses([*chain, *arrays], list(map(floats, entries)))
     if cast(Any, backends.load("cpu")).library.psi_smooth(_CALL.pack(size, count, columns, *where)):
         raise MemoryError("backend 'cpu' could not allocate the states of the prior over time")

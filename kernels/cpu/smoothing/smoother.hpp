@@ -1,13 +1,16 @@
 // The Kalman smoother of psistats/backends/smoothing.py, which explains it and is its reference.
-// The latent dimensions lie along the lanes.
+// The latent dimensions lie along the lanes. The filter keeps one state for each stretch of steps,
+// and runs again through a stretch just before it is smoothed, so that its states stay in the
+// cache.
 #pragma once
 
 #include <array>
-#include <cmath>
-#include <memory>
+#include <vector>
 
 #include "api.h"
+#include "parallel/exp.hpp"
 #include "parallel/simd.hpp"
+#include "parallel/workspace.hpp"
 
 namespace psi {
 
@@ -35,7 +38,8 @@ inline Dual reciprocal(const Dual& x) {
 template <class Number, int kSize>
 class Smoother {
  public:
-  explicit Smoother(const PsiSmoothing& call) : call_(call), predicted_(new State[call.rows]) {
+  explicit Smoother(const PsiSmoothing& call)
+      : call_(call), before_stretch_(divide_up(call.rows, kStretch)), predicted_(kStretch) {
     for (int i = 0; i < kSize; ++i)
       for (int j = 0; j < kSize; ++j) {
         drift_[i][j] = splat(call.drift[i * kSize + j]);
@@ -49,12 +53,24 @@ class Smoother {
       rates_ = load(call_.rates, 0);
       white_ = load(call_.white, 0);
       known_gap_ = -1;
-      filter();
-      smooth();
+      const Index last = Index(before_stretch_.size()) - 1;
+      for (Index stretch = 0; stretch < last; ++stretch)
+        before_stretch_[stretch + 1] = filter(stretch);
+      later_ = {};
+      by_scale_ = by_white_ = Number{};
+      for (Index stretch = last; stretch >= 0; --stretch) {
+        filter(stretch);
+        smooth(stretch);
+      }
+      if constexpr (kIsDual) {
+        store(by_scale_.value + by_scale_.change, call_.slopes, 0);
+        store(by_white_.value + by_white_.change, call_.slopes, 1);
+      }
     }
   }
 
  private:
+  static constexpr Index kStretch = 128;
   static constexpr bool kIsDual = std::is_same_v<Number, Dual>;
   template <class Entry>
   using Vector = std::array<Entry, kSize>;
@@ -107,11 +123,17 @@ class Smoother {
     return result;
   }
 
-  void filter() {
-    State state{};
-    for (Index step = 0; step < call_.rows; ++step) {
+  Index end_of(Index stretch) const {
+    return std::min<Index>((stretch + 1) * kStretch, call_.rows);
+  }
+
+  // Returns the state after the stretch.
+  State filter(Index stretch) {
+    State state = before_stretch_[stretch];
+    for (Index step = stretch * kStretch; step < end_of(stretch); ++step) {
       prepare_transition(call_.gaps[step]);
-      predicted_[step] = state = moved(state, [&](int i, int j) { return transition_[i][j]; });
+      predicted_[step % kStretch] = state =
+          moved(state, [&](int i, int j) { return transition_[i][j]; });
       const Update own = update(state, call_.order[step]);
       for (int i = 0; i < kSize; ++i)
         state.mean[i] = state.mean[i] + own.across[i] * own.innovation;
@@ -120,14 +142,13 @@ class Smoother {
         entry = entry - own.across[i] * own.across[j] * own.precision;
       });
     }
+    return state;
   }
 
-  // `later` holds what the later rows say of the state: a gradient, and minus a Hessian.
-  void smooth() {
-    State later{};
-    Number by_scale{}, by_white{};
-    for (Index step = call_.rows - 1; step >= 0; --step) {
-      const State& state = predicted_[step];
+  void smooth(Index stretch) {
+    State later = later_;
+    for (Index step = end_of(stretch) - 1; step >= stretch * kStretch; --step) {
+      const State& state = predicted_[step % kStretch];
       const Index row = call_.order[step];
       const Update own = update(state, row);
       Vector<Number> pulled;
@@ -148,18 +169,15 @@ class Smoother {
       later.covariance[0][0] = later.covariance[0][0] + inverse;
       prepare_transition(call_.gaps[step]);
       if constexpr (kIsDual) {
-        by_white = by_white + (weight * weight - inverse) * splat(0.5);
-        by_scale = by_scale - time_slope(state, later) * elapsed_;
+        by_white_ = by_white_ + (weight * weight - inverse) * splat(0.5);
+        by_scale_ = by_scale_ - time_slope(state, later) * elapsed_;
       } else {
         store(weight, call_.weights, row);
         store(own.spread, call_.spreads, row);
       }
       later = moved(later, [&](int i, int j) { return transition_[j][i]; });
     }
-    if constexpr (kIsDual) {
-      store(by_scale.value + by_scale.change, call_.slopes, 0);
-      store(by_white.value + by_white.change, call_.slopes, 1);
-    }
+    later_ = later;
   }
 
   // The derivative of the sites' log evidence for the time that has elapsed before a row.
@@ -189,14 +207,14 @@ class Smoother {
 
   // The drift plus the identity is nilpotent, so the exponential's series ends.
   void prepare_transition(double gap) {
-    constexpr double kForever = 700;  // time scales, after which nothing is remembered
+    constexpr double kForever = 800;       // time scales, after which the decay underflows to 0
+    constexpr double kLongestGap = 1e308;  // An infinite one would put NaN in the unused lanes.
     if (gap == known_gap_) return;
     known_gap_ = gap;
-    Vec decay{};
-    elapsed_ = Vec{};
-    for (Index lane = 0; lane < width_; ++lane)
-      if (gap * rates_[lane] < kForever)
-        decay[lane] = std::exp(-(elapsed_[lane] = gap * rates_[lane]));
+    elapsed_ = at_most(std::min(gap, kLongestGap) * rates_, splat(kForever));
+    Vec powers[] = {elapsed_ / -kLn2};
+    exp2(powers);
+    const Vec decay = powers[0];
     const auto nilpotent = [&](int i, int j) { return drift_[i][j] + double(i == j); };
     for_each_entry([&](int i, int j) {
       Vec squared{};
@@ -210,7 +228,7 @@ class Smoother {
     array += row * call_.columns + first_;
     if (width_ == kLanes) return load_unaligned(array);
     Vec x{};
-    for (Index lane = 0; lane < width_; ++lane) x[lane] = array[lane];
+    PSI_UNROLL for (Index lane = 0; lane < kLanes; ++lane) if (lane < width_) x[lane] = array[lane];
     return x;
   }
 
@@ -223,12 +241,15 @@ class Smoother {
 
   void store(const Dual& x, double* array, Index row) const { store(x.change, array, row); }
   void store(Vec x, double* array, Index row) const {
-    for (Index lane = 0; lane < width_; ++lane)
-      array[row * call_.columns + first_ + lane] = x[lane];
+    array += row * call_.columns + first_;
+    if (width_ == kLanes) return store_unaligned(array, x);
+    PSI_UNROLL for (Index lane = 0; lane < kLanes; ++lane) if (lane < width_) array[lane] = x[lane];
   }
 
   const PsiSmoothing& call_;
-  std::unique_ptr<State[]> predicted_;  // by step
+  std::vector<State> before_stretch_, predicted_;
+  State later_;  // what the later rows say of the state: a gradient, and minus a Hessian
+  Number by_scale_, by_white_;
   Square<Vec> drift_, stationary_, transition_;
   Vec rates_, white_, elapsed_;
   double known_gap_ = -1;

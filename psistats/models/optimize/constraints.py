@@ -58,7 +58,7 @@ class Constraints:
         x = parameters.flat.copy()
         for transformation, at in self.transformed.items():
             x[at] = transformation.finv(x[at])
-        return np.delete(x, self.fixed)
+        return self.without_fixed(x)
 
     def from_free(self, x: Array) -> Parameters:
         """The inverse of `to_free`."""
@@ -74,7 +74,11 @@ class Constraints:
         gradient = gradients.flat.copy()
         for transformation, at in self.transformed.items():
             gradient[at] = transformation.gradfactor(parameters.flat[at], gradient[at])
-        return np.delete(gradient, self.fixed)
+        return self.without_fixed(gradient)
+
+    def without_fixed(self, flat: Array) -> Array:
+        """The free entries of a vector that is laid out as the parameters. It may not be a copy."""
+        return flat[self._is_free] if len(self.fixed) else flat
 
     def project(self, name: str, old: Array, new: Array, rows: Any = ...) -> Array:
         """``new``, or what is allowed on the way to it from ``old``, for ``rows`` of one array."""

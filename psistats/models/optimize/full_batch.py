@@ -110,7 +110,7 @@ class FreeCoordinates:
             of_rows = self._objective.latent.row_variances(parameters)
             np.copyto(guess.rows.mean, of_rows.mean, where=is_plain)
             guess.rows.variance[...] = of_rows.variance
-        return np.delete(guess.flat, self._constraints.fixed)
+        return self._constraints.without_fixed(guess.flat)
 
     def _Z_variance(self, parameters: Parameters) -> Array:
         data, latent = self._objective.data, self._objective.latent

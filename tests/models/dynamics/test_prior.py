@@ -55,13 +55,10 @@ def test_gaps_covariates_and_noises_match_dense_algebra():
 @pytest.mark.skipif("cpu" not in BACKENDS, reason="needs the native backend")
 @pytest.mark.parametrize("columns", [1, 4, 9, 17])
 def test_the_native_smoother_matches_numpy_for_any_number_of_dimensions(columns):
-    scales = np.geomspace(1e-4, 1e4, columns)
-    models = [
-        BayesianGPLVM(
-            arrays()[0], columns, 5, times=TIMES, dynamics=ps.Matern52(2, scales), seed=0, backend=b
-        )
-        for b in BACKENDS
-    ]
+    rng, kernel = np.random.default_rng(0), ps.Matern52(2, np.geomspace(1e-4, 1e4, columns))
+    told = {"times": rng.uniform(0, 30, 300), "sequences": rng.integers(0, 2, 300), "seed": 0}
+    Y = arrays(rows=300)[0]
+    models = [BayesianGPLVM(Y, columns, 5, dynamics=kernel, backend=b, **told) for b in BACKENDS]
     assert_close(*(model.X.variance.values for model in models), 1e-10)
     assert_close(*(model.gradient for model in models), 1e-8)
 
