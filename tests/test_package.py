@@ -177,6 +177,7 @@ def test_every_public_name_has_a_docstring_for_the_reference(name):
             "sklearn",
             r"indices \[0.31 0.44 0\. +\] and total ones \[0.56 0.4[45] 0.24",
         ),
+        ("time_series.py", "matplotlib", r"error in the gap: 0\.[01]\d+"),
         ("pseudotime.py --iterations 30", "matplotlib", r"day 0\.8\d+, pseudotime 0\.99"),
         ("digits.py --rows 100", "sklearn", r"Per evaluation: psistats \d+ ms, stock GPy [1-9]"),
         ("gplvm_torch.py --steps 5", "torch", r"step +5 +bound \d+"),
