@@ -3,6 +3,7 @@
 All arrays have the same number of leading batch axes, each of the batch's size or of size 1.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from psistats.bridge.operations import SHARED_BY_ROWS, Operands, Operation, Place, Shape
 from psistats.rows import blocks
+from psistats.system.machine import one_blas_thread
 
 
 def result_shapes(operation: Operation, operands: Operands) -> list[Shape]:
@@ -20,6 +22,11 @@ def result_shapes(operation: Operation, operands: Operands) -> list[Shape]:
 
 
 def values(operation: Operation, place: Place, operands: Operands) -> list[Any]:
+    with _without_blas_workers(operands):
+        return _values(operation, place, operands)
+
+
+def _values(operation: Operation, place: Place, operands: Operands) -> list[Any]:
     if operands.mean.ndim == 2:
         return operation.values(place, Operands._make(_as_one_member(operands)), 1)
     batch, shapes = _split_shapes(operands)
@@ -42,6 +49,24 @@ def gradients(
     wanted: dict[str, Shape],
 ) -> list[Any]:
     """Returns the ``wanted`` gradients in those shapes, summed along any axis of size 1."""
+    with _without_blas_workers(operands):
+        return _gradients(operation, place, operands, upstream, wanted)
+
+
+def _without_blas_workers(operands: Operands) -> contextlib.AbstractContextManager[Any]:
+    """They would spin on the framework's cores. One row seldom wakes them, and must be quick."""
+    return (
+        one_blas_thread() if math.prod(operands.mean.shape[:-1]) > 1 else contextlib.nullcontext()
+    )
+
+
+def _gradients(
+    operation: Operation,
+    place: Place,
+    operands: Operands,
+    upstream: Sequence[Any],
+    wanted: dict[str, Shape],
+) -> list[Any]:
     if operands.mean.ndim == 2:
         alone = Operands._make(_as_one_member(operands))
         found = operation.gradients(place, alone, 1, _as_one_member(upstream), frozenset(wanted))
