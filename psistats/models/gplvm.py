@@ -80,9 +80,11 @@ class Gplvm(SparseGP):
             has_default_kernel = kernel is None
             center = has_default_kernel if center is None else center
             data = arguments.read_data(Y, center, covariates, noise_scale, ranks)
-            first, time = FirstValues.seeded(data, seed), times  # `load` has read the times.
-            if times is not None and not isinstance(times, TimePrior):
-                time = TimePrior.read(times, sequences, dynamics, data, columns)
+            first = FirstValues.seeded(data, seed)
+            is_loaded = isinstance(times, TimePrior)  # `load` passes the prior as it was saved.
+            over_time = times
+            if times is not None and not is_loaded:
+                over_time = TimePrior.read(times, sequences, dynamics, data, columns)
             ranks.require_same("init", init := None if init is None else pilots.read_init(init))
             noise = None
             if init:
@@ -93,19 +95,20 @@ class Gplvm(SparseGP):
                 X_variance = start.rows.variance if X_variance is None else X_variance
                 self._start_name = start.name
             prior, rows, names, lengths = _first_latent(
-                first, columns, X, X_variance, X_prior, time
+                first, columns, X, X_variance, X_prior, over_time
             )
             pi, binary_prob = self._switches
             if isinstance(self, SSGPLVM):
                 prior, rows = _with_spike(prior, rows, names, pi, binary_prob)
                 ranks.require_same("pi", np.asarray(prior.pi).tolist())
             latent, marginals = Latent.of(data, prior, None, names, columns), rows
-            if time:
-                if time is not times:
-                    rows.variance[data.empty_rows()] = NO_SITE
+            if over_time:
                 name = as_psicomp(backend).backend
-                latent = with_time(latent, time.timeline, time.dynamics, name)
-                marginals = time.marginals(rows, name)
+                if not is_loaded:
+                    rows.variance[data.empty_rows()] = NO_SITE
+                    over_time = over_time.suited_to(rows, data, name)
+                latent = with_time(latent, over_time.timeline, over_time.dynamics, name)
+                marginals = over_time.marginals(rows, name)
             inputs = with_covariates(marginals, data.side.covariates).mean
             require_rows_in_step(
                 Y=Y,
@@ -114,7 +117,7 @@ class Gplvm(SparseGP):
                 binary_prob=unless_series(binary_prob),
                 covariates=covariates,
                 noise_scale=noise_scale,
-                times=None if time is times else times,
+                times=None if is_loaded else times,
                 sequences=sequences,
             )
             super().__init__(
@@ -126,9 +129,9 @@ class Gplvm(SparseGP):
                 noise=first.noise(per_column_noise, noise_variance, noise),
                 jitter=jitter,
                 backend=backend,
-                dynamics=time and time.parameters,
+                dynamics=over_time and over_time.parameters,
             )
-            if time and has_default_kernel:
+            if over_time and has_default_kernel:
                 rbf = self.kern if covariates is None else self.kern.rbf
                 rbf.variance.fix(_SIGNAL_SHARE_WITH_TIMES * first.signal_variance())
 
@@ -146,6 +149,7 @@ class Gplvm(SparseGP):
         gives the label of each, or one for all, and may be left out if there is only one sequence.
         The other arguments are those of `predict`.
         """
+        require_rows_in_step(times=times, sequences=sequences, covariates=covariates)
         fitted = self._evaluation()
         rows = self._time_latent("predict_at").at_times(fitted.parameters, times, sequences)
         return self.predict(as_inputs(rows), covariates, include_noise=include_noise)

@@ -76,7 +76,7 @@ def default_constraints(like: Parameters, is_known: Any) -> dict[Any, Indices]:
     if np.any(is_known):
         masks[FIXED] = fixed = like.zeros(bool)
         fixed.by_name["mean"][...] = fixed.by_name["variance"][...] = is_known
-        masks[Positive()].flat[fixed.flat] = False
+        masks[Positive()].flat[fixed.flat & (like.flat == 0)] = False
     return {constraint: np.flatnonzero(mask.flat) for constraint, mask in masks.items()}
 
 

@@ -47,6 +47,11 @@ class ParamzModel(Branch, paramz.Model):
         if has_times:
             self._shapes["dynamics"] = len(self.dynamics.parameters), self.X.shape[1]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "X" and isinstance(self.__dict__.get("X"), Marginals):
+            self.X[...] = value  # This refuses.
+        super().__setattr__(name, value)
+
     def log_likelihood(self) -> float:
         """The lower bound on the log marginal likelihood of the rows on all ranks."""
         return self._evaluation().value
@@ -81,11 +86,17 @@ class ParamzModel(Branch, paramz.Model):
             self._keep_constraints()
 
     def randomize(self, *args: Any, **kwargs: Any) -> None:
-        """Draw all free parameters at random, as paramz does. Ranks take rank 0's shared ones."""
+        """Draw all free parameters at random, as paramz does. Ranks take rank 0's shared ones.
+
+        Time scales are kept, since a draw would know nothing of their unit.
+        """
         with one_change(self), self._together():
+            before = self._present_parameters().dynamics
             super().randomize(*args, **kwargs)
-            shared = Parameters(self.param_array, self._shapes).shared
-            shared[:] = self._ranks.first(shared)
+            drawn = Parameters(self.param_array, self._shapes)
+            if drawn.dynamics is not None and before is not None:
+                drawn.dynamics[0] = before[0]
+            drawn.shared[:] = self._ranks.first(drawn.shared)
             self.trigger_update()
 
     @property

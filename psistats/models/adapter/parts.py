@@ -109,12 +109,15 @@ class Marginals(_Derived, LatentSpace):
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__("X", *(_Marginal(name, np.zeros(shape)) for name in ("mean", "variance")))
+        for parameter in self.parameters:
+            parameter.gradient = np.nan  # Only the sites have one.
 
     def refill(self, rows: Rows) -> None:
         for parameter, array in zip(self.parameters, rows.arrays().values(), strict=True):
             parameter.flags.writeable = True
             parameter.view(np.ndarray)[...] = array
             parameter.flags.writeable = False
+        self.param_array[:] = np.append(rows.mean, rows.variance)
 
 
 OF_MARGINALS = _Marginal, Marginals  # Their copies and pickles are plain parts.

@@ -39,8 +39,8 @@ class Dynamics(NamedTuple):
         )
 
 
-def read_dynamics(kernel: Any, columns: int, typical_gap: float) -> tuple[Dynamics, Array]:
-    """Returns its form and its first parameters, for Q latent ``columns``."""
+def read_dynamics(kernel: Any, columns: int, gaps: list[float]) -> tuple[Dynamics, list[Array]]:
+    """Returns its form, and candidates for its first parameters from the typical ``gaps``."""
     kernel = Matern32() if kernel is None else kernel
     if not isinstance(kernel, Kernel):
         raise TypeError(f"dynamics is of type {type_name(kernel)}; expected a psistats kernel")
@@ -64,7 +64,8 @@ def read_dynamics(kernel: Any, columns: int, typical_gap: float) -> tuple[Dynami
         raise ValueError("the variance of dynamics is 0; it must be positive")
     # The default of 1 says nothing of the times' unit.
     is_default = given.ndim == 0 and given == 1
-    parameters = [np.full(columns, _FIRST_GAPS * typical_gap if is_default else given)]
-    if white := sum(part.flatten(1)[1].item() for part in whites):
-        parameters.append(np.full(columns, white))
-    return Dynamics(_SIZES[matern.family], float(matern.variance)), np.array(parameters)
+    scales = [_FIRST_GAPS * gap for gap in gaps] if is_default else [given]
+    white = sum(part.flatten(1)[1].item() for part in whites)
+    rest = [np.full(columns, white)] if white else []
+    candidates = [np.array([np.full(columns, scale), *rest]) for scale in scales]
+    return Dynamics(_SIZES[matern.family], float(matern.variance)), candidates

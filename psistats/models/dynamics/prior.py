@@ -5,6 +5,7 @@ Archambeau, 2009). A site has a mean and a variance, as if the latent point had 
 that noise. The sites are the parameters, and a smoother gives the marginals from them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,6 +22,8 @@ from psistats.models.inference.parameters import Parameters
 from psistats.rows import Rows
 
 NO_SITE = 1e30  # This is the variance of the site of a row with no values.
+_TIED = 1e-5  # Rows that are closer than this many time scales share a latent point.
+_LEAST_TIED_SITE = 1e-8  # This is a share of the prior's variance.
 
 
 class Smoothing:
@@ -39,6 +42,11 @@ class Smoothing:
         """
         mean, variance, weights, spreads = self._smoothed
         return (np.log1p(spreads) - self._sites.precisions * variance + weights * mean) / 2
+
+    def log_evidence(self) -> float:
+        """The log density of the sites' means, less terms that no prior changes."""
+        _, _, weights, spreads = self._smoothed
+        return -float(np.sum(np.log1p(spreads) + weights * self._given.mean)) / 2
 
     def vjp(self, drows: Rows) -> Array:
         """Turns gradients for the marginals into those, less the KL's, for the sites, in place.
@@ -91,6 +99,13 @@ class TimeLatent(Latent):
         require("sites.variance", sites.variance, "finite and positive")
         require("dynamics.lengthscale", values[0], "finite and positive")
         require("dynamics.white_variance", values[1:].ravel(), "finite and non-negative")
+        if len(values) == 1 and self.timeline.gaps.min(initial=np.inf) < _TIED * values[0].max():
+            least, lowest = _LEAST_TIED_SITE * self.dynamics.variance, sites.variance.min()
+            if lowest < least:
+                raise ValueError(
+                    f"sites.variance, which starts as X_variance, is as low as {lowest:.1g}. Where "
+                    f"times coincide it must be at least {least:.1g}, or rounding takes over"
+                )
         marginals = self.marginals(parameters)
         require("X.mean", marginals.mean, "finite")
         require("X.variance", marginals.variance, "finite and positive")
@@ -138,15 +153,28 @@ class TimePrior(NamedTuple):
     timeline: Timeline
     dynamics: Dynamics
     parameters: Array
+    others: Sequence[Array] = ()  # further candidates for those
 
     @classmethod
     def read(
         cls, times: Any, sequences: Any, kernel: Any, data: Observations, columns: int
     ) -> "TimePrior":
         timeline = read_timeline(times, sequences, len(data.Y), data.ranks)
-        dynamics, parameters = read_dynamics(kernel, columns, timeline.typical_gap(data.ranks))
-        data.ranks.require_same("dynamics", (dynamics, parameters.tolist()))
-        return cls(timeline, dynamics, parameters)
+        dynamics, candidates = read_dynamics(kernel, columns, timeline.typical_gaps(data.ranks))
+        data.ranks.require_same("dynamics", (dynamics, np.array(candidates).tolist()))
+        return cls(timeline, dynamics, candidates[0], candidates[1:])
+
+    def suited_to(self, sites: Rows, data: Observations, backend: str) -> "TimePrior":
+        """It takes the likeliest candidate. Only data can tell bursts from runs with pauses."""
+
+        def evidence(parameters: Array) -> float:
+            chain = self.dynamics.chain(self.timeline, parameters)
+            return float(data.total(Smoothing(chain, sites, backend).log_evidence()))
+
+        best = (
+            max([self.parameters, *self.others], key=evidence) if self.others else self.parameters
+        )
+        return TimePrior(self.timeline, self.dynamics, best)
 
     def of_one_row(self) -> Prior:
         return Prior(0.0, self.dynamics.variance + self.parameters[1:].sum(axis=0).mean())

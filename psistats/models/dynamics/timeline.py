@@ -4,6 +4,7 @@ import datetime
 import functools
 import itertools
 import numbers
+import reprlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from psistats.models.mpi.ranks import Ranks
 
 Label = str | int | float | None  # None is the one sequence of a model that was given no labels.
 _KINDS = {"M": "dates", "m": "durations"}
+_QUANTILES = 0.5, 0.75, 0.9, 0.99, 1
 
 
 class Clock(NamedTuple):
@@ -74,10 +76,14 @@ class Timeline:
         is_first = np.diff(self.sequences[self.order], prepend=-1) != 0
         return np.where(is_first, np.inf, np.diff(self.times[self.order], prepend=0.0))
 
-    def typical_gap(self, ranks: Ranks) -> float:
-        """The median of the gaps that are neither 0 nor infinite, or 1 if there are none."""
+    def typical_gaps(self, ranks: Ranks) -> list[float]:
+        """The median gap between rows, and any far longer ones, such as those between bursts."""
         gaps = np.concatenate(ranks.collect(self.gaps[(self.gaps > 0) & (self.gaps < np.inf)]))
-        return float(np.median(gaps)) if len(gaps) else 1.0
+        found: list[float] = []
+        for gap in np.quantile(gaps, _QUANTILES, method="higher").tolist() if len(gaps) else [1.0]:
+            if not found or gap > 10 * found[-1]:
+                found.append(gap)
+        return found
 
     def paths(self) -> list[Indices]:
         """Each sequence's rows, in order of time."""
@@ -96,8 +102,8 @@ class Timeline:
         )
         for label in (label for label in labels if label not in own):
             raise ValueError(
-                f"the model has no sequence {label!r} in this process; for a new sequence use "
-                "infer_newX or impute, with NaN in the rows that you want predicted"
+                f"the model has no sequence {label!r} among {reprlib.repr([*own])}; for a new one "
+                "use infer_newX or impute, with NaN in the rows that you want predicted"
             )
         places = np.array([own[label] for label in labels], np.intp)
         return Timeline(
@@ -138,6 +144,8 @@ def _read_times(value: Any, count: int | None) -> Any:
         and isinstance(times.flat[0], datetime.date | datetime.timedelta)
     ):
         times = np.reshape([_as_numpy_time(each) for each in times.flat], times.shape)
+    if times.size and hasattr(times.flat[0], "to_timestamp"):
+        raise TypeError("times holds periods; turn them into dates with their to_timestamp")
     if times.dtype.kind in "UST" or (times.size and isinstance(times.flat[0], str)):
         raise TypeError(
             "times holds text; turn it into numbers or dates, as pandas.to_datetime does"
@@ -197,6 +205,9 @@ def _as_label(item: Any) -> Label:
     if isinstance(item, datetime.date | np.datetime64):
         date = item if isinstance(item, np.datetime64) else _as_numpy_time(item)
         return str(np.datetime_as_string(date, unit="auto"))
-    if isinstance(item, np.timedelta64) or not isinstance(item, numbers.Real | np.bool_):
+    if isinstance(item, datetime.timedelta | np.timedelta64):
+        duration = item if isinstance(item, np.timedelta64) else _as_numpy_time(item)
+        return f"{duration / np.timedelta64(1, 's')} s"
+    if not isinstance(item, numbers.Real | np.bool_):
         return str(item)
     return int(item) if isinstance(item, numbers.Integral | np.bool_) else float(item)

@@ -57,8 +57,9 @@ def test_a_fit_does_not_depend_on_the_unit(unit):
         [("subject", label) for label in LABELS],
         [["1", 1, 2.5][label] for label in LABELS],
         pd.Series(DAYS[0] + LABELS),
+        pd.Series(pd.to_timedelta(LABELS, "D")),
     ],
-    ids=["categories", "tuples", "mixed", "dates"],
+    ids=["categories", "tuples", "mixed", "dates", "durations"],
 )
 def test_labels_may_be_of_any_kind(labels, tmp_path):
     model_at(STEPS, labels).save(tmp_path / "model.npz")
@@ -101,6 +102,9 @@ def test_unsupported_uses_are_refused_and_change_nothing():
         "times= needs": lambda: plain.impute(plain.Y, times=STEPS),
         "model.sites": model.X.fix,
         "change or fix": lambda: setattr(model.X, "variance", 0.5),
+        "with times follows": lambda: setattr(model, "X", np.zeros((30, 2))),
+        "Where times coincide": lambda: series.small(X_variance=1e-12),
+        "to_timestamp": lambda: model_at(pd.period_range("2020", periods=30, freq="D")),
         "instead": model.X.mean.fix,
         "follows from its sites": lambda: model.X.mean.__setitem__(0, 1.0),
         "dynamics.lengthscale": lambda: model.dynamics.lengthscale.__setitem__(0, -1.0),
@@ -144,6 +148,14 @@ def test_restarts_keep_the_best_fit_and_give_empty_rows_no_site():
     runs = model.optimize_restarts(3, max_iters=5, verbose=False)
     assert model.log_likelihood() == pytest.approx(-min(run.f_opt for run in runs))
     assert np.all(model.sites.variance.values[[4, 11, 12]] > 1e20)
+
+
+def test_randomize_keeps_the_time_scales_and_the_variances_positive():
+    model = series.small(series.with_empty_rows())
+    model.unfix()
+    model.randomize()
+    assert model.dynamics.lengthscale.values.tolist() == [1.5, 1.5]
+    assert np.array_equal(model.X[:4], model.X.mean.values[:2].ravel())
 
 
 def test_plot_latent_joins_each_sequence_in_order_of_time():

@@ -122,6 +122,19 @@ def test_sites_that_start_too_sure_reach_the_same_bound(circle):
     assert model.log_likelihood() == pytest.approx(circle.log_likelihood(), rel=0.02)
 
 
+@pytest.mark.parametrize(
+    "times",
+    [
+        np.add.outer(np.arange(0, 12, 0.5), [0, 1e-6, 2e-6]).ravel(),
+        np.add.outer(np.arange(0, 6e5, 1e5), np.arange(0, 6, 0.5)).ravel(),
+    ],
+    ids=["bursts", "pauses"],
+)
+def test_the_first_time_scale_is_that_of_the_motion(times):
+    model = BayesianGPLVM(series.circling(times), 2, 10, times=times, seed=0)
+    assert_close(model.dynamics.lengthscale.values, [4, 4], 0.01)
+
+
 def test_each_dimension_learns_its_own_time_scale():
     rng, times = np.random.default_rng(0), np.arange(300.0)
     covariances = [ps.Matern32(1, scale).K(times[:, None]) for scale in (40, 4)]
