@@ -85,8 +85,8 @@ def test_a_cross_program_has_every_gradient(form, other):
     arguments = Arguments.of(kernel, Z[:3], read_inputs(q), None, weights, other_Z=Z[3:])
     program = engine_of(ps.PSICOMP(nodes=16)).program(arguments, Outputs(False, None, SUMS))
     found = program.backward(arguments, Statistics(psi2=upstream), frozenset(Gradients._fields))
-    for array, gradient in zip(arguments[2:], found, strict=True):
-        if array is not None:
+    for name, gradient in found._asdict().items():
+        if (array := getattr(arguments, name)) is not None:
             expected = finite_differences(
                 lambda: np.vdot(upstream, program.forward(arguments)[0].psi2),
                 array,

@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from psistats.gpytorch.transforms import Affine, read_input_transform, read_outc
 from psistats.prediction.posterior import Posterior, arrays_of
 from psistats.prediction.process import Process
 
+Module: TypeAlias = Any  # PyTorch's, which is not imported for the sake of a type.
 # BoTorch's classes whose `posterior` is that of the GP itself, between the two transforms.
 _PLAIN_POSTERIORS = "GPyTorchModel", "BatchedMultiOutputGPyTorchModel", "ApproximateGPyTorchModel"
 _SETTINGS = bool, int, float, str
@@ -38,7 +39,7 @@ _SETTINGS = bool, int, float, str
 _read: weakref.WeakKeyDictionary[Any, tuple[Hashable, list[Process]]] = weakref.WeakKeyDictionary()
 
 
-def read_model(model: Any, include_noise: bool) -> list[Process] | None:
+def read_model(model: Module, include_noise: bool) -> list[Process] | None:
     """Returns None if this is no model of theirs. It is read again only after it has changed."""
     gpytorch: Any = sys.modules.get("gpytorch")
     if not gpytorch or not (isinstance(model, gpytorch.models.GP) or _is_of_botorch(model)):
@@ -48,7 +49,7 @@ def read_model(model: Any, include_noise: bool) -> list[Process] | None:
         return thread.submit(_read_if_changed, model, include_noise).result()
 
 
-def _read_if_changed(model: Any, include_noise: bool) -> list[Process]:
+def _read_if_changed(model: Module, include_noise: bool) -> list[Process]:
     with sys.modules["torch"].no_grad():
         state = _state(model), include_noise
         if (kept := _read.get(model)) is None or kept[0] != state:
@@ -56,12 +57,12 @@ def _read_if_changed(model: Any, include_noise: bool) -> list[Process]:
     return kept[1]
 
 
-def _is_of_botorch(model: Any) -> bool:
+def _is_of_botorch(model: Module) -> bool:
     module: Any = sys.modules.get("botorch.models.model")
     return bool(module) and isinstance(model, module.Model)
 
 
-def _state(model: Any) -> Hashable:
+def _state(model: Module) -> Hashable:
     """Hashes its tensors and settings. The training data and a fixed noise are plain attributes."""
     tensor_type, parts = sys.modules["torch"].Tensor, list[Any]()
     for module in model.modules():
@@ -77,7 +78,7 @@ def _state(model: Any) -> Hashable:
     return make_key(parts)
 
 
-def _processes(model: Any, include_noise: bool) -> list[Process]:
+def _processes(model: Module, include_noise: bool) -> list[Process]:
     try:
         fits = [fit for each in _members_of_lists(model) for fit in _read_one(each, include_noise)]
     except Unreadable as error:
@@ -95,7 +96,7 @@ def _processes(model: Any, include_noise: bool) -> list[Process]:
     return [_process(fit, origin) for fit in fits]
 
 
-def _members_of_lists(model: Any) -> Iterator[Any]:
+def _members_of_lists(model: Module) -> Iterator[Any]:
     is_list = class_name(model) == "IndependentModelList"
     if is_list or class_name(model, "botorch") in ("ModelListGP", "ModelList"):
         for member in model.models:
@@ -123,7 +124,7 @@ class _Fit(NamedTuple):
         return repr(self.kernel) == repr(other.kernel) and make_key(own) == make_key(theirs)
 
 
-def _read_one(model: Any, include_noise: bool) -> list[_Fit]:
+def _read_one(model: Module, include_noise: bool) -> list[_Fit]:
     with _in_evaluation(model):
         gp = _gp_within(model)
         strategy = _strategy_of(gp)
@@ -160,7 +161,7 @@ def _count_outputs(gp: Any, prior: Prior, values: Any) -> int:
     return max(prior.outputs, tasks, *values.shape[-2:-1])
 
 
-def _noise_of(model: Any, member: Member, is_exact: bool, is_wanted: bool) -> Noise:
+def _noise_of(model: Module, member: Member, is_exact: bool, is_wanted: bool) -> Noise:
     if not is_exact and not (is_wanted and hasattr(model, "likelihood")):
         return Noise(0.0, 0.0)
     remedy = "use a GaussianLikelihood" if is_exact else "pass include_noise=False"
@@ -171,7 +172,7 @@ def _noise_of(model: Any, member: Member, is_exact: bool, is_wanted: bool) -> No
 
 
 @contextlib.contextmanager
-def _in_evaluation(model: Any) -> Iterator[None]:
+def _in_evaluation(model: Module) -> Iterator[None]:
     """BoTorch transforms its training inputs only on leaving training mode."""
     if not (_is_of_botorch(model) and model.training):
         yield
@@ -186,7 +187,7 @@ def _in_evaluation(model: Any) -> Iterator[None]:
             module.training = mode
 
 
-def _gp_within(model: Any) -> Any:
+def _gp_within(model: Module) -> Any:
     name, models = type(model).__name__, sys.modules["gpytorch"].models
     if _is_of_botorch(model):
         if type(model).posterior.__qualname__.partition(".")[0] not in _PLAIN_POSTERIORS:

@@ -33,6 +33,7 @@ from psistats.models.gplvm import (
 )
 from psistats.models.inference.latent import Prior
 from psistats.models.optimize import convergence, diagnosis, schedule
+from psistats.models.plots import plot_shares as plot_shares
 from psistats.models.starts import manifolds, pilots
 from psistats.prediction import predict
 from psistats.psicomp import PSICOMP

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from psistats.arrays import Array, Indices, as_count, as_shaped, frames, labels, require
 from psistats.covariances.base import Kernel
-from psistats.models import embedding, load, plots
+from psistats.models import embedding, load
 from psistats.psicomp import PSICOMP
 
 _PICKLE_VERSION = 2
@@ -231,7 +231,7 @@ class GPLVM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         chosen = np.argsort(-shares.sum(axis=0), kind="stable")[: as_count("top", top)]
         chosen = chosen[~np.isnan(shares[0, chosen])]
         names = np.asarray(getattr(self, "feature_names_in_", range(self.n_features_in_)))
-        return plots.plot_shares(shares[:, chosen], list(map(str, names[chosen])), ax)
+        return embedding.plot_shares(shares[:, chosen], list(map(str, names[chosen])), ax)
 
     def _read(self, X: Any, covariates: Any, reset: bool) -> Any:
         """Reads the data as the models do. scikit-learn checks only its shape and its names."""

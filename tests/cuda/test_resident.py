@@ -99,8 +99,8 @@ def test_views_index_as_numpy_does(backend, key):
 
 def test_the_framework_bridge_on_device_arrays(backend):
     class OnDevice(Place):
-        def psicomp(self, name):
-            return ps.PSICOMP(name, GPU_direct=True)
+        def psicomp(self, **options):
+            return ps.PSICOMP(**options, GPU_direct=True)
 
     Z, q, upstream = random_case(Form.SPIKE_AND_SLAB, columns=2)
     operation = Expectations(((ps.RBF.family_name, None, (0, 2)),), (True, ROWS, SUMS), "auto")

@@ -268,7 +268,7 @@ def test_what_is_refused():
         ps.Posterior.from_variational(ps.RBF(), X[[0, 0]], Y[:2], np.eye(2))
     with pytest.raises(ValueError, match="include_noise=False"):
         ps.predict(GPy.models.GPClassification(X, (Y[:, :1] > 5) * 1.0), q)
-    with pytest.raises(ValueError, match="needs Gaussian inputs"):
+    with pytest.raises(ValueError, match="needs Gaussian or uniform inputs"):
         ps.predict(MODELS["exact"](), ps.SpikeAndSlab(X, 0.1, 0.5), input_output_covariance=True)
     with pytest.raises(ValueError, match=r"woodbury_inv has shape \(2, 2\)"):
         ps.Posterior(ps.RBF(), X, Y, np.eye(2))

@@ -136,8 +136,9 @@ def read_timeline(
 
 def _read_times(value: Any, count: int | None) -> Any:
     """Returns a vector of NumPy's whole numbers, floats, dates or durations."""
-    has_zone = getattr(getattr(value, "dtype", None), "tz", None) is not None
-    times = np.asanyarray(value.values if has_zone else value)  # Such values are in UTC.
+    if unit := getattr(getattr(value, "dtype", None), "unit", None):  # pandas' dates with a zone
+        value = value.to_numpy(f"datetime64[{unit}]")
+    times = np.asanyarray(value)
     if (
         times.dtype == object
         and times.size
