@@ -148,7 +148,7 @@ class Expectations(NamedTuple):
         shapes = self.result_shapes(
             Operands(*[each if each is None else each.shape[1:] for each in operands])
         )
-        return [each.reshape(shape) for each, shape in zip(results, shapes, strict=True)]
+        return [each.reshape(*shape) for each, shape in zip(results, shapes, strict=True)]
 
     def gradients(
         self, place: Place, operands: Operands, members: int, upstream: list[Any], wanted: Any

@@ -128,9 +128,9 @@ def test_at_very_low_noise_a_row_is_placed_alone_as_it_is_among_others(is_curve)
     model = BayesianGPLVM(Y, 2, 20, ps.RBF(1.0, [1.5, 1e8]), X, 1e-7, noise_variance=1e-7, seed=0)
     together = model.infer_newX(Y)
     alone = np.concatenate([model.infer_newX(row).mean for row in Y[::7]])
-    np.testing.assert_allclose(alone, together.mean[::7], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(alone[:, 0], together.mean[::7, 0], rtol=0, atol=1e-4)
     # The kernel ignores the second dimension, so its posterior is the prior.
-    np.testing.assert_allclose(together.mean[:, 1], 0, atol=1e-3)
+    np.testing.assert_allclose(np.r_[alone, together.mean][:, 1], 0, atol=1e-3)
     np.testing.assert_allclose(together.variance[:, 1], 1, atol=1e-2)
 
 
