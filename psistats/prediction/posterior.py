@@ -347,7 +347,7 @@ def _read_mean(algebra: Algebra, mean: Any, columns: int, outputs: int) -> Any:
     """Returns the trend (Q + 1, D), which is A with b as a last row, or None."""
     if mean is None:
         return None
-    if not isinstance(mean, tuple | list) or len(mean) != 2:
+    if not isinstance(mean, (tuple, list)) or len(mean) != 2:
         raise TypeError(
             f"mean is of type {type_name(mean)}; expected a pair (A, b), for x @ A + b. "
             "For a constant pass (None, b)"

@@ -244,6 +244,8 @@ def solve(factor: Array, columns: Array, transposed: bool = False) -> Array:
     """Returns L⁻¹ columns, or L⁻ᵀ columns, for the lower triangular ``factor`` L."""
     from scipy.linalg import solve_triangular
 
+    if not len(factor):  # Older versions of SciPy refuse that.
+        return np.zeros(columns.shape)
     return solve_triangular(factor, columns, trans=int(transposed), lower=True, check_finite=False)
 
 

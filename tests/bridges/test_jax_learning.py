@@ -130,7 +130,7 @@ def test_a_singular_covariance_is_refused_when_the_prediction_runs():
 
 
 def test_a_gp_of_single_precision_grows_outside_jit():
-    with jax.enable_x64(False):
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(False):
         gp = jax.jit(lambda noise: ps.Posterior.from_data(ps.RBF(), X[:5], X[:5], noise))(0.1)
         found = pj.predict(gp.with_data(X[5:], X[5:]), ps.Gaussian(X, 0.1)).variance
     expected = ps.predict(ps.Posterior.from_data(ps.RBF(), X, X, 0.1), ps.Gaussian(X, 0.1)).variance

@@ -116,7 +116,8 @@ def test_weights_that_cancel_in_a_linear_kernel_warn():
     line = np.linalg.lstsq(np.c_[unit, np.ones(40)], curved[:, 0], rcond=None)[0]
     with pytest.warns(ps.ApproximationWarning) as caught:
         first, mean = ps.sobol_indices(gp, box).first, ps.integrate(gp, box).mean
-    stated = [float(re.findall(r"about ([\d.e-]+\d)", str(each.message))[-1]) for each in caught]
+    ours = [each for each in caught if each.category is ps.ApproximationWarning]
+    stated = [float(re.findall(r"about ([\d.e-]+\d)", str(each.message))[-1]) for each in ours]
     assert abs(first[0, 0] - line[0] ** 2 / np.sum(line[:2] ** 2)) < stated[0] < 0.5
     assert abs(mean.item() - line @ [0.5, 0.5, 1]) < stated[1] < 0.5
 
@@ -139,7 +140,9 @@ def test_other_kernels_are_sampled_with_a_warning_that_bounds_the_error(form):
     model = GPy.models.GPRegression(X, 3 * Y, GPy.kern.MLP(3), normalizer=True, noise_var=0.01)
     with pytest.warns(ps.ApproximationWarning, match="by sampling, because MLP") as caught:
         found = ps.sobol_indices(model, FORMS[form])
-    stated = float(str(caught[0].message).split("by about ")[1].split(";")[0])
+    stated = float(
+        str(caught.pop(ps.ApproximationWarning).message).split("by about ")[1].split(";")[0]
+    )
     expected = by_definition(model, FORMS[form])
     assert np.abs(np.subtract(found[:2], expected[:2])).max() < stated < 0.02
 
