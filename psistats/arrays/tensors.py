@@ -35,10 +35,14 @@ def tensors_in(value: Any, depth: int = MOST_AXES) -> list[Any]:
     return found
 
 
+def is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
+
+
 def must_hold(holder: Holder, *values: Any) -> bool:
     """Whether a NumPy copy of these values would lose their gradients, or cannot be made."""
-    torch = sys.modules.get("torch")
-    if torch and torch.compiler.is_compiling():
+    if is_compiling():
         return True
     if not (found := tensors_in(values)):
         return False
@@ -54,10 +58,8 @@ def must_hold(holder: Holder, *values: Any) -> bool:
 
 def framework_for(*values: Any) -> str | None:
     """Returns "torch" or "jax", if NumPy would lose the gradient of a value or cannot reach it."""
-    torch = sys.modules.get("torch")
-    is_compiling = torch and torch.compiler.is_compiling()
     for tensor in tensors_in(values):
-        if is_compiling or is_traced(tensor) or _is_on_a_gpu(tensor):
+        if is_compiling() or is_traced(tensor) or _is_on_a_gpu(tensor):
             return library_of(tensor)
     return None
 

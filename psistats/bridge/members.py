@@ -18,6 +18,7 @@ from psistats.prediction.posterior import (
     names_of_gp,
     read_arrays,
 )
+from psistats.prediction.process import GpArrays
 
 
 class _Member(NamedTuple):
@@ -71,5 +72,7 @@ def _packed(reader: Reader, gp: Posterior) -> _Member:
     columns = int(arrays.Z.shape[1])
     outline = reader.kernel(gp.kern, columns, False)
     theta = reader.xp.concatenate([reader.widened(each) for each in reader.theta])
-    layout, vector = pack(reader.xp, outline, arrays._replace(theta=theta))
+    # PyTorch 2.8 cannot compile _replace.
+    whole = GpArrays(theta, *list(arrays)[1:])
+    layout, vector = pack(reader.xp, outline, whole)
     return _Member(layout, columns, names_of_gp(gp), vector)

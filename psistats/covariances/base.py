@@ -124,8 +124,9 @@ class Kernel:
 
         def twin_of(leaf: Leaf) -> Kernel:
             twin = object.__new__(type(leaf))
-            for name, value in vars(leaf).items():
-                setattr(twin, name, value)
+            # PyTorch 2.8 cannot compile vars, and the kernels that it can compile hold no more.
+            for name in ["active_dims", "_dtypes"] if tensors.is_compiling() else vars(leaf):
+                setattr(twin, name, getattr(leaf, name))
             for name in leaf.parameter_table:
                 setattr(twin, name, next(remaining))
             return twin

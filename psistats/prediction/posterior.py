@@ -237,7 +237,7 @@ class Posterior:
 def arrays_of(gp: Posterior) -> GpArrays:
     """Its arrays as they are now, unchecked, and without theta."""
     factor, reductions, inverses = gp._factors
-    if "woodbury_inv" in vars(gp):
+    if "woodbury_inv" in gp.__dict__:
         edited = gp.Z, gp.woodbury_vector, gp.woodbury_inv, gp.noise_variance
         algebra = algebra_for(None, *edited)
         _, _, inverse, _ = _checked(algebra, *edited)
