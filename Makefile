@@ -30,4 +30,4 @@ bench: .venv-bench/installed
 	touch $@
 
 clean:
-	rm -rf .venv-* build dist *.egg-info psistats/backends/*.so
+	rm -rf .venv-* build dist *.egg-info psistats/backends/libpsi_*

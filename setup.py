@@ -1,8 +1,15 @@
-"""Builds the native CPU backend: one plain shared library for each instruction set."""
+"""Builds the native CPU backend: one plain shared library for each instruction set.
 
-import copy
+The libraries use nothing of Python's, so each takes one command, and none of Python's own flags.
+"""
+
 import os
-import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,34 +17,68 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
+# The target, such as linux-x86_64, win-amd64 or macosx-10.9-universal2. It is the one that this
+# Python was built for, which may differ from the machine's.
+PLATFORM = sysconfig.get_platform()
+SYSTEM, MACHINE = PLATFORM.split("-")[0], PLATFORM.split("-")[-1]
+IS_WINDOWS = SYSTEM.startswith("win")
+ARCHITECTURES = {"universal2": ["arm64", "x86_64"], "amd64": ["x86_64"]}.get(MACHINE, [MACHINE])
+
 # Fused multiply-adds are spelled out in the source, so that every compiler rounds alike.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread"]
-VARIANTS = {"baseline": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    VARIANTS["avx2"] = ["-mavx2", "-mfma"]
-    VARIANTS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx2", "-mfma"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-Ikernels/cpu"]
+FLAGS += ["-shared", "-fPIC", "-fvisibility=hidden"]
+X86_VARIANTS = {"avx2": ["-mavx2", "-mfma"]}
+if SYSTEM != "macosx":  # where kernels/cpu/parallel/features.hpp would not choose it
+    X86_VARIANTS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx2", "-mfma"]
+
+
+def compiler(architectures):
+    """The start of the command."""
+    if IS_WINDOWS:  # MSVC has no vector extensions, so pyproject.toml brings Zig's Clang.
+        target = f"{architectures[0].replace('arm64', 'aarch64')}-windows-gnu"
+        return [sys.executable, "-m", "ziglang", "c++", "-target", target, "-s"]
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), "-pthread"]
+    if SYSTEM == "macosx":
+        oldest = os.environ.get("MACOSX_DEPLOYMENT_TARGET") or PLATFORM.split("-")[1]
+        command += [f"-mmacosx-version-min={oldest}"]
+        command += [word for each in architectures for word in ("-arch", each)]
+    return command
+
+
+def library(variant, architectures, flags=()):
+    users_flags = [os.environ.get(name, "") for name in ("CXXFLAGS", "LDFLAGS")]
+    extension = Extension(
+        f"psistats.backends.libpsi_{variant}",
+        sources=["kernels/cpu/psi.cpp"],
+        depends=sorted(path.as_posix() for path in Path("kernels/cpu").rglob("*.h*")),
+        optional=True,
+    )
+    extension.command = [*compiler(architectures), *shlex.split(" ".join(users_flags))]
+    extension.command += [*FLAGS, *flags, *extension.sources]
+    return extension
 
 
 class BuildLibraries(build_ext):
     def get_ext_filename(self, name):
-        return os.path.join(*name.split(".")) + ".so"
-
-    def get_export_symbols(self, extension):
-        return []
+        return os.path.join(*name.split(".")) + (".dll" if IS_WINDOWS else ".so")
 
     def build_extensions(self):
         # All start at once, or else two cores would leave the third variant to run alone.
         with ThreadPoolExecutor(len(self.extensions)) as pool:
-            list(pool.map(self.build_apart, self.extensions))
+            list(pool.map(self.build_extension, self.extensions))
 
-    def build_apart(self, extension):
-        # The variants share a source file, and must not share its object file.
-        builder = copy.copy(self)
-        builder.build_temp = os.path.join(self.build_temp, extension.name)
-        try:
-            builder.build_extension(extension)
-        except Exception as error:
-            self.warn(f"{extension.name} was not built, so psistats will be slower: {error}")
+    def build_extension(self, extension):
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # A failure must not leave an older build in its place.
+        with tempfile.TemporaryDirectory() as folder:  # for what a linker writes beside it
+            built = Path(folder, target.name)
+            try:
+                subprocess.run([*extension.command, "-o", built], check=True)
+            except (OSError, subprocess.CalledProcessError) as error:
+                self.warn(f"{extension.name} was not built, so psistats will be slower: {error}")
+            else:
+                shutil.move(built, target)
 
 
 class PlatformWheel(bdist_wheel):
@@ -46,19 +87,8 @@ class PlatformWheel(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-setup(
-    ext_modules=[
-        Extension(
-            f"psistats.backends.libpsi_{name}",
-            sources=["kernels/cpu/psi.cpp"],
-            include_dirs=["kernels/cpu"],
-            depends=sorted(str(path) for path in Path("kernels/cpu").rglob("*.h*")),
-            language="c++",
-            extra_compile_args=[*FLAGS, "-fvisibility=hidden", *flags],
-            extra_link_args=["-pthread"],
-            optional=True,
-        )
-        for name, flags in VARIANTS.items()
-    ],
-    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": PlatformWheel},
-)
+libraries = [library("baseline", ARCHITECTURES)]
+if "x86_64" in ARCHITECTURES:
+    libraries += [library(name, ["x86_64"], flags) for name, flags in X86_VARIANTS.items()]
+
+setup(ext_modules=libraries, cmdclass={"build_ext": BuildLibraries, "bdist_wheel": PlatformWheel})

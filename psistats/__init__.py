@@ -43,7 +43,7 @@ from psistats.tools.profiler import profile
 from psistats.tools.suite import make_suite
 from psistats.tools.tuner import tune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "PSICOMP",

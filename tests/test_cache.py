@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import os
 import pickle
 import threading
 import time
@@ -108,6 +109,7 @@ def test_threads_share_one_gpy_kernel():
             assert_all_close(found, wanted, 1e-13)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 def test_a_fork_while_another_thread_is_in_the_cache_leaves_the_child_working(monkeypatch):
     psicomp, case = ps.PSICOMP(), (ps.RBF(), *random_case()[:2])
     inside, evict = threading.Event(), Cache._evict

@@ -179,7 +179,11 @@ struct PsiSmoothing {
   double* slopes;                                   // (2, Q), only with one
 };
 
+#if defined(_WIN32)
+#define PSI_EXPORT __declspec(dllexport)
+#else
 #define PSI_EXPORT __attribute__((visibility("default")))
+#endif
 
 // Bit 0: AVX2 and FMA. Bit 1: AVX-512.
 PSI_EXPORT int64_t psi_cpu_features();

@@ -17,6 +17,7 @@
 #include "methods/shared_variance.hpp"
 #include "methods/sweep.hpp"
 #include "moments/run.hpp"
+#include "parallel/features.hpp"
 #include "smoothing/smoother.hpp"
 
 namespace psi {
@@ -168,14 +169,8 @@ const Arrays& after(const PsiMomentsCall* call) {
 using namespace psi;
 
 int64_t psi_cpu_features() {
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 =
-      avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
-  return (avx2 ? 1 : 0) | (avx512 ? 2 : 0);
-#else
-  return 0;
-#endif
+  const Features features = find_features();
+  return (features.avx2 ? 1 : 0) | (features.avx512 ? 2 : 0);
 }
 
 int64_t psi_plan(const int64_t* layout, const int64_t* values, int64_t is_backward, PsiPlan* plan) {

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,6 +22,10 @@ WINDOWS = 16  # A plan adds this to the grid if pairs read only windows of it.
 _LONG_WORK = 2e8
 _FEATURE_BITS = {"baseline": 0, "avx2": 1, "avx512": 2}  # slowest first
 _FOLDER = Path(__file__).parent
+_TO_BUILD = {
+    "win32": "Use a 64-bit Python, let pip isolate the build so that it fetches ziglang",
+    "darwin": "Install a C++17 compiler with `xcode-select --install`",
+}.get(sys.platform, "Install a C++17 compiler (g++ or clang++)")
 _view_bytes: Any = ctypes.c_char.from_buffer
 _bytes_of = operator.attrgetter("nbytes")
 
@@ -32,6 +37,10 @@ class Plan(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in ("block_rows", "threads", "slots", "bytes", "least_bytes", "methods")
     )
+
+
+def _path(variant: str) -> Path:
+    return _FOLDER / f"libpsi_{variant}.{'dll' if sys.platform == 'win32' else 'so'}"
 
 
 @functools.cache
@@ -50,15 +59,15 @@ def load(variant: str) -> ctypes.CDLL:
         "psi_step_vjp": [pointer, pointer],
     }
     try:
-        library = ctypes.CDLL(str(_FOLDER / f"libpsi_{variant}.so"))
+        library = ctypes.CDLL(str(_path(variant)))
         for name, arguments in signatures.items():
             function = getattr(library, name)  # A library from an older build may lack it.
             function.argtypes, function.restype = arguments, integer
     except (OSError, AttributeError) as error:
         raise BackendError(
-            f"backend 'cpu' is not available: its library did not load ({error}). Install a C++17 "
-            "compiler (g++ or clang++), then reinstall psistats with pip's --force-reinstall "
-            "--no-cache-dir"
+            f"backend 'cpu' is not available: its library did not load ({error}). {_TO_BUILD}, "
+            "then reinstall psistats with pip's --force-reinstall --no-cache-dir. With --verbose, "
+            "pip shows why a build fails"
         ) from None
     return library
 
@@ -69,7 +78,7 @@ def supported_variants() -> list[str]:
     return [
         variant
         for variant, bit in _FEATURE_BITS.items()
-        if features & bit == bit and (_FOLDER / f"libpsi_{variant}.so").exists()
+        if features & bit == bit and _path(variant).exists()
     ]
 
 

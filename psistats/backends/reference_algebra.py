@@ -3,6 +3,7 @@
 import numpy as np
 
 from psistats.arrays import Array
+from psistats.backends.double_double import DoubleDouble
 
 HUGE = 1e300  # stands in for an infinite mean or variance
 LEAST_HEIGHT = 1e-100  # keeps squared inverses finite, and changes only values below itself
@@ -54,21 +55,23 @@ def _inverse_of_triangle(factor: Array) -> Array:
     return np.ascontiguousarray(np.moveaxis(inverse, 2, 0))
 
 
-def covariance_root(
-    covariance: Array, rounding: float = float(np.finfo(np.longdouble).eps)
-) -> Array:
+def covariance_root(covariance: Array, rounding: float = 2.0**-102) -> Array:
     """R with ``Rᵀ R = covariance``, by pivoted Cholesky, accurate at each dimension's scale."""
     # What is left of a nearly singular matrix lies in its last digits.
-    left = (np.tril(covariance) + np.tril(covariance, -1).swapaxes(1, 2)).astype(np.longdouble)
-    root, each, variances = np.zeros(left.shape), np.arange(len(left)), np.einsum("nqq->nq", left)
-    noise = 4 * left.shape[1] * rounding * np.abs(variances)
+    left = DoubleDouble.of(np.tril(covariance) + np.tril(covariance, -1).swapaxes(1, 2))
+    root, each = np.zeros(covariance.shape), np.arange(len(covariance))
+    diagonal = np.s_[:, np.arange(root.shape[1]), np.arange(root.shape[1])]
+    noise = 4 * root.shape[1] * rounding * np.abs(covariance[diagonal])
+    zeros = DoubleDouble.of(np.zeros_like(noise))
     for line in root.swapaxes(0, 1):
-        deviations = np.sqrt(np.where(variances > noise, variances, 0))
-        if not deviations.any():
+        variances = left[diagonal]
+        deviations = variances.where(variances.high > noise, zeros).root()
+        if not deviations.high.any():
             break
-        pivot = deviations.argmax(axis=1)
-        column = left[each, pivot] / deviations[each, pivot, None].clip(min=5e-324)
-        line[:] = column = column.clip(-deviations, deviations)  # rounding can correlate past 1
+        pivot = deviations.high.argmax(axis=1)
+        # Rounding can take a correlation past 1.
+        column = (left[each, pivot] / deviations[each, pivot, None]).within(deviations)
+        line[:] = column.high
         left -= column[:, :, None] * column[:, None]
     return root
 

@@ -6,23 +6,28 @@ import os
 import secrets
 import stat
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+# Windows neither renames nor replaces an open file, and a virus scanner may hold one for a moment.
+_PATIENCE_SECONDS = 2.0
+_ABANDONED_AFTER_SECONDS = 60
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Yields a draft file, which replaces ``path`` once it is complete and on the disk.
 
-    A writer locks its draft. Unlocked drafts were left by killed processes, and are removed.
+    Drafts that were left by killed processes are removed.
     """
     target = Path(path).resolve()
-    mode = _writable_mode(target, f"cannot save to {path}")
-    for stale in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
-        with contextlib.suppress(OSError), stale.open("r+b") as file:
-            _lock(file, wait=False)
-            stale.unlink()
+    refusal = f"cannot save to {path}"
+    mode = _writable_mode(target, refusal)
+    for older in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
+        with contextlib.suppress(OSError):
+            _remove_if_abandoned(older)
     while True:
         draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
         try:
@@ -36,9 +41,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                if sys.platform == "win32":  # Windows cannot rename an open file.
+                if sys.platform == "win32":
                     file.close()
-                draft.replace(target)
+                    _replace_once_closed(draft, target, refusal)
+                else:
+                    draft.replace(target)
                 return
         finally:
             draft.unlink(missing_ok=True)
@@ -62,9 +69,35 @@ def _writable_mode(target: Path, refusal: str) -> int | None:
     return mode
 
 
-def _lock(file: IO[bytes], wait: bool) -> None:
+def _remove_if_abandoned(draft: Path) -> None:
+    """Raises `OSError` if its writer still holds it."""
     if sys.platform == "win32":
-        raise OSError("there is no flock")
-    import fcntl
+        # An open file cannot be removed, but a writer closes its draft just before renaming it.
+        if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+            draft.unlink()
+    else:
+        with draft.open("r+b") as file:
+            _lock(file, wait=False)
+            draft.unlink()
 
-    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+def _replace_once_closed(draft: Path, target: Path, refusal: str) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            draft.replace(target)
+            return
+        except PermissionError as error:
+            if time.monotonic() > deadline:
+                raise PermissionError(
+                    f"{refusal}: Windows will not replace it, most likely because it is open. "
+                    "Close it, or choose another name"
+                ) from error
+            time.sleep(0.05)
+
+
+def _lock(file: IO[bytes], wait: bool) -> None:
+    if sys.platform != "win32":  # There, being open protects a file.
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,6 +1,7 @@
 """Finds the host's cores and memory, and limits the threads of BLAS and OpenMP."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -26,11 +27,19 @@ def default_threads() -> int:
 @functools.cache
 def total_memory() -> int:
     """Bytes of physical memory, or the container's limit where that is lower."""
-    limits = [sys.maxsize]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    files = ("memory.max", "memory.limit_in_bytes")
-    return min(limits + [limit for (limit,) in _group_limits("memory", *files)])
+    limits = _group_limits("memory", "memory.max", "memory.limit_in_bytes")
+    return min([_physical_memory(), *(limit for (limit,) in limits)])
+
+
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        # A MEMORYSTATUSEX starts with its own size, and its second 64-bit word is the total.
+        status = (ctypes.c_uint64 * 8)(64)
+        return status[1] if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else sys.maxsize
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (ValueError, OSError):
+        return sys.maxsize
 
 
 @functools.cache
@@ -44,8 +53,8 @@ def _group_limits(controller: str, *files: str) -> Iterator[list[int]]:
     for folder in _group_folders(controller):
         with contextlib.suppress(OSError):
             paths = [folder / name for name in files]
-            words = " ".join(path.read_text() for path in paths if path.exists()).split()
-            if words and all(word.isdecimal() for word in words):  # no limit is "max" or -1
+            words = b" ".join(path.read_bytes() for path in paths if path.exists()).split()
+            if words and all(word.isdigit() for word in words):  # no limit is "max" or -1
                 yield [int(word) for word in words]
 
 

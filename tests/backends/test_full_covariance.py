@@ -238,3 +238,15 @@ def test_an_edit_to_a_covariance_is_checked_at_its_next_use():
     q.covariance[0, 0, 1] = q.covariance[0, 1, 0] = 2
     with pytest.raises(ValueError, match="not positive semi-definite"):
         ps.psi1(ps.RBF(), [[0.0, 0.0]], q)
+
+
+@backends
+def test_the_last_digits_of_a_nearly_singular_covariance_count(backend):
+    """Its small eigenvalue is 1e-14, of which doubles keep two digits, and long doubles five."""
+    covariance, lengths = np.array([[1 / 3, 1 / 7], [1 / 7, 3 / 49 + 1e-14]]), np.full(2, 1e-7)
+    zero = np.zeros((1, 2))
+    found = ps.PSICOMP(backend).psi1(ps.RBF(1.0, lengths), zero, ps.FullGaussian(zero, covariance))
+    with mpmath.workdps(60):
+        widened = mpmath.matrix(precise(covariance) / mpmath.mpf(1e-7) ** 2) + mpmath.eye(2)
+        expected = float(mpmath.det(widened) ** -0.5)
+    assert found[0, 0] == pytest.approx(expected, rel=1e-13, abs=0)

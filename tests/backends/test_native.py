@@ -97,7 +97,7 @@ def interrupt_hours_of_work():
 
     def interrupted(*arguments):
         started.set()
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
         return forward(*arguments)
 
     library.psi_forward = interrupted
@@ -121,7 +121,7 @@ def test_ctrl_c_cancels_the_work_on_full_covariances(monkeypatch):
     def interrupted(layout, values):
         flag = np.frombuffer(values, np.int64)[4]
         assert flag, "the call did not count as long"
-        timer = threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT))
+        timer = threading.Timer(0.02, signal.raise_signal, [signal.SIGINT])
         timer.start()
         status = backward(layout, values)
         timer.join()
@@ -142,6 +142,7 @@ def threaded_sum(_):
     return CpuBackend().forward(problem, Settings(threads=2)).sum()
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 def test_works_in_a_forked_child():
     expected = threaded_sum(None)
     with multiprocessing.get_context("fork").Pool(1) as pool:
@@ -178,3 +179,11 @@ ps.psicomputations(*case, backend="cpu")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "BackendError: backend 'cpu' is not available" in result.stderr
+
+
+def test_no_library_needs_aligned_new():
+    """macOS lacks it before 10.13, and a type that holds vectors would call it unasked."""
+    libraries = list(Path(native.__file__).parent.glob("libpsi_*"))
+    assert libraries
+    for library in libraries:
+        assert b"St11align_val_t" not in library.read_bytes()

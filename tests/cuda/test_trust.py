@@ -113,7 +113,7 @@ print([name for name in sys.modules if "cupy" in name or "pycuda" in name])"""
 @pytest.mark.filterwarnings("error")
 def test_a_missing_library_is_an_error_only_if_a_gpu_was_asked_for():
     for backend in CupyBackend, PycudaBackend:
-        with pytest.raises(NoGpuError, match=rf"pip install '\.\[{backend.name}\]'"):
+        with pytest.raises(NoGpuError, match=rf'pip install "\.\[{backend.name}\]"'):
             backend()
     for psicomp in PSICOMP_RBF_GPU(), ps.PSICOMP(GPU_direct=True):
         with pytest.raises(ps.BackendError, match=r"(?s)no GPU backend.*\[cupy\].*\[pycuda\]"):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import time
 import tracemalloc
@@ -171,7 +172,8 @@ def test_tuner_keeps_real_gains_and_drops_the_wrong_and_the_failing(machine, tmp
 
 def test_a_tuning_file_is_replaced_with_care(tmp_path):
     path, abandoned = tmp_path / "tuning.json", tmp_path / ".tuning.json.0123abcd.tmp"
-    abandoned.write_text("{")
+    abandoned.write_bytes(b"{")
+    os.utime(abandoned, (1e9, 1e9))  # Windows leaves recent drafts alone.
     ps.TuningChoices().save(path)
     assert list(tmp_path.iterdir()) == [path]
     path.chmod(0o444)

@@ -82,9 +82,9 @@ PsiStatus run(const typename Method::Shape& shape) {
   Workspace workspace(Workspace::kAllocate);
   Method method(shape, workspace);
   const Table partials = workspace.table(plan.slots, divide_up(method.partial_size(), kLanes));
-  std::vector<std::unique_ptr<Worker>> workers;
+  std::vector<Aligned<Worker>> workers;
   for (Index thread = 0; thread < plan.threads; ++thread)
-    workers.push_back(std::make_unique<Worker>(method, workspace, plan.block_rows / kLanes));
+    workers.push_back(make_aligned<Worker>(method, workspace, plan.block_rows / kLanes));
 
   method.run([&](Index items, auto&& work, auto&& commit) {
     run_in_order(

@@ -34,7 +34,7 @@ PsiStatus run_moments(const PsiPosterior* posteriors, const PsiMomentsCall& call
       Workspace workspace{Workspace::kAllocate};
       Worker worker;
     };
-    std::vector<std::unique_ptr<Own>> by_thread(threads);
+    std::vector<Aligned<Own>> by_thread(threads);
     std::vector<typename Worker::Sums> sums;
     for (Index slot = 0; slot < slots; ++slot)
       sums.emplace_back(posteriors, call, arrays, workspace);
@@ -43,8 +43,8 @@ PsiStatus run_moments(const PsiPosterior* posteriors, const PsiMomentsCall& call
       const Index first = block / sharing.parts * sharing.rows, part = block % sharing.parts;
       sums[slot].begin(part);
       guarded([&] {
-        std::unique_ptr<Own>& own = by_thread[thread];
-        if (!own) own = std::make_unique<Own>(posteriors, call, arrays);
+        Aligned<Own>& own = by_thread[thread];
+        if (!own) own = make_aligned<Own>(posteriors, call, arrays);
         for (Index row = first; row < std::min(call.rows, first + sharing.rows); ++row)
           own->worker.run(row, part, sharing.parts, sums[slot]);
       });

@@ -2,10 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
-#include <new>
 #include <vector>
 
+#include "parallel/aligned.hpp"
 #include "parallel/simd.hpp"
 
 namespace psi {
@@ -37,9 +36,8 @@ class Workspace {
       small_used_ += count * width;
       return {small_ + small_used_ - count * width, count, width};
     }
-    std::unique_ptr<Vec, Release> memory(static_cast<Vec*>(::operator new(size, kCacheLine)));
-    owned_.push_back(std::move(memory));
-    return {owned_.back().get(), count, width};
+    owned_.push_back(allocate_aligned(size));
+    return {static_cast<Vec*>(owned_.back().get()), count, width};
   }
 
   // A table with a block's rows along the lanes. The odd width avoids cache-set conflicts.
@@ -50,11 +48,6 @@ class Workspace {
   Index bytes() const { return bytes_; }
 
  private:
-  static constexpr std::align_val_t kCacheLine{64};
-  struct Release {
-    void operator()(Vec* memory) const { ::operator delete(memory, kCacheLine); }
-  };
-
   // The first small tables lie on the stack, as allocating them would be most of a small call.
   // AddressSanitizer sees the bounds of allocations only.
 #if defined(__SANITIZE_ADDRESS__)
@@ -63,11 +56,11 @@ class Workspace {
   static constexpr Index kSmallVectors = 16384 / sizeof(Vec);
 #endif
 
-  alignas(64) Vec small_[kSmallVectors];
+  alignas(kCacheLine) Vec small_[kSmallVectors];
   Index small_used_ = 0;
   Mode mode_;
   Index bytes_ = 0;
-  std::vector<std::unique_ptr<Vec, Release>> owned_;
+  std::vector<AlignedBytes> owned_;
 };
 
 }  // namespace psi

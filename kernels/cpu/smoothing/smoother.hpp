@@ -5,9 +5,9 @@
 #pragma once
 
 #include <array>
-#include <vector>
 
 #include "api.h"
+#include "parallel/aligned.hpp"
 #include "parallel/exp.hpp"
 #include "parallel/simd.hpp"
 #include "parallel/workspace.hpp"
@@ -247,7 +247,7 @@ class Smoother {
   }
 
   const PsiSmoothing& call_;
-  std::vector<State> before_stretch_, predicted_;
+  AlignedVector<State> before_stretch_, predicted_;
   State later_;  // what the later rows say of the state: a gradient, and minus a Hessian
   Number by_scale_, by_white_;
   Square<Vec> drift_, stationary_, transition_;

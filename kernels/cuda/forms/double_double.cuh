@@ -1,4 +1,4 @@
-// Numbers of about 31 digits, as the sum of two doubles. A GPU has no long double.
+// Numbers of about 31 digits, as the sum of two doubles.
 #pragma once
 
 #include "numbers.cuh"

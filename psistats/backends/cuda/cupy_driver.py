@@ -19,7 +19,7 @@ class CupyDriver(NvidiaDriver):
     # CUDA's own errors are RuntimeErrors here, and so is a missing NVRTC.
     failures = (RuntimeError, OSError, ImportError, cupy.cuda.compiler.CompileException)
     library = f"CuPy {cupy.__version__}"
-    for_old_driver = "uninstall CuPy and, in a clone of psistats, run: pip install '.[cupy-cuda12]'"
+    for_old_driver = 'uninstall CuPy and, in a clone of psistats, run: pip install ".[cupy-cuda12]"'
 
     @staticmethod
     def cuda_version() -> int:

@@ -30,6 +30,14 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+def is_installed() -> bool:
+    try:
+        _library()
+    except OSError:
+        return False
+    return True
+
+
 def _call(function: str, *arguments: Any) -> None:
     if status := getattr(_library(), function)(*arguments):
         raise CudaError(function, status)

@@ -5,6 +5,7 @@ import pkgutil
 import threading
 
 from psistats.backends.base import BusyGpuError, NoGpuError
+from psistats.backends.cuda import libcuda
 from psistats.backends.cuda.device import CudaDevice
 from psistats.backends.cuda.driver import Driver
 from psistats.backends.cuda.gpu import Gpu
@@ -47,9 +48,11 @@ class StartsGpus(GpuBackend):
             if error.name == self.name:
                 raise NoGpuError(
                     f"backend {self.name!r} needs a library that is not installed. "
-                    f"In a clone of psistats, run: pip install '.[{self.name}]'"
+                    f'In a clone of psistats, run: pip install ".[{self.name}]"'
                 ) from error
-            if "libcuda.so" in str(error):
+            # Windows does not say which library was missing.
+            may_be_driver = "libcuda.so" in str(error) or "DLL load failed" in str(error)
+            if may_be_driver and not libcuda.is_installed():
                 raise self._no_gpu(error) from error
             raise BackendError(
                 f"backend {self.name!r} cannot import its library ({error}). "

@@ -3,9 +3,9 @@
 import json
 import os
 import pickle
-import signal
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -212,15 +212,44 @@ def test_a_read_only_file_is_not_replaced(saved):
         build("regression").save(saved)
     assert saved.read_bytes() == before
     saved.chmod(0o600)
+    mode = saved.stat().st_mode
     build("regression").save(saved)
     assert saved.read_bytes() != before
-    assert saved.stat().st_mode & 0o777 == 0o600
+    assert saved.stat().st_mode == mode
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="other systems replace an open file")
+def test_windows_waits_a_moment_for_an_open_file_and_then_names_the_cause(saved):
+    before = saved.read_bytes()
+    with saved.open("rb") as reader:
+        with pytest.raises(PermissionError, match="because it is open"):
+            build("regression").save(saved)
+        assert reader.read() == before
+        assert os.listdir(saved.parent) == [saved.name]
+        model = build("regression")
+        threading.Timer(0.5, reader.close).start()
+        model.save(saved)
+    assert type(load(saved)) is type(model)
+
+
+def test_a_loaded_model_can_be_saved_over_its_own_file(saved):
+    model = load(saved)
+    model.likelihood.variance = 0.375
+    model.save(saved)
+    assert load(saved).likelihood.variance == pytest.approx(0.375)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes among files")
 def test_only_a_regular_file_is_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(OSError, match="not a regular file"):
         build("regression").save(tmp_path / "pipe")
+
+
+def age(folder):
+    """Windows leaves recent drafts alone."""
+    for path in folder.iterdir():
+        os.utime(path, (1e9, 1e9))
 
 
 def test_the_next_save_clears_up_after_a_killed_one_but_not_a_running_one(saved):
@@ -234,9 +263,10 @@ model.save(sys.argv[1])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script, saved], **pipes) as writer:
         writer.stdout.readline()
+        age(saved.parent)
         build("regression").save(saved)
         assert len(os.listdir(saved.parent)) == 2
-        writer.send_signal(signal.SIGKILL)
+        writer.kill()
     build("regression").save(saved)
     assert os.listdir(saved.parent) == [saved.name]
 
