@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psistats
 from benchmarks import (
     analyses,
     embeddings,
@@ -104,6 +105,7 @@ def main() -> None:
     chosen = arguments.sections or [name for name in sections if name not in lacking]
 
     machine = {"platform": platform.machine(), "backend": backends.load("cpu").describe()}
+    machine["psistats"] = psistats.__version__
     machine |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
     show({"machine": machine})
     arguments.output.mkdir(parents=True, exist_ok=True)

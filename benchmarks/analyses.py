@@ -162,6 +162,7 @@ def gaps():
             )
         }
         times = [[timed(model.trigger_update)[0] for model in models.values()] for _ in range(10)]
-        best = dict(zip(models, np.min(times, axis=0).tolist(), strict=True))
-        results[f"N={rows}, M={points}"] = best | {"ratio": best["gaps"] / best["complete"]}
+        medians = dict(zip(models, np.median(times, axis=0).tolist(), strict=True))
+        medians["ratio"] = medians["gaps"] / medians["complete"]
+        results[f"N={rows}, M={points}"] = medians
     return results

@@ -56,7 +56,8 @@ def compare(Y, labels, columns, seeds):
     for name, embedders in methods.items():
         runs = [timed(lambda embed=embed: embed(Y)) for embed in embedders]
         errors = [neighbour_errors(points[:, :2], labels) for _, points in runs]
-        results[name] = {"seconds": min(run[0] for run in runs), "errors": errors, "of": len(Y)}
+        seconds = np.median([run[0] for run in runs])
+        results[name] = {"seconds": seconds, "errors": errors, "of": len(Y)}
     results["psistats"]["starts"] = [each.init_ for each in fitted]
     return results
 
@@ -95,10 +96,12 @@ def fitted_states(folder: Path | None):
     for name, (Y, columns) in tables.items():
         model = GPLVM(columns, random_state=0).fit(Y).model_
         runs = [timed(partial(model.copy().optimize, max_iters=50)) for _ in range(3)]
-        results[name] = {"evaluation": min(1e3 * time / run.funct_eval for time, run in runs)}
+        each = [1e3 * time / run.funct_eval for time, run in runs]
+        results[name] = {"evaluation": np.median(each)}
     model = BayesianGPLVM(components(IMAGES), 10, 50, seed=0)
     times = [timed(partial(model.optimize, "minibatch", max_iters=10))[0] for _ in range(3)]
-    results["Fashion-MNIST on 50 components, Q=10, M=50"] = {"step": min(times[1:]) * 1e3 / 600}
+    step = np.mean(times[1:]) * 1e3 / 600
+    results["Fashion-MNIST on 50 components, Q=10, M=50"] = {"step": step}
     return results
 
 

@@ -33,10 +33,11 @@ class _Stopwatch(tracing.Listener):
         return float(sum(np.median(times[-last:]) for times in self.seconds.values()))
 
 
-def _fit(model: Any, iterations: int) -> dict[str, float]:
-    began = time.perf_counter()
-    run = model.optimize(max_iters=iterations)
-    each = (time.perf_counter() - began) / run.funct_eval
+def _fit(model: Any, iterations: int, limit: Any = contextlib.nullcontext) -> dict[str, float]:
+    with limit():
+        began = time.perf_counter()
+        run = model.optimize(max_iters=iterations)
+        each = (time.perf_counter() - began) / run.funct_eval
     return {
         "seconds per evaluation": each,
         "evaluations": run.funct_eval,
@@ -53,15 +54,19 @@ def oil_flow(path: Path, iterations: int = 300) -> dict[str, Any]:
     start = GPy.models.BayesianGPLVM(Y - Y.mean(axis=0), 10, num_inducing=50)
     start.likelihood.variance = 0.01 * Y.var()
 
-    model = ps.accelerate(start.copy())
-    results: dict[str, Any] = {"psistats": _fit(model, iterations)}
-    for name, limit in (("GPy", contextlib.nullcontext), ("GPy, one BLAS thread", one_blas_thread)):
-        with limit():
-            results[name] = _fit(start.copy(), iterations)
-        ratio = (
-            results[name]["seconds per evaluation"] / results["psistats"]["seconds per evaluation"]
-        )
-        results[name]["over psistats"] = ratio
+    runs: dict[str, list[Any]] = {"psistats": [], "GPy": [], "GPy, one BLAS thread": []}
+    for _ in range(3):
+        model = ps.accelerate(start.copy())
+        runs["psistats"].append(_fit(model, iterations))
+        runs["GPy"].append(_fit(start.copy(), iterations))
+        runs["GPy, one BLAS thread"].append(_fit(start.copy(), iterations, one_blas_thread))
+    results: dict[str, Any] = {
+        name: {key: np.median([fit[key] for fit in fits]) for key in fits[0]}
+        for name, fits in runs.items()
+    }
+    ours = results["psistats"]["seconds per evaluation"]
+    for entry in results.values():
+        entry["over psistats"] = entry["seconds per evaluation"] / ours
 
     inside, alone = [], []
     for _ in range(5):
@@ -73,5 +78,5 @@ def oil_flow(path: Path, iterations: int = 300) -> dict[str, Any]:
                 ps.psicomputations(model.kern, model.Z, model.X)
                 ps.psiDerivativecomputations(model.kern, *upstream, model.Z, model.X)
             alone.append(watch.median(30))
-    results["psi seconds"] = {"inside the optimiser": min(inside), "alone": min(alone)}
+    results["psi seconds"] = {"inside the optimiser": np.median(inside), "alone": np.median(alone)}
     return results

@@ -2,6 +2,7 @@
 
 import ctypes
 import multiprocessing
+import os
 import re
 import subprocess
 import tempfile
@@ -11,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
@@ -79,7 +81,7 @@ def check_agreement(sides: Mapping[str, Side], workload: Workload, tolerance: fl
 def race(
     entries: Mapping[str, tuple[Side, Workload]], rounds: int = 5, seconds: float = 0.5
 ) -> dict[str, dict[str, float]]:
-    """Best and median times. Sides take turns of about ``seconds``, on fresh data at every call."""
+    """Median and best times. Sides take turns of about ``seconds``, on fresh data at every call."""
     times: dict[str, list[float]] = {name: [] for name in entries}
     for _ in range(rounds):
         for name, (side, workload) in entries.items():
@@ -108,8 +110,13 @@ def _measure_memory(side: Side, workload: Workload) -> dict[str, int]:
 
 def peak_memory(side: Side, workload: Workload) -> dict[str, int]:
     """The resident bytes of a new process at its peak, and their growth during one call."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_memory, side, workload).result()
+    return in_spawned_process(_measure_memory, side, workload)
+
+
+def in_spawned_process(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:
+    context = multiprocessing.get_context("spawn")
+    with patch.dict(os.environ, environment), ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 @cache

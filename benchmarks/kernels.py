@@ -47,7 +47,7 @@ def costs() -> dict[str, Any]:
         {name: (side, Workload(400, 40, 6)) for name, side in field.items()}, 5, 0.2
     )
     for entry in times.values():
-        entry["lone RBFs"] = entry["best"] / times["RBF"]["best"]
+        entry["lone RBFs"] = entry["median"] / times["RBF"]["median"]
     return times
 
 
@@ -82,15 +82,16 @@ def in_gpy() -> dict[str, Any]:
             warnings.simplefilter("ignore")
             ps.accelerate(ours)
             for stage in "at the start", "fitted":
-                start, best = stock.optimizer_array.copy(), {"GPy": np.inf, "psistats": np.inf}
+                start, times = stock.optimizer_array.copy(), {"GPy": [], "psistats": []}
                 for _ in range(20):
                     moved = start + 1e-6 * rng.normal(size=start.shape)
-                    for side, model in zip(best, (stock, ours), strict=True):
+                    for side, model in zip(times, (stock, ours), strict=True):
                         began = time.perf_counter()
                         model._objective_grads(moved)
-                        best[side] = min(best[side], time.perf_counter() - began)
-                results[f"{name}, {stage}"] = best | {
-                    "GPy over psistats": best["GPy"] / best["psistats"]
+                        times[side].append(time.perf_counter() - began)
+                medians = {side: np.median(each) for side, each in times.items()}
+                results[f"{name}, {stage}"] = medians | {
+                    "GPy over psistats": medians["GPy"] / medians["psistats"]
                 }
                 stock.optimize(max_iters=50)
     return results

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import psistats as ps
 from benchmarks import sides
 from benchmarks.handwritten import in_jax, in_torch
@@ -10,6 +12,7 @@ from benchmarks.harness import Side, Workload, check_agreement, multiply_adds, p
 
 LARGE = Workload(10_000, 100, 10)
 WORKLOADS = [LARGE, Workload(1000, 50, 10), Workload(1000, 50, 10, slab=True)]
+_RUNS = 7
 
 
 def fastest(candidates: list[Side], workload: Workload, ours: Side = sides.ours) -> Side:
@@ -19,7 +22,7 @@ def fastest(candidates: list[Side], workload: Workload, ours: Side = sides.ours)
         {"psistats": ours, **{name: side for name, (side, _) in entries.items()}}, workload
     )
     times = race(entries, rounds=2, seconds=0.2)
-    return candidates[int(min(times, key=lambda name: times[name]["best"]))]
+    return candidates[int(min(times, key=lambda name: times[name]["median"]))]
 
 
 def _handwritten(workload: Workload) -> dict[str, Side]:
@@ -43,14 +46,16 @@ def against_peers() -> dict[str, Any]:
         field |= _handwritten(workload)
         check_agreement(field, workload)
         timed = {**field, "FMA floor": multiply_adds}
-        times: dict[str, Any] = race(
-            {name: (side, workload) for name, side in timed.items()}, 5, 1.5
-        )
-        for name, entry in times.items():
-            entry["over psistats"] = entry["best"] / times["psistats"]["best"]
-            entry["median over psistats"] = entry["median"] / times["psistats"]["median"]
+        entries = {name: (side, workload) for name, side in timed.items()}
+        runs = [race(entries, rounds=1, seconds=1.5) for _ in range(_RUNS)]
+        seconds = {name: np.array([run[name]["median"] for run in runs]) for name in entries}
+        times: dict[str, Any] = {}
+        for name, each in seconds.items():
+            ratios = each / seconds["psistats"]
+            entry = times[name] = {"median": np.median(each), "over psistats": np.median(ratios)}
+            entry |= {"least ratio": ratios.min(), "greatest ratio": ratios.max()}
             if name in field:
-                entry["share of FMA peak"] = times["FMA floor"]["best"] / entry["best"]
+                entry["share of FMA peak"] = np.median(seconds["FMA floor"] / each)
                 entry["memory"] = peak_memory(field[name], workload)
                 entry["settings"] = getattr(field[name], "keywords", {})
         results[str(workload)] = times
@@ -64,7 +69,7 @@ def sums() -> dict[str, Any]:
     check_agreement({"RBF": field["RBF"], **bridges}, LARGE)
     times = race({name: (side, LARGE) for name, side in (field | bridges).items()}, 6, 1)
     return {
-        name: {**entry, "over RBF": entry["best"] / times["RBF"]["best"]}
+        name: {**entry, "over RBF": entry["median"] / times["RBF"]["median"]}
         for name, entry in times.items()
     }
 

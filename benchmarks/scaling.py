@@ -19,7 +19,7 @@ AXES = {
 def _sweep(workloads: dict[str, Workload], rounds: int = 3) -> dict[str, Any]:
     times = race({name: (sides.ours, each) for name, each in workloads.items()}, rounds, 0.2)
     return {
-        name: {**times[name], "floor slots per ns": each.floor / times[name]["best"] / 1e9}
+        name: {**times[name], "floor slots per ns": each.floor / times[name]["median"] / 1e9}
         for name, each in workloads.items()
     }
 
@@ -61,7 +61,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(11, 2.8), layout="constrained")
     for axes, name in zip(figure.subplots(1, 4), (*AXES, "threads"), strict=True):
         sizes = [int(size) for size in results[name]]
-        axes.plot(sizes, [entry["best"] for entry in results[name].values()], "o-", markersize=3)
+        axes.plot(sizes, [entry["median"] for entry in results[name].values()], "o-", markersize=3)
         axes.set(xlabel=name, ylabel="seconds")
         if name in ("N", "M"):
             axes.set(xscale="log", yscale="log")

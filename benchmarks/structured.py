@@ -40,7 +40,7 @@ def _compare(ours: Side, gpy: Side, jax: Callable[..., Any], workload: Workload)
     check_agreement(field, workload)
     times: dict[str, Any] = race({name: (side, workload) for name, side in field.items()}, 3, 1)
     for entry in times.values():
-        entry["over psistats"] = entry["best"] / times["psistats"]["best"]
+        entry["over psistats"] = entry["median"] / times["psistats"]["median"]
     data = workload.draw(0)
     kern = ps.RBF(data.variance, data.lengthscale)
     times["psistats"]["method"] = ps.PSICOMP().plan(kern, data.Z, sides.inputs(data)).method
@@ -100,6 +100,6 @@ def covariance() -> dict[str, Any]:
                 side = partial(_pair_loop, is_full=form == "full", backward=backward)
                 field = {str(x): (partial(side, is_covariance=x), workload) for x in (False, True)}
                 times = race(field, 4, 0.2)
-                ratios[name] = times["True"]["best"] / times["False"]["best"]
+                ratios[name] = times["True"]["median"] / times["False"]["median"]
             results[f"{form}, N={shape[0]}, M={shape[1]}, Q={shape[2]}"] = ratios
     return results

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import psistats as ps
-from benchmarks.harness import check_agreement, race
+from benchmarks.harness import check_agreement, in_spawned_process, race
 from benchmarks.prediction.rollouts import all_pairs
 
 _JITTER = 1e-6
@@ -200,6 +200,11 @@ def layer(data: Any, function: Callable[..., Any], is_compiled: bool = False) ->
 
 
 def learning() -> dict[str, Any]:
+    """Page faults would slow the peers' layer up to threefold, so malloc keeps what is freed."""
+    return in_spawned_process(_race_all, MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_="4000000000")
+
+
+def _race_all() -> dict[str, Any]:
     fields = {
         Filter(): {
             "psistats.torch": partial(filtering, is_ours=True),
@@ -221,6 +226,6 @@ def learning() -> dict[str, Any]:
         check_agreement(field, workload, 1e-7)
         times: dict[str, Any] = race({name: (side, workload) for name, side in field.items()}, 6)
         for entry in times.values():
-            entry["over psistats"] = entry["best"] / times["psistats.torch"]["best"]
+            entry["over psistats"] = entry["median"] / times["psistats.torch"]["median"]
         results[str(workload)] = times
     return results

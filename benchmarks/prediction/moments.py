@@ -142,7 +142,7 @@ def moments() -> dict[str, Any]:
         entries["psistats, with the adjoint"] = _with_adjoint, step
         times: dict[str, Any] = race(entries, 6, 0.3)
         for entry in times.values():
-            entry["over psistats"] = entry["best"] / times["psistats"]["best"]
+            entry["over psistats"] = entry["median"] / times["psistats"]["median"]
         results[str(step)] = times
     return results
 
@@ -167,5 +167,5 @@ def matern() -> dict[str, Any]:
         )
     results = race(entries, 3, 0.2)
     for name, entry in results.items():
-        entry |= {"terms": terms[name], "over RBF": entry["best"] / results["RBF"]["best"]}
+        entry |= {"terms": terms[name], "over RBF": entry["median"] / results["RBF"]["median"]}
     return results

@@ -153,6 +153,6 @@ def rollouts() -> dict[str, Any]:
         times: dict[str, Any] = race({name: (side, step) for name, side in field.items()}, 6, 0.5)
         for name, entry in times.items():
             ours = "psistats.jax" if "jax" in name.lower() else "psistats.torch"
-            entry["over psistats"] = entry["best"] / times[ours]["best"]
+            entry["over psistats"] = entry["median"] / times[ours]["median"]
         results[str(step)] = times
     return results

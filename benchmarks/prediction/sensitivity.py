@@ -90,17 +90,17 @@ def sensitivity() -> dict[str, Any]:
     results = {}
     for gp in _gp(_ishigami, 100.0, [2.5, 1.7, 5.0]), _gp(_fading, 4.0, np.linspace(4, 30, 20)):
         expected = (_on_a_grid if gp.Z.shape[1] == 3 else _in_long_double)(gp)
-        best, error = min(_timed(ours, expected, gp) for _ in range(20))
-        entries = {"psistats": {"best": best, "error": error}}
+        median, error = np.median([_timed(ours, expected, gp) for _ in range(20)], axis=0)
+        entries = {"psistats": {"median": median, "error": error}}
         for count in 2**10, 2**13, 2**16:
             times, errors = zip(
                 *(_timed(_by_salib, expected, gp, count, seed) for seed in range(_SEEDS)),
                 strict=True,
             )
             entries[f"SALib, {count} base samples"] = {
-                "best": min(times),
+                "median": np.median(times),
                 "error": np.median(errors),
-                "over psistats": min(times) / best,
+                "over psistats": np.median(times) / median,
             }
         results[f"Q={gp.Z.shape[1]}"] = entries
     return results
