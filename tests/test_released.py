@@ -170,5 +170,5 @@ import psistats as ps
 report = ps.checkgrad(ps.RBF(), [[0]], ps.Gaussian([[1]], 1), "released")
 print(ps.available_backends()[-1], report.backend, bool(report))
 """
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
-    assert output == b"released released True\n"
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert output == "released released True\n"

@@ -160,6 +160,8 @@ def _is_process_wide(library: Any) -> bool:
     """Whether all threads are known to share its limit. Any other is each thread's to restore."""
     if library.internal_api == "openblas":
         return bool(library.threading_layer != "openmp")
+    if library.prefix == "vcomp":  # Microsoft's OpenMP
+        return True
     # Later versions of threadpoolctl call MKL_Set_Num_Threads_Local instead.
     return "MKL_Set_Num_Threads" in getattr(library, "check_symbols", ())
 

@@ -245,7 +245,7 @@ def test_the_last_digits_of_a_nearly_singular_covariance_count(backend):
     """Its small eigenvalue is 1e-14, of which doubles keep two digits, and long doubles five."""
     covariance, lengths = np.array([[1 / 3, 1 / 7], [1 / 7, 3 / 49 + 1e-14]]), np.full(2, 1e-7)
     zero = np.zeros((1, 2))
-    found = ps.PSICOMP(backend).psi1(ps.RBF(1.0, lengths), zero, ps.FullGaussian(zero, covariance))
+    found = ps.psi1(ps.RBF(1.0, lengths), zero, ps.FullGaussian(zero, covariance), backend)
     with mpmath.workdps(60):
         widened = mpmath.matrix(precise(covariance) / mpmath.mpf(1e-7) ** 2) + mpmath.eye(2)
         expected = float(mpmath.det(widened) ** -0.5)

@@ -167,13 +167,14 @@ def test_misshapen_arrays_never_reach_native_code():
 
 def test_without_the_library_auto_warns_once_and_cpu_raises():
     script = """
-import pathlib, warnings, psistats as ps, psistats.backends.native as native
+import pathlib, sys, warnings, psistats as ps, psistats.backends.native as native
 native._FOLDER = pathlib.Path("nowhere")
 case = ps.RBF(), [[0.0]], ps.Gaussian([[0.0]], 3)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    assert [ps.psicomputations(*case).psi1.item() for _ in range(2)] == [0.5, 0.5]
-assert len(caught) == 1 and "C++17 compiler" in str(caught[0].message), caught
+    assert [round(ps.psicomputations(*case).psi1.item(), 15) for _ in range(2)] == [0.5, 0.5]
+remedy = "ziglang" if sys.platform == "win32" else "C++17 compiler"
+assert len(caught) == 1 and remedy in str(caught[0].message), caught
 assert "cpu" not in ps.available_backends()
 ps.psicomputations(*case, backend="cpu")
 """

@@ -39,7 +39,7 @@ def test_the_extra_advised_for_an_old_driver_brings_the_headers(monkeypatch):
     with pytest.raises(BackendError, match="pip install") as caught:
         CupyBackend()
     (setup := configparser.ConfigParser()).read(double.ROOT / "setup.cfg", "utf-8")
-    extra = re.search(r"'\.\[(.+)\]", str(caught.value))[1]
+    extra = re.search(r'"\.\[(.+)\]', str(caught.value))[1]
     assert setup["options.extras_require"][extra].startswith("cupy-cuda12x[ctk]")
 
 
@@ -75,7 +75,7 @@ def late():
     print(ps.psi1(ps.RBF(), [[0, 0]], ps.Gaussian([[0, 0]], 0), "cupy"))
 
 threading.Thread(target=late).start()"""
-    assert subprocess.check_output([sys.executable, "-c", script]) == b"[[1.]]\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[[1.]]\n"
 
 
 def test_pytorchs_cache_makes_room(backend, monkeypatch):

@@ -124,4 +124,5 @@ from psistats.backends.cuda import libcuda
 for _ in range(2):
     print(ps.psi1(ps.RBF(), [[0, 0]], ps.Gaussian([[0, 0]], 0), {backend.name!r}))
 print(libcuda.current_context() == pycuda.autoinit.context.handle)"""
-    assert subprocess.check_output([sys.executable, "-c", script]) == b"[[1.]]\n[[1.]]\nTrue\n"
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output == "[[1.]]\n[[1.]]\nTrue\n"

@@ -16,7 +16,7 @@ import psistats as ps
 from psistats.gpy.accelerate import _one_library_thread
 from psistats.system import machine
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 V2 = "30 1 0:2 {root} {folder} rw shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = """\
@@ -52,6 +52,7 @@ def v2(group, quota, memory):
     ],
     ids=range(8),
 )
+@needs_linux
 def test_control_groups_cap_threads_and_memory(tmp_path, groups, mounts, root, files, threads):
     files = files | {"cgroup": groups, "mountinfo": mounts.format(root=root, folder=tmp_path)}
     for name, text in files.items():
@@ -172,6 +173,20 @@ def test_the_end_of_a_fit_does_not_undo_a_users_limit(others, fit):
     assert blas_threads() == {2}
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Microsoft's OpenMP")
+def test_a_limit_on_openmp_that_all_threads_share_is_restored_by_the_last(others):
+    pytest.importorskip("sklearn.cluster")  # which loads OpenMP
+    openmp = threadpoolctl.ThreadpoolController().select(prefix="vcomp")
+    with openmp.limit(limits=3):
+        for thread in others:
+            thread.enter(machine.one_openmp_thread)
+        for thread in others:
+            assert {each["num_threads"] for each in openmp.info()} == {1}
+            thread.leave()
+        assert {each["num_threads"] for each in openmp.info()} == {3}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Microsoft's OpenMP has one limit for all")
 def test_a_limit_that_each_thread_has_for_itself_is_restored_on_each(others):
     pytest.importorskip("sklearn.cluster")  # which loads OpenMP
     openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp")
@@ -209,6 +224,7 @@ def fork_beside(monkeypatch, work, owner, name, check):
         thread.join()
 
 
+@needs_linux
 def test_a_child_inherits_neither_the_blas_lock_nor_another_threads_limit(monkeypatch):
     def work(forked):
         with machine.one_blas_thread():
@@ -224,6 +240,7 @@ def test_a_child_inherits_neither_the_blas_lock_nor_another_threads_limit(monkey
         fork_beside(monkeypatch, work, machine, "_set_threads", check)
 
 
+@needs_linux
 def test_a_child_keeps_the_limit_of_the_thread_that_forked():
     def check():
         assert blas_threads() == {1}
@@ -232,6 +249,7 @@ def test_a_child_keeps_the_limit_of_the_thread_that_forked():
         in_a_child(check)
 
 
+@needs_linux
 def test_a_child_inherits_neither_the_profilers_lock_nor_another_threads_call(monkeypatch):
     class Slow(ps.Gaussian):
         def _rows(self):

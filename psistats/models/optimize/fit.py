@@ -65,7 +65,7 @@ class Fit:
         self._pending: Parameters | None = None
         self._has_callback = any(self._ranks.collect(hooks.callback is not None))
         self._display = choose_display(messages and self._ranks.rank == 0)
-        self._began = self._last_saved = time.monotonic()
+        self._began = self._last_saved = time.perf_counter()
         self.iterations = self.evaluations = self.failures = 0
         self.last_failure: Exception = RuntimeError("no evaluation has failed")
 
@@ -87,7 +87,7 @@ class Fit:
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._began
+        return time.perf_counter() - self._began
 
     def evaluate(self, parameters: Parameters) -> Evaluation | None:
         """The bound on all rows, or None if the parameters are a bad step."""
@@ -124,13 +124,13 @@ class Fit:
 
     def save_if_due(self) -> None:
         """Writes the checkpoint, unless the latest parameters are worse than earlier ones."""
-        is_late = time.monotonic() - self._last_saved >= self._every
+        is_late = time.perf_counter() - self._last_saved >= self._every
         if self._hooks.save and self._ranks.first(is_late):
             self.evaluate_pending()
             if self._is_latest_best:
                 self._hooks.write(self._latest)
                 self._hooks.save()
-            self._last_saved = time.monotonic()
+            self._last_saved = time.perf_counter()
 
     def end_iteration(self) -> None:
         self.iterations += 1

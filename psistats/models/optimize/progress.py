@@ -29,14 +29,14 @@ def choose_display(messages: bool) -> Display:
 
 class _Lines(Display):
     def __init__(self) -> None:
-        self._began = time.monotonic()
+        self._began = time.perf_counter()
 
     def begin(self, title: str, total: int, unit: str) -> None:
         self._printed_at, self._unprinted = -math.inf, ""
         print(f"{title}\n{'seconds':>9} {'evaluations':>12} {'bound':>17}", flush=True)
 
     def show(self, done: float, evaluations: int, bound: float) -> None:
-        now = time.monotonic()
+        now = time.perf_counter()
         self._unprinted = f"{now - self._began:9.1f} {evaluations:12d} {bound:17.9g}\n"
         if now - self._printed_at >= _SECONDS_BETWEEN_LINES:
             print(self._unprinted, end="", flush=True)
