@@ -34,7 +34,9 @@ if SYSTEM != "macosx":  # where kernels/cpu/parallel/features.hpp would not choo
 
 def compiler(architectures):
     """The start of the command."""
-    if IS_WINDOWS:  # MSVC has no vector extensions, so pyproject.toml brings Zig's Clang.
+    if IS_WINDOWS:
+        # MSVC has no vector extensions, so pyproject.toml brings Zig's Clang. Any flags in the
+        # environment are meant for MSVC.
         target = f"{architectures[0].replace('arm64', 'aarch64')}-windows-gnu"
         return [sys.executable, "-m", "ziglang", "c++", "-target", target, "-s"]
     command = [*shlex.split(os.environ.get("CXX") or "c++"), "-pthread"]
@@ -42,25 +44,30 @@ def compiler(architectures):
         oldest = os.environ.get("MACOSX_DEPLOYMENT_TARGET") or PLATFORM.split("-")[1]
         command += [f"-mmacosx-version-min={oldest}"]
         command += [word for each in architectures for word in ("-arch", each)]
-    return command
+    users_flags = " ".join(os.environ.get(name, "") for name in ("CXXFLAGS", "LDFLAGS"))
+    return [*command, *shlex.split(users_flags)]
 
 
 def library(variant, architectures, flags=()):
-    users_flags = [os.environ.get(name, "") for name in ("CXXFLAGS", "LDFLAGS")]
     extension = Extension(
         f"psistats.backends.libpsi_{variant}",
         sources=["kernels/cpu/psi.cpp"],
         depends=sorted(path.as_posix() for path in Path("kernels/cpu").rglob("*.h*")),
         optional=True,
     )
-    extension.command = [*compiler(architectures), *shlex.split(" ".join(users_flags))]
-    extension.command += [*FLAGS, *flags, *extension.sources]
+    extension.command = [*compiler(architectures), *FLAGS, *flags, *extension.sources]
     return extension
 
 
 class BuildLibraries(build_ext):
     def get_ext_filename(self, name):
         return os.path.join(*name.split(".")) + (".dll" if IS_WINDOWS else ".so")
+
+    def run(self):
+        # A failure must not leave an older build in place, whether in the source or in build/.
+        for extension in self.extensions:
+            Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
+        super().run()
 
     def build_extensions(self):
         # All start at once, or else two cores would leave the third variant to run alone.
@@ -70,7 +77,7 @@ class BuildLibraries(build_ext):
     def build_extension(self, extension):
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.unlink(missing_ok=True)  # A failure must not leave an older build in its place.
+        target.unlink(missing_ok=True)
         with tempfile.TemporaryDirectory() as folder:  # for what a linker writes beside it
             built = Path(folder, target.name)
             try:

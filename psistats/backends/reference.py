@@ -17,6 +17,7 @@ from psistats.rows import Form, blocks
 from psistats.system.memory import BLOCK_BYTES, DEFAULT_MEMORY_LIMIT, Budget, floats
 
 _TILE_ARRAYS = 16  # of shape (rows, left points, M, Q), alive at once
+_ROOT_ARRAYS = 28  # of shape (rows, Q, Q), while nearly singular covariances are factored
 
 
 class NumpyBackend(Backend):
@@ -73,6 +74,8 @@ def _tile_bytes(problem: Problem, rows: int, points: int) -> int:
     count, columns = problem.Z.shape
     arrays = _TILE_ARRAYS * (3 if problem.is_covariance else 1)
     by_pair = arrays * columns * rows + 2 * problem.weight_columns
+    if problem.rows.variance.ndim == 3:
+        arrays = max(arrays, _ROOT_ARRAYS)
     by_row = arrays * problem.rows.variance[0].size + 2 * problem.weight_columns
     return floats(points * count * by_pair + rows * by_row + 4 * count * columns)
 

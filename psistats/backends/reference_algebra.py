@@ -57,6 +57,9 @@ def _inverse_of_triangle(factor: Array) -> Array:
 
 def covariance_root(covariance: Array, rounding: float = 2.0**-102) -> Array:
     """R with ``Rᵀ R = covariance``, by pivoted Cholesky, accurate at each dimension's scale."""
+    # The halves of the root of the largest double would overflow when squared.
+    shrink = np.where(np.abs(covariance).max(axis=(1, 2), keepdims=True) > HUGE, 2.0, 1.0)
+    covariance = covariance / shrink**2
     # What is left of a nearly singular matrix lies in its last digits.
     left = DoubleDouble.of(np.tril(covariance) + np.tril(covariance, -1).swapaxes(1, 2))
     root, each = np.zeros(covariance.shape), np.arange(len(covariance))
@@ -73,7 +76,7 @@ def covariance_root(covariance: Array, rounding: float = 2.0**-102) -> Array:
         column = (left[each, pivot] / deviations[each, pivot, None]).within(deviations)
         line[:] = column.high
         left -= column[:, :, None] * column[:, None]
-    return root
+    return root * shrink
 
 
 def _widen(root: Array, lengths: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import tracemalloc
 
 import mpmath
 import numpy as np
@@ -166,7 +167,8 @@ def test_rbf_times_linear_under_a_singular_covariance(backend, name, seen):
 @pytest.mark.parametrize("correlation", [0.0, 0.6])
 @pytest.mark.parametrize("scales", [(1e6, 1e-3, 1.0), (1e-3, 1.0, 1e6)], ids=str)
 def test_quadrature_keeps_a_small_variance_beside_a_large_one(scales, correlation):
-    from tests.expectations.test_quadrature import DisguisedRBF  # here, to spare the sanitizers GPy
+    pytest.importorskip("GPy")  # here, to spare the sanitizers its import
+    from tests.expectations.test_quadrature import DisguisedRBF
 
     scales = np.array(scales)
     unit = (1 - correlation) * np.eye(3) + correlation
@@ -250,3 +252,25 @@ def test_the_last_digits_of_a_nearly_singular_covariance_count(backend):
         widened = mpmath.matrix(precise(covariance) / mpmath.mpf(1e-7) ** 2) + mpmath.eye(2)
         expected = float(mpmath.det(widened) ** -0.5)
     assert found[0, 0] == pytest.approx(expected, rel=1e-13, abs=0)
+
+
+@backends
+def test_a_singular_covariance_may_hold_the_largest_double(backend):
+    largest, zero = np.finfo(float).max, np.zeros((1, 2))
+    with np.errstate(over="ignore"):  # The check of the covariance widens it a little.
+        q = ps.FullGaussian(zero, np.full((2, 2), largest))
+    found = ps.psi1(ps.RBF(), zero, q, backend)
+    assert found[0, 0] == pytest.approx(0.5**0.5 / largest**0.5, rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize(("count", "columns"), [(1000, 12), (100, 40)])
+def test_numpy_factors_singular_covariances_within_the_memory_limit(count, columns):
+    roots = 1e3 * np.random.default_rng(0).normal(size=(count, columns, columns - 1))
+    q = ps.FullGaussian(np.zeros((count, columns)), roots @ roots.swapaxes(1, 2))
+    psicomp = ps.PSICOMP("numpy", memory_limit=4_000_000, cache=False)
+    tracemalloc.start()
+    try:
+        psicomp.psicomputations(ps.RBF(), np.eye(2, columns), q)
+        assert tracemalloc.get_traced_memory()[1] < 4_000_000
+    finally:
+        tracemalloc.stop()

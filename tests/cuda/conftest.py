@@ -1,6 +1,7 @@
 """``PSISTATS_CUDA_CHECKS=all`` adds the slow checks, and turns every skip into a failure."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -29,8 +30,8 @@ def _forbid_skip(report):
 
 @pytest.fixture(scope="session")
 def emulated():
-    if not shutil.which("g++"):
-        pytest.skip("the emulator needs g++")
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("the emulator needs Linux and g++")
     return EmulatedBackend()
 
 
