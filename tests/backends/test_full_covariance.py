@@ -259,8 +259,8 @@ def test_a_singular_covariance_may_hold_the_largest_double(backend):
     largest, zero = np.finfo(float).max, np.zeros((1, 2))
     with np.errstate(over="ignore"):  # The check of the covariance widens it a little.
         q = ps.FullGaussian(zero, np.full((2, 2), largest))
-    found = ps.psi1(ps.RBF(), zero, q, backend)
-    assert found[0, 0] == pytest.approx(0.5**0.5 / largest**0.5, rel=1e-12, abs=0)
+    found = ps.psi1(ps.RBF(1.0, 1e150), zero, q, backend)
+    assert found[0, 0] == pytest.approx((1 + largest / 0.5e300) ** -0.5, rel=1e-12, abs=0)
 
 
 @pytest.mark.parametrize(("count", "columns"), [(1000, 12), (100, 40)])

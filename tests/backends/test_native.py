@@ -182,6 +182,7 @@ ps.psicomputations(*case, backend="cpu")
     assert "BackendError: backend 'cpu' is not available" in result.stderr
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="those libraries list no symbols")
 def test_no_library_needs_aligned_new():
     """macOS lacks it before 10.13, and a type that holds vectors would call it unasked."""
     libraries = list(Path(native.__file__).parent.glob("libpsi_*"))
