@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from psistats.arrays import Array
 
@@ -47,7 +48,7 @@ class DoubleDouble:
         rounded = self.of(np.sqrt(self.high))
         return _sum(rounded.high, _quotient((self - rounded * rounded).high, 2 * rounded.high))
 
-    def where(self, condition: Array, otherwise: "DoubleDouble") -> "DoubleDouble":
+    def where(self, condition: NDArray[np.bool_], otherwise: "DoubleDouble") -> "DoubleDouble":
         return DoubleDouble(
             np.where(condition, self.high, otherwise.high),
             np.where(condition, self.low, otherwise.low),

@@ -148,3 +148,11 @@ def test_old_pickles_of_protocol_0_open_with_their_aliases_and_lone_parameters(v
     assert model.alias is model.kern.variance
     assert (model.kern.name, noise.values.shape, lone.is_fixed) == ("rbf", (1,), True)
     assert pickle.loads(pickle.dumps(model)).alias.values == model.kern.variance.values
+
+
+def test_a_stored_model_with_times_keeps_its_bound_and_its_forecasts():
+    pickled, bound, forecast = pickle.loads((FIXTURES / "series_v3.pickle").read_bytes())
+    for model in pickled, psistats.models.load(FIXTURES / "series_v3.npz"):
+        assert model.log_likelihood() == pytest.approx(bound, rel=1e-9)
+        found = model.predict_at(np.array(["2020-03-10"], "datetime64[D]"), "b")
+        assert_close(np.array(found), np.array(forecast), 1e-8)
