@@ -74,7 +74,7 @@ def _tile_bytes(problem: Problem, rows: int, points: int) -> int:
     count, columns = problem.Z.shape
     arrays = _TILE_ARRAYS * (3 if problem.is_covariance else 1)
     by_pair = arrays * columns * rows + 2 * problem.weight_columns
-    if problem.rows.variance.ndim == 3:
+    if problem.rows.form == Form.FULL_GAUSSIAN:
         arrays = max(arrays, _ROOT_ARRAYS)
     by_row = arrays * problem.rows.variance[0].size + 2 * problem.weight_columns
     return floats(points * count * by_pair + rows * by_row + 4 * count * columns)

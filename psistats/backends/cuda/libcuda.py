@@ -52,10 +52,9 @@ def _ask(function: str, kind: Any, *arguments: Any) -> int:
 
 def count_devices() -> int:
     """Returns 0 if there is no driver, but raises if there is one that fails."""
-    try:
-        status = _library().cuInit(0)
-    except OSError:
+    if not is_installed():
         return 0
+    status = _library().cuInit(0)
     if status in (_NO_DEVICE, _STUB_LIBRARY):
         return 0
     if status:
