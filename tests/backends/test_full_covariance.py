@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import tracemalloc
 
 import mpmath
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 import psistats as ps
 from psistats.rows import Form
 from tests.cases import evaluate, inputs_of, random_rows, random_upstream
+from tests.memory import traced
 from tests.oracles import assert_close, grid, remembered
 
 backends = pytest.mark.parametrize(
@@ -268,9 +268,6 @@ def test_numpy_factors_singular_covariances_within_the_memory_limit(count, colum
     roots = 1e3 * np.random.default_rng(0).normal(size=(count, columns, columns - 1))
     q = ps.FullGaussian(np.zeros((count, columns)), roots @ roots.swapaxes(1, 2))
     psicomp = ps.PSICOMP("numpy", memory_limit=4_000_000, cache=False)
-    tracemalloc.start()
-    try:
-        psicomp.psicomputations(ps.RBF(), np.eye(2, columns), q)
-        assert tracemalloc.get_traced_memory()[1] < 4_000_000
-    finally:
-        tracemalloc.stop()
+    result, peak = traced(lambda: psicomp.psicomputations(ps.RBF(), np.eye(2, columns), q))
+    assert not isinstance(result, MemoryError)
+    assert peak < 4_000_000

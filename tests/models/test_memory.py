@@ -1,12 +1,12 @@
 """A model holds ``memory_limit``, or refuses with the least that would do."""
 
 import re
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import psistats as ps
+from tests.memory import traced
 from tests.models.problems import arrays, assert_close, build, side_information
 
 pytestmark = pytest.mark.filterwarnings("ignore::psistats.ApproximationWarning")
@@ -23,19 +23,6 @@ CASES = {
         {"kernel": ps.Matern32(), "X_variance": 0.0},
     ),
 }
-
-
-def traced(function):
-    """The result or the MemoryError, and the most bytes that were taken on the way."""
-    tracemalloc.start()
-    try:
-        try:
-            result = function()
-        except MemoryError as error:
-            result = error
-        return result, tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def least_of(error):

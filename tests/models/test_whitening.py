@@ -10,8 +10,9 @@ import pytest
 import psistats as ps
 from psistats.models import BayesianGPLVM, SparseGPRegression, load
 from psistats.models.inference import objective
+from tests.memory import traced
 from tests.models.problems import KINDS, arrays, assert_close, build, informed
-from tests.models.test_memory import least_of, traced
+from tests.models.test_memory import least_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHARP = {"kernel": ps.RBF(1e3, [8.0, 12.0]), "noise_variance": 1e-3, "X_variance": 1e-5}
