@@ -172,7 +172,9 @@ native._FOLDER = pathlib.Path("nowhere")
 case = ps.RBF(), [[0.0]], ps.Gaussian([[0.0]], 3)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    assert [round(ps.psicomputations(*case).psi1.item(), 15) for _ in range(2)] == [0.5, 0.5]
+    values = [ps.psicomputations(*case).psi1.item() for _ in range(2)]
+rounding = 2**-53 if sys.platform == "win32" else 0  # Microsoft's hypot is off by one place here.
+assert all(abs(value - 0.5) <= rounding for value in values), values
 remedy = "ziglang" if sys.platform == "win32" else "C++17 compiler"
 assert len(caught) == 1 and remedy in str(caught[0].message), caught
 assert "cpu" not in ps.available_backends()

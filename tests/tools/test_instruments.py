@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 import time
 import tracemalloc
@@ -21,6 +20,7 @@ from psistats.program.program import compile_program
 from psistats.system import tracing
 from tests.cases import evaluate, random_case
 from tests.oracles import assert_all_close, assert_close
+from tests.system.drafts import age_on_windows
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 Y = np.random.default_rng(0).normal(size=(12, 4))
@@ -173,7 +173,7 @@ def test_tuner_keeps_real_gains_and_drops_the_wrong_and_the_failing(machine, tmp
 def test_a_tuning_file_is_replaced_with_care(tmp_path):
     path, abandoned = tmp_path / "tuning.json", tmp_path / ".tuning.json.0123abcd.tmp"
     abandoned.write_bytes(b"{")
-    os.utime(abandoned, (1e9, 1e9))  # Windows leaves recent drafts alone.
+    age_on_windows(tmp_path)
     ps.TuningChoices().save(path)
     assert list(tmp_path.iterdir()) == [path]
     path.chmod(0o444)

@@ -19,6 +19,7 @@ from psistats.models import SSGPLVM, load
 from psistats.models.storage import archive
 from tests.models.dense import plain_bound
 from tests.models.problems import KINDS, arrays, assert_close, build, informed
+from tests.system.drafts import age_on_windows
 
 # `elaborate("spike_and_slab")`, saved by two ranks in format 1. Never write it again.
 VERSION_1 = Path(__file__).parent / "version1.npz"
@@ -246,12 +247,6 @@ def test_only_a_regular_file_is_replaced(tmp_path):
         build("regression").save(tmp_path / "pipe")
 
 
-def age(folder):
-    """Windows leaves recent drafts alone."""
-    for path in folder.iterdir():
-        os.utime(path, (1e9, 1e9))
-
-
 def test_the_next_save_clears_up_after_a_killed_one_but_not_a_running_one(saved):
     script = """
 import os, sys
@@ -263,7 +258,7 @@ model.save(sys.argv[1])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script, saved], **pipes) as writer:
         writer.stdout.readline()
-        age(saved.parent)
+        age_on_windows(saved.parent)
         build("regression").save(saved)
         assert len(os.listdir(saved.parent)) == 2
         writer.kill()
